@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test test-slow lint format dev
+
+# make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
+run: $(VENV)/.run
+	exec $(BIN)/fairlane serve $(ARGS)
+
+test: dev
+	$(BIN)/pytest $(ARGS)
+
+test-slow: dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+dev: $(VENV)/.dev
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Fairlane needs Python 3.11 or later: pass PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV); the first time takes a few minutes"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV); the first time takes a few minutes"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@ $(VENV)/.run

@@ -1,0 +1,163 @@
+"""Server settings. A flag beats a FAIRLANE_* variable, which beats the TOML file."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import platformdirs
+from msgspec import Meta
+
+from fairlane.errors import StartupError
+from fairlane.files import read_text
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Size = Annotated[int, Meta(ge=1)]  # bytes; also written as 512MiB or 2GB
+Text = Annotated[str, Meta(min_length=1)]
+
+
+def _help(text: str) -> Any:
+    return Meta(description=text)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """Each field is a flag, a variable and a key of the file. None means that the server works it out."""
+
+    model: Text = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    host: Annotated[Text, _help("Address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _help("Port to listen on; 0 takes a free one.")] = 8000
+    data_dir: Annotated[Text, _help("Folder for tenants, keys and usage.")] = platformdirs.user_data_dir("fairlane")
+    served_model_name: Annotated[Text | None, _help("The model's name in the API. Default: MODEL.")] = None
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], _help("Where the model runs.")] = "auto"
+    backend: Annotated[Literal["auto", "reference", "cpu", "triton"], _help("Which kernels run it.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"],
+        _help("How weights are stored; auto is as in the checkpoint."),
+    ] = "auto"
+    threads: Annotated[Count | None, _help("Kernel threads. Default: the cores that this process may use.")] = None
+    load_format: Annotated[Literal["auto", "dummy"], _help("dummy uses random weights, for timing.")] = "auto"
+
+    max_model_len: Annotated[Count | None, _help("Most tokens of prompt plus reply. Default: the model's.")] = None
+    max_num_seqs: Annotated[Count, _help("Most sequences in a step.")] = 32
+    max_num_batched_tokens: Annotated[
+        Count | None, _help("Most tokens in a step. Default: what takes about 0.25 s, as measured at start.")
+    ] = None
+    block_size: Annotated[Count, _help("Tokens in a KV page.")] = 16
+    kv_cache_memory: Annotated[
+        Size | None, _help("Size of the KV pool, such as 512MiB. Default: a quarter of free memory, up to 4GiB.")
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16", "fp8"], _help("How KV is stored; auto is float16.")
+    ] = "auto"
+
+    max_body_size: Annotated[Size, _help("Largest request body.")] = 4 << 20
+    max_choices: Annotated[Count, _help("Most choices in a request: n times the number of prompts.")] = 16
+    max_queue_depth: Annotated[Count, _help("Most open choices, running or waiting, over all tenants.")] = 4096
+    max_tenant_queue_depth: Annotated[Count, _help("Most open choices of one tenant.")] = 1024
+    header_timeout: Annotated[Seconds, _help("Seconds in which a request's headers must arrive.")] = 10.0
+    body_timeout: Annotated[Seconds, _help("Seconds in which its body must arrive.")] = 30.0
+    write_timeout: Annotated[Seconds, _help("Seconds that a client may leave a reply unread.")] = 60.0
+    keep_alive_interval: Annotated[Seconds, _help("Seconds between comments on a waiting stream.")] = 10.0
+
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
+    quantization: Literal["int8", "fp8"] | None = None
+    speculative: Literal["auto", "off", "ngram", "draft"] = "auto"
+    draft_model: str | None = None
+    redis_url: str | None = None
+    tensor_parallel_size: Count = 1
+    pipeline_parallel_size: Count = 1
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+
+# Settings whose names are fixed but whose features this version lacks, with the values that it can honour.
+_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "device": ("auto", "cpu"),
+    "backend": ("auto", "reference", "cpu"),
+    "kv_cache_dtype": ("auto", "float32", "float16", "bfloat16"),
+    "gpu_memory_utilization": (None,),
+    "quantization": (None,),
+    "speculative": ("auto", "off"),
+    "draft_model": (None,),
+    "redis_url": (None,),
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+}
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
+_SIZES = ("kv_cache_memory", "max_body_size")
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], file: Path | None) -> Settings:
+    """Flags that are None, and variables that are empty, count as not given."""
+    values = _read_file(file) if file else {}
+    for name in _TYPES:
+        variable = f"FAIRLANE_{name.upper()}"
+        if flags.get(name) is not None:
+            values[name] = _parse(name, flags[name], flag(name))
+        elif environment.get(variable):
+            values[name] = _parse(name, environment[variable], variable)
+    settings = Settings(**values)
+    for name, supported in _SUPPORTED.items():
+        if getattr(settings, name) not in supported:
+            remedy = "leave it out" if supported == (None,) else "use " + " or ".join(map(str, supported))
+            shown = flag(name) if supported == (None,) else f"{flag(name)} {getattr(settings, name)}"
+            raise StartupError(f"{shown} is not supported in this version; {remedy}")
+    return settings
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(file))
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(f"{file} is not valid TOML: {error}") from error
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in _TYPES:
+            hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name.lower(), _TYPES, 1))
+            raise StartupError(f"{file}: there is no setting {key!r}{hint}")
+        if name in values:
+            raise StartupError(f"{file}: {name} is set twice")
+        values[name] = _parse(name, value, f"{file}: {key}")
+    return values
+
+
+def _parse(name: str, value: object, source: str) -> object:
+    if name in _SIZES and isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value.strip())):
+            raise StartupError(f"{source}: {value!r} is not a size; write it like 512MiB or 2GB")
+        number, prefix, binary = match.groups()
+        value = int(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
+    try:
+        return msgspec.convert(value, _TYPES[name], strict=False)
+    except msgspec.ValidationError as error:
+        hint = f"; use {' or '.join(options)}" if (options := choices(name)) else ""
+        raise StartupError(f"{source}: {value!r} is not allowed: {error}{hint}") from error
+
+
+def choices(name: str) -> tuple[str, ...]:
+    """The values of a setting that has a fixed list of them."""
+    kind = msgspec.inspect.type_info(_TYPES[name])
+    kind = getattr(kind, "type", kind)
+    return tuple(value for part in getattr(kind, "types", [kind]) for value in getattr(part, "values", ()))
+
+
+def description(name: str) -> str | None:
+    """The help text of a setting. Those for features that this version lacks have none."""
+    text: str | None = (getattr(msgspec.inspect.type_info(_TYPES[name]), "extra_json_schema", None) or {}).get(
+        "description"
+    )
+    return text

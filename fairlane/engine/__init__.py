@@ -1,0 +1,1 @@
+"""The continuous-batching engine: step loop, scheduler, KV pages, models and backends."""

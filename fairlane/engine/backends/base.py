@@ -1,0 +1,100 @@
+"""What a backend provides, and the layer descriptions that it is given."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from fairlane.engine.batch import Batch
+from fairlane.engine.sampling import SamplingTable
+
+Rows = TypeVar("Rows")  # a backend's own handle on activations: one row for each token, or for each output
+Matrix = TypeVar("Matrix")  # a backend's own layout of weights
+Output = TypeVar("Output", covariant=True)
+
+
+class Projection(NamedTuple):
+    """A linear layer as checkpoints store it."""
+
+    weight: torch.Tensor  # [outputs, inputs]
+    bias: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: torch.Tensor  # float32
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention, apart from its projections."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None  # a token sees itself and the `window - 1` before it
+    rotations: torch.Tensor  # [position, 2 (cos, sin), head_dim / 2], float32
+    query_norm: Norm | None
+    key_norm: Norm | None
+    page_tokens: int
+    pages: torch.Tensor  # from `Backend.kv_pages`
+
+
+@dataclass(frozen=True)
+class Experts(Generic[Matrix]):
+    """A mixture of gated feed-forward networks."""
+
+    gate_up: Matrix
+    down: Matrix
+    per_token: int
+    renormalize: bool  # the chosen experts' shares are scaled to sum to 1
+
+
+class Captured(Protocol[Output]):
+    """A function of fixed buffers, ready to run on whatever they hold."""
+
+    @property
+    def output(self) -> Output: ...
+
+    def run(self) -> None: ...
+
+
+class Backend(Protocol[Rows, Matrix]):
+    """Operations are called only inside a function given to `capture`, which must not branch on a batch's content."""
+
+    def matrix(self, projections: Iterable[Projection], count: int = 1) -> Matrix:
+        """Stores `count` projections of one shape: one for each expert, or just one."""
+
+    def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Matrix:
+        """Like `matrix`, for a layer that computes silu(gate(x)) * up(x)."""
+
+    def kv_pages(self, page_count: int, page_tokens: int, kv_heads: int, head_dim: int) -> torch.Tensor:
+        """One layer's keys and values, in the backend's own layout, indexed first by page."""
+
+    def capture(self, batch: Batch, function: Callable[[], Rows]) -> Captured[Rows]: ...
+
+    def read(self, rows: Rows) -> torch.Tensor: ...
+
+    def embed(self, batch: Batch, table: Matrix, scale: float) -> Rows: ...
+
+    def add_norm(self, residual: Rows, update: Rows | None, update_scale: float, norm: Norm) -> Rows:
+        """Adds the scaled update to `residual` in place, and returns the RMS norm of the sum."""
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows:
+        """Applies a plain or a gated matrix."""
+
+    def rope_and_cache(self, batch: Batch, qkv: Rows, attention: Attention) -> Rows:
+        """Norms and rotates queries and keys, writes keys and values to their pages, and returns the queries."""
+
+    def attend(self, batch: Batch, queries: Rows, attention: Attention) -> Rows: ...
+
+    def mix_experts(self, x: Rows, router_logits: Rows, experts: Experts[Matrix]) -> Rows: ...
+
+    def select_outputs(self, batch: Batch, x: Rows) -> Rows:
+        """Keeps the rows of the tokens whose logits are wanted."""
+
+    def sample(self, logits: Rows, table: SamplingTable) -> None:
+        """Writes each output's token, and its logprobs if asked for, into the table."""

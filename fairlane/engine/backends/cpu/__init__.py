@@ -1,0 +1,1 @@
+"""The tuned CPU backend: numba kernels, recorded once and replayed by a team of threads."""

@@ -1,0 +1,239 @@
+"""Paged attention, and the fused norm, rope and cache write before it.
+
+A layer's pages are [page][kv head][keys, values]. Keys are stored [head_dim][token], so that one vector holds one
+dimension of many tokens and scores need no sum across lanes. Values are stored [token][head_dim].
+"""
+
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from fairlane.engine.backends.base import Attention
+from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, kernel, native
+from fairlane.engine.backends.cpu.processor import LANES
+from fairlane.engine.backends.cpu.program import Extent, Program, Rows
+from fairlane.engine.backends.cpu.rowwise import copy, rms_norm
+from fairlane.engine.backends.cpu.simd import as_longs, exp, lane_max, lane_sum, load, maximum, splat, store
+from fairlane.engine.backends.cpu.storage import FORMATS, write_number
+from fairlane.engine.backends.cpu.tiles import ATTENTION_ROWS, ATTENTION_VECTORS, key_tile, value_tile
+from fairlane.engine.batch import Batch
+
+_TASK_TOKENS: Final = ATTENTION_ROWS  # so a full task is whole tiles, whatever the number of heads in a group
+_COLUMNS: Final = ATTENTION_VECTORS * LANES
+_HEADER_FLOATS: Final = 32  # scratch for a tile's key runs and softmax totals
+
+
+class _Layer(NamedTuple):
+    positions: Ints
+    token_rows: Ints
+    token_span: Ints
+    page_tables: Ints
+    table_stride: int
+    pages: Bytes
+    page_format: int
+    page_tokens: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int
+    rotations: Floats
+    normed: int
+    query_weight: Floats
+    key_weight: Floats
+    eps: float
+    x: Floats
+    x_stride: int
+    out: Floats
+    out_stride: int
+    score_stride: int
+
+
+@native
+def _keys_at(a: Any, row: int, page_index: int, kv_head: int) -> int:
+    """Index in `a.pages` of a head's keys in a row's nth page. Its values follow them."""
+    page = a.page_tables[row * a.table_stride + page_index]
+    index: int = (page * a.kv_heads + kv_head) * 2 * a.head_dim * a.page_tokens
+    return index
+
+
+@native
+def _norm_and_rotate(a: Any, head: Any, weight: Any, position: int, scratch: Any, out: Any) -> None:
+    if a.normed:
+        rms_norm(head, weight, a.eps, scratch, a.head_dim)
+        head = scratch
+    half = a.head_dim // 2
+    cos = a.rotations + position * a.head_dim
+    sin = cos + half
+    for i in range(half):
+        out[i] = head[i] * cos[i] - head[half + i] * sin[i]
+    for i in range(half):
+        out[half + i] = head[half + i] * cos[i] + head[i] * sin[i]
+
+
+@kernel(_Layer)
+def _rope_and_cache(arguments: Any, task: int, scratch: Any) -> None:
+    """One kv head of one token, with its queries. x is [token][queries, keys, values]. Bound by scattered writes."""
+    a = arguments[0]
+    kv_head, token = divmod(task, a.token_span[1])
+    position, group, x = a.positions[token], a.heads // a.kv_heads, a.x + token * a.x_stride
+    for head in range(kv_head * group, (kv_head + 1) * group):
+        out = a.out + (token * a.out_stride + head * a.head_dim)
+        _norm_and_rotate(a, x + head * a.head_dim, a.query_weight, position, scratch, out)
+    key, value = scratch + a.head_dim, x + (a.heads + a.kv_heads + kv_head) * a.head_dim
+    _norm_and_rotate(a, x + (a.heads + kv_head) * a.head_dim, a.key_weight, position, scratch, key)
+    page_index, slot = divmod(position, a.page_tokens)
+    keys = _keys_at(a, a.token_rows[token], page_index, kv_head)
+    for i in range(a.head_dim):
+        write_number(a.pages, keys + i * a.page_tokens + slot, a.page_format, key[i])
+    for i in range(a.head_dim):
+        write_number(a.pages, keys + (a.page_tokens + slot) * a.head_dim + i, a.page_format, value[i])
+
+
+@native
+def _exponentiate(scores: Any, count: int, scale: float) -> Any:
+    """Turns scores into unnormalised shares and returns their sum. It zeroes up to a vector's length behind them."""
+    store(scores + count, splat(-np.inf))
+    peaks = splat(-np.inf)
+    for i in range(0, count, LANES):
+        peaks = maximum(peaks, load(scores + i))
+    peak, total = splat(lane_max(peaks)), splat(0.0)
+    for i in range(0, count, LANES):
+        shares = exp((load(scores + i) - peak) * splat(scale))
+        store(scores + i, shares)
+        total = total + shares
+    return lane_sum(total)
+
+
+@native
+def _score(
+    a: Any, row: int, kv_head: int, begin: int, end: int, queries: Any, height: int, scores: Any, runs: Any
+) -> None:
+    """scores[r][position] for the pages that hold positions `begin` up to `end`."""
+    columns, filled = runs + ATTENTION_VECTORS, 0
+    for page_index in range(begin // a.page_tokens, -(-end // a.page_tokens)):
+        keys, first = _keys_at(a, row, page_index, kv_head), page_index * a.page_tokens
+        for slot in range(0, min(a.page_tokens, end - first), LANES):
+            # The rest of the tile repeats this run, in case it is the last.
+            for run in range(filled, ATTENTION_VECTORS):
+                runs[run], columns[run] = keys + slot, first + slot
+            filled += 1
+            if filled == ATTENTION_VECTORS or first + min(slot + LANES, a.page_tokens) >= end:
+                key_tile(
+                    height, queries, a.head_dim, a.pages, a.page_format, runs, columns, a.page_tokens, scores,
+                    a.score_stride,
+                )  # fmt: skip
+                filled = 0
+
+
+@native
+def _attend_tile(a: Any, token: int, kv_head: int, first: int, height: int, value_starts: Any, scratch: Any) -> None:
+    """Query rows `first` up to `first + height`, counted over (token, head in the group) from `token`."""
+    runs, totals = as_longs(scratch), scratch + 4 * ATTENTION_VECTORS
+    mixed = scratch + _HEADER_FLOATS
+    scores = mixed + ATTENTION_ROWS * _COLUMNS
+    queries = scores + ATTENTION_ROWS * a.score_stride
+    group, position = a.heads // a.kv_heads, a.positions[token]
+    begin, end = max(0, position + first // group + 1 - a.window), position + (first + height - 1) // group + 1
+
+    for r in range(height):
+        offset, head = divmod(first + r, group)
+        query = a.x + ((token + offset) * a.x_stride + (kv_head * group + head) * a.head_dim)
+        copy(query, queries + r * a.head_dim, a.head_dim)
+    _score(a, a.token_rows[token], kv_head, begin, end, queries, height, scores, runs)
+
+    # Each row's softmax starts at its own first position, and what it may not see gets a share of exactly 0.
+    # So its sums do not depend on the rows that share its tile.
+    for r in range(height):
+        own_end, own = position + (first + r) // group + 1, scores + r * a.score_stride
+        own_begin = max(0, own_end - a.window)
+        totals[r] = _exponentiate(own + own_begin, own_end - own_begin, a.scale)
+        for i in range(begin, own_begin):
+            own[i] = 0
+        for i in range(own_end, end):
+            own[i] = 0
+
+    for column in range(0, a.head_dim, _COLUMNS):
+        value_tile(
+            height, scores + begin, a.score_stride, end - begin, a.pages, a.page_format, value_starts + begin, column,
+            mixed,
+        )  # fmt: skip
+        for r in range(height):
+            offset, head = divmod(first + r, group)
+            out = a.out + ((token + offset) * a.out_stride + (kv_head * group + head) * a.head_dim + column)
+            scale = np.float32(1) / totals[r]
+            for i in range(min(_COLUMNS, a.head_dim - column)):
+                out[i] = mixed[r * _COLUMNS + i] * scale
+
+
+@kernel(_Layer)
+def _attend(arguments: Any, task: int, scratch: Any) -> None:
+    """One kv head for a few consecutive tokens of one sequence; the task of the first does them all.
+
+    Pages are read in place, once for all the heads of a group. Memory bounds decoding, multiply-adds bound prefill.
+    """
+    a = arguments[0]
+    kv_head, token = divmod(task, a.token_span[1])
+    row, position = a.token_rows[token], a.positions[token]
+    if position % _TASK_TOKENS and token and a.token_rows[token - 1] == row:
+        return
+    count = 1
+    while (position + count) % _TASK_TOKENS and token + count < a.token_span[1] and a.token_rows[token + count] == row:
+        count += 1
+
+    value_starts = as_longs(scratch)
+    for page_index in range(max(0, position + 1 - a.window) // a.page_tokens, -(-(position + count) // a.page_tokens)):
+        values = _keys_at(a, row, page_index, kv_head) + a.head_dim * a.page_tokens
+        for slot in range(a.page_tokens):
+            value_starts[page_index * a.page_tokens + slot] = values + slot * a.head_dim
+    rows = count * (a.heads // a.kv_heads)
+    for first in range(0, rows, ATTENTION_ROWS):
+        height = min(ATTENTION_ROWS, rows - first)
+        _attend_tile(a, token, kv_head, first, height, value_starts, scratch + 2 * a.score_stride)
+
+
+def _describe(program: Program, batch: Batch, x: Rows, layer: Attention) -> tuple[_Layer, Rows]:
+    out = program.rows(layer.heads * layer.head_dim, Extent.TOKENS)
+    context_tokens = batch.page_tables.shape[1] * layer.page_tokens
+    arguments = _Layer(
+        positions=batch.positions,
+        token_rows=batch.token_rows,
+        token_span=program.span(Extent.TOKENS),
+        page_tables=batch.page_tables,
+        table_stride=batch.page_tables.stride(0),
+        pages=layer.pages,
+        page_format=FORMATS.index(layer.pages.dtype),
+        page_tokens=layer.page_tokens,
+        heads=layer.heads,
+        kv_heads=layer.kv_heads,
+        head_dim=layer.head_dim,
+        scale=layer.scale,
+        window=layer.window or context_tokens,
+        rotations=layer.rotations,
+        normed=layer.query_norm is not None,
+        query_weight=layer.query_norm and layer.query_norm.weight,
+        key_weight=layer.key_norm and layer.key_norm.weight,
+        eps=layer.query_norm.eps if layer.query_norm else 0.0,
+        x=x.data,
+        x_stride=x.stride,
+        out=out.data,
+        out_stride=out.stride,
+        score_stride=(context_tokens // 16 + 3) * 16,  # whole cache lines, with room for a vector past the end
+    )
+    return arguments, out
+
+
+def rope_and_cache(program: Program, batch: Batch, qkv: Rows, layer: Attention) -> Rows:
+    arguments, queries = _describe(program, batch, qkv, layer)
+    program.launch(
+        _rope_and_cache, arguments, Extent.TOKENS, tasks_across=layer.kv_heads, scratch_floats=2 * layer.head_dim
+    )
+    return queries
+
+
+def attend(program: Program, batch: Batch, queries: Rows, layer: Attention) -> Rows:
+    arguments, out = _describe(program, batch, queries, layer)
+    stride = arguments.score_stride
+    scratch_floats = 2 * stride + _HEADER_FLOATS + ATTENTION_ROWS * (_COLUMNS + stride + layer.head_dim)
+    program.launch(_attend, arguments, Extent.TOKENS, tasks_across=layer.kv_heads, scratch_floats=scratch_floats)
+    return out

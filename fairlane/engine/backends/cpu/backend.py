@@ -1,0 +1,73 @@
+"""The CPU backend's operations. Each one records stages in the program being captured."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from fairlane.engine.backends.base import Attention, Experts, Norm, Projection
+from fairlane.engine.backends.cpu import attention as paged
+from fairlane.engine.backends.cpu import rowwise, sampler
+from fairlane.engine.backends.cpu.experts import mix_experts
+from fairlane.engine.backends.cpu.linear import Packed, linear, pack
+from fairlane.engine.backends.cpu.program import Extent, Program, Rows
+from fairlane.engine.backends.cpu.storage import FORMATS, allocate
+from fairlane.engine.backends.cpu.team import Team
+from fairlane.engine.batch import Batch
+from fairlane.engine.sampling import SamplingTable
+from fairlane.errors import StartupError
+
+
+class CpuBackend:
+    """Weights and KV pages are stored as `dtype` and `kv_dtype`; activations and sums are float32."""
+
+    _program: Program
+
+    def __init__(self, dtype: torch.dtype, kv_dtype: torch.dtype, threads: int) -> None:
+        for flag, wanted in (("--dtype", dtype), ("--kv-cache-dtype", kv_dtype)):
+            if wanted not in FORMATS:
+                raise StartupError(f"this processor cannot convert {wanted}; pass {flag} bfloat16 or float32")
+        self._dtype = dtype
+        self._kv_dtype = kv_dtype
+        self._team = Team(threads)
+
+    def matrix(self, projections: Iterable[Projection], count: int = 1) -> Packed:
+        return pack(((projection,) for projection in projections), count, self._dtype)
+
+    def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Packed:
+        return pack(gates_and_ups, count, self._dtype)
+
+    def kv_pages(self, page_count: int, page_tokens: int, kv_heads: int, head_dim: int) -> torch.Tensor:
+        return allocate((page_count, kv_heads, 2, page_tokens * head_dim), self._kv_dtype)
+
+    def capture(self, batch: Batch, function: Callable[[], Rows]) -> Program:
+        program = self._program = Program(batch, self._team)
+        program.seal(function())
+        del self._program
+        return program
+
+    def read(self, rows: Rows) -> torch.Tensor:
+        return rows.read()
+
+    def embed(self, batch: Batch, table: Packed, scale: float) -> Rows:
+        return rowwise.embed(self._program, batch, table, scale)
+
+    def add_norm(self, residual: Rows, update: Rows | None, update_scale: float, norm: Norm) -> Rows:
+        return rowwise.add_norm(self._program, residual, update, update_scale, norm)
+
+    def linear(self, x: Rows, matrix: Packed) -> Rows:
+        return linear(self._program, x, matrix)
+
+    def rope_and_cache(self, batch: Batch, qkv: Rows, attention: Attention) -> Rows:
+        return paged.rope_and_cache(self._program, batch, qkv, attention)
+
+    def attend(self, batch: Batch, queries: Rows, attention: Attention) -> Rows:
+        return paged.attend(self._program, batch, queries, attention)
+
+    def mix_experts(self, x: Rows, router_logits: Rows, experts: Experts[Packed]) -> Rows:
+        return mix_experts(self._program, x, router_logits, experts)
+
+    def select_outputs(self, batch: Batch, x: Rows) -> Rows:
+        return rowwise.gather(self._program, x, batch.output_tokens, Extent.OUTPUTS)
+
+    def sample(self, logits: Rows, table: SamplingTable) -> None:
+        sampler.sample(self._program, logits, table)

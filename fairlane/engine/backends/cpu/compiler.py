@@ -1,0 +1,109 @@
+"""How kernels are declared, compiled and cached."""
+
+import hashlib
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+import numba
+import platformdirs
+from numba import types
+from numba.core.typing.templates import infer_global, make_concrete_template
+from numba.extending import lower_builtin
+
+# Inside a kernel these are raw pointers. In a kernel's arguments, the host gives tensors (or None) for them.
+FLOATS, BYTES = types.CPointer(types.float32), types.CPointer(types.uint8)
+INTS, LONGS = types.CPointer(types.int32), types.CPointer(types.int64)
+Floats = Annotated[Any, FLOATS]
+Ints = Annotated[Any, INTS]
+Bytes = Annotated[Any, BYTES]
+Doubles = Annotated[Any, types.CPointer(types.float64)]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No fast-math: LLVM may not reorder a sum, so a result never depends on how a loop was vectorised.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def _cache_folder() -> str:
+    # numba checks only the file that a kernel is defined in, and would miss a change to what the kernel calls.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources += (Path(__file__).parents[2] / "sampling.py").read_bytes()
+    root = Path(numba.config.CACHE_DIR or platformdirs.user_cache_path("fairlane") / "kernels")
+    return str(root / hashlib.sha256(sources).hexdigest()[:16])
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+@contextmanager
+def _own_cache() -> Iterator[None]:
+    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        yield
+    finally:
+        numba.config.CACHE_DIR = before
+
+
+def native(function: Function) -> Function:
+    """A function that kernels call. It is compiled, and cached, as part of them."""
+    compiled: Function = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return compiled
+
+
+def entry_point(signature: Any) -> Callable[[Function], Function]:
+    """A function that Python calls, and that runs without the GIL."""
+
+    def compile_now(function: Function) -> Function:
+        with _own_cache():
+            compiled: Function = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(function)
+        return compiled
+
+    return compile_now
+
+
+class Kernel:
+    """Compiles `function(arguments, task, scratch)`, which does one of a stage's independent tasks.
+
+    `arguments` points at one NamedTuple, whose class is given here. `scratch` is the calling thread's own memory.
+    """
+
+    def __init__(self, arguments: type[tuple[Any, ...]], function: Callable[[Any, int, Any], None]) -> None:
+        hints = get_type_hints(arguments, include_extras=True).values()
+        fields = [{int: types.int64, float: types.float64}.get(hint) or hint.__metadata__[0] for hint in hints]
+        self._layout = struct.Struct("".join("d" if hint is float else "q" for hint in hints))
+        signature = types.void(types.CPointer(types.NamedTuple(fields, arguments)), types.int64, FLOATS)
+        with _own_cache():
+            self._compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        self.address: int = self._compiled.address
+
+    def pack(self, arguments: tuple[Any, ...]) -> bytes:
+        """The arguments as the kernel reads them. The tensors among them must outlive the result."""
+        return self._layout.pack(*(a.data_ptr() if hasattr(a, "data_ptr") else a or 0 for a in arguments))
+
+
+def kernel(arguments: type[tuple[Any, ...]]) -> Callable[[Callable[[Any, int, Any], None]], Kernel]:
+    return lambda function: Kernel(arguments, function)
+
+
+def define(name: Callable[..., Any], signature: Any, emit: Callable[..., Any]) -> None:
+    """Inside kernels, a call of `name` with this signature becomes the LLVM code of `emit(builder, *arguments)`."""
+    infer_global(name, types.Function(make_concrete_template(name.__name__, name, [signature])))
+
+    def lower(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        value = emit(builder, *arguments)
+        return context.get_dummy_value() if signature.return_type == types.void else value
+
+    lower_builtin(name, *signature.args)(lower)
+
+
+def primitive(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes an LLVM emitter callable inside kernels, where the `builder` argument is left out."""
+
+    def register(emit: Callable[..., Any]) -> Callable[..., Any]:
+        define(emit, signature, emit)
+        return emit
+
+    return register

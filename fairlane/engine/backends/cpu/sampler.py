@@ -1,0 +1,227 @@
+"""Sampling without a sort: top-k and top-p each search for a threshold weight."""
+
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from fairlane.engine import sampling
+from fairlane.engine.backends.cpu.compiler import Doubles, Floats, Ints, kernel, native
+from fairlane.engine.backends.cpu.processor import LANES
+from fairlane.engine.backends.cpu.program import Program, Rows
+from fairlane.engine.backends.cpu.rowwise import copy
+from fairlane.engine.backends.cpu.simd import (
+    any_at_least,
+    as_ints,
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+    where_at_least,
+)
+
+_LEAST_WEIGHT: Final = 1e-36  # under every weight but 0, as `exp` gives 0 below e^-80
+_SUM_BLOCK: Final = 64 * LANES  # summed as float32, then carried in float64
+
+# Arrays here have one more vector of values that cannot matter behind them: -inf for scores, 0 for weights.
+
+
+@native
+def _peak(scores: Any, count: int) -> Any:
+    peaks = splat(-np.inf)
+    for i in range(0, count, LANES):
+        peaks = maximum(peaks, load(scores + i))
+    return lane_max(peaks)
+
+
+@native
+def _measure(weights: Any, count: int, floor: Any, by_mass: bool) -> float:
+    """The mass, or the number, of the weights that reach `floor`."""
+    total = 0.0
+    for block in range(0, count, _SUM_BLOCK):
+        sums = splat(0.0)
+        for i in range(block, min(block + _SUM_BLOCK, count), LANES):
+            vector = load(weights + i)
+            sums = sums + where_at_least(vector, splat(floor), vector if by_mass else splat(1.0))
+        total += lane_sum(sums)
+    return total
+
+
+@native
+def _keep(weights: Any, tokens: Any, count: int, floor: Any) -> int:
+    """Moves the weights that reach `floor` to the front, in order, with their tokens. Returns how many."""
+    kept = 0
+    for block in range(0, count, LANES):
+        if any_at_least(load(weights + block), splat(floor)):
+            for i in range(block, min(block + LANES, count)):
+                weight = weights[i]
+                weights[kept], tokens[kept] = weight, tokens[i]
+                kept += weight >= floor
+    store(weights + kept, splat(0.0))
+    return kept
+
+
+@native
+def _keep_heaviest(weights: Any, tokens: Any, count: int, goal: float, by_mass: bool) -> int:
+    """Keeps the fewest of the heaviest weights whose mass, or number, reaches `goal`. The heaviest weight is 1."""
+    # A few passes over the whole row find a floor that is low enough; the search then reads only what is left.
+    low, high = np.float32(1 / 16), np.float32(2)
+    while _measure(weights, count, low, by_mass) < goal:
+        low, high = low / np.float32(16), low
+        if low < _LEAST_WEIGHT:
+            return count
+    count = _keep(weights, tokens, count, low)
+    while True:
+        middle = (low + high) / np.float32(2)
+        if middle in (low, high):
+            return _keep(weights, tokens, count, low)
+        if _measure(weights, count, middle, by_mass) >= goal:
+            low = middle
+        else:
+            high = middle
+
+
+@native
+def _draw(weights: Any, count: int, uniform: float) -> int:
+    """The index at which the running sum passes `uniform` of the total."""
+    total = 0.0
+    for i in range(0, count, LANES):
+        total += lane_sum(load(weights + i))
+    left, block = uniform * total, 0
+    for i in range(0, count, LANES):
+        mass = lane_sum(load(weights + i))
+        if mass > 0:
+            block = i
+            if left < mass:
+                break
+            left -= mass
+    chosen = block
+    for i in range(block, min(block + LANES, count)):
+        if weights[i] > 0:
+            chosen = i
+            left -= weights[i]
+            if left < 0:
+                break
+    return chosen
+
+
+@native
+def _exponentiate(scores: Any, count: int, peak: Any, temperature: Any) -> None:
+    for i in range(0, count, LANES):
+        store(scores + i, exp((load(scores + i) - splat(peak)) * splat(1 / temperature)))
+
+
+@native
+def _choose(scores: Any, tokens: Any, count: int, settings: Any, uniform: float) -> int:
+    peak = _peak(scores, count)
+    if not np.isfinite(peak):
+        return sampling.NO_TOKEN
+    if settings[sampling.TEMPERATURE] == 0:
+        best = 0
+        while not any_at_least(load(scores + best), splat(peak)):
+            best += LANES
+        while scores[best] < peak:
+            best += 1
+        return best
+    _exponentiate(scores, count, peak, settings[sampling.TEMPERATURE])
+    for i in range(count):
+        tokens[i] = i
+    if settings[sampling.MIN_P] > 0:
+        count = _keep(scores, tokens, count, settings[sampling.MIN_P])
+    if settings[sampling.TOP_K] > 0:
+        count = _keep_heaviest(scores, tokens, count, np.float64(settings[sampling.TOP_K]), False)
+    if settings[sampling.TOP_P] < 1:
+        mass = _measure(scores, count, np.float32(0), True)
+        count = _keep_heaviest(scores, tokens, count, max(1.0, settings[sampling.TOP_P] * mass), True)
+    return int(tokens[_draw(scores, count, uniform)])
+
+
+@native
+def _adjust(scores: Any, count: int, bias: Any, seen: Any, settings: Any) -> None:
+    repetition, frequency, presence = (
+        settings[sampling.REPETITION],
+        settings[sampling.FREQUENCY],
+        settings[sampling.PRESENCE],
+    )
+    for i in range(count):
+        score = scores[i] + bias[i]
+        if seen[i]:
+            score = score / repetition if score > 0 else score * repetition
+            if seen[i] > 1:
+                score = score - np.float32(seen[i] >> 1) * frequency - presence
+        scores[i] = score
+
+
+@native
+def _report(logits: Any, count: int, scratch: Any, tokens: Any, logprobs: Any, columns: int) -> None:
+    """Fills columns 1 on with the likeliest tokens, and every column with its token's logprob."""
+    for column in range(1, columns):
+        logprobs[column] = -np.inf
+    for token in range(count if columns > 1 else 0):
+        column = columns - 1
+        if logits[token] > logprobs[column]:
+            while column > 1 and logits[token] > logprobs[column - 1]:
+                tokens[column], logprobs[column] = tokens[column - 1], logprobs[column - 1]
+                column -= 1
+            tokens[column], logprobs[column] = token, logits[token]
+    copy(logits, scratch, count)
+    store(scratch + count, splat(-np.inf))
+    peak = _peak(scratch, count)
+    _exponentiate(scratch, count, peak, np.float32(1))
+    log_total = peak + np.log(_measure(scratch, count, np.float32(0), True))
+    for column in range(columns):
+        logprobs[column] = logits[tokens[column]] - log_total
+
+
+class _Sample(NamedTuple):
+    logits: Floats
+    stride: int
+    vocab_size: int
+    output_rows: Ints
+    uniforms: Doubles
+    settings: Floats
+    bias: Floats
+    seen: Ints
+    tokens: Ints
+    logprobs: Floats
+
+
+@kernel(_Sample)
+def _sample(arguments: Any, output: int, scratch: Any) -> None:
+    """One output. Scratch holds its scores, then its candidates' tokens. Bound by a few passes over them in L2."""
+    a = arguments[0]
+    row, count, logits = a.output_rows[output], a.vocab_size, a.logits + output * a.stride
+    settings, tokens = a.settings + row * sampling.SETTING_COUNT, a.tokens + output * sampling.LOGPROB_COLUMNS
+    copy(logits, scratch, count)
+    store(scratch + count, splat(0.0))
+    zeros = splat(0.0)
+    for i in range(0, count, LANES):
+        zeros = zeros + load(scratch + i) * splat(0.0)  # NaN if any logit is not finite
+    if lane_sum(zeros) != 0:
+        tokens[0] = sampling.NO_TOKEN
+        return
+    store(scratch + count, splat(-np.inf))
+    if settings[sampling.ADJUSTED]:
+        _adjust(scratch, count, a.bias + row * count, a.seen + row * count, settings)
+    tokens[0] = _choose(scratch, as_ints(scratch + (count + LANES)), count, settings, a.uniforms[output])
+    if settings[sampling.LOGPROB_COUNT] and tokens[0] != sampling.NO_TOKEN:
+        logprobs = a.logprobs + output * sampling.LOGPROB_COLUMNS
+        _report(logits, count, scratch, tokens, logprobs, int(settings[sampling.LOGPROB_COUNT]))
+
+
+def sample(program: Program, logits: Rows, table: sampling.SamplingTable) -> None:
+    arguments = _Sample(
+        logits=logits.data,
+        stride=logits.stride,
+        vocab_size=logits.width,
+        output_rows=table.output_rows,
+        uniforms=table.uniforms,
+        settings=table.settings,
+        bias=table.bias,
+        seen=table.seen,
+        tokens=table.tokens,
+        logprobs=table.logprobs,
+    )
+    program.launch(_sample, arguments, logits.extent, scratch_floats=2 * (logits.width + LANES))

@@ -1,0 +1,158 @@
+"""A register of float32 lanes as a numba type, so that kernels say exactly what is vectorised.
+
+Functions whose first argument is `builder` emit LLVM code. Kernels call them without it.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, INTS, LONGS, define, primitive
+from fairlane.engine.backends.cpu.processor import LANES
+
+Builder = Any
+Value = Any
+
+F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32_LANES, I32_LANES = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    """LANES float32 values."""
+
+
+VECTOR = VectorType("fairlane.vector")
+
+
+class VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: VectorType) -> None:
+        super().__init__(manager, kind, F32_LANES)
+
+
+register_model(VectorType)(VectorModel)
+
+
+def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
+    """Calls an LLVM intrinsic or a C library function."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def load_as(builder: Builder, pointer: Value, kind: Any) -> Value:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def store_as(builder: Builder, pointer: Value, value: Value) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def advance(builder: Builder, pointer: Value, elements: Value | int) -> Value:
+    return builder.gep(pointer, [I64(elements) if isinstance(elements, int) else elements])
+
+
+def constant(value: float) -> Value:
+    return F32_LANES([value] * LANES)
+
+
+@primitive(VECTOR(FLOATS))
+def load(builder: Builder, pointer: Value) -> Value:
+    return load_as(builder, pointer, F32_LANES)
+
+
+@primitive(types.void(FLOATS, VECTOR))
+def store(builder: Builder, pointer: Value, vector: Value) -> None:
+    store_as(builder, pointer, vector)
+
+
+@primitive(VECTOR(types.float32))
+def splat(builder: Builder, scalar: Value) -> Value:
+    first = builder.insert_element(F32_LANES(ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(first, first, I32_LANES(None))
+
+
+@primitive(VECTOR(VECTOR, VECTOR, VECTOR))
+def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", F32_LANES, a, b, c)
+
+
+@primitive(VECTOR(VECTOR, VECTOR))
+def maximum(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@primitive(VECTOR(VECTOR, VECTOR, VECTOR))
+def where_at_least(builder: Builder, vector: Value, floor: Value, chosen: Value) -> Value:
+    """`chosen` in the lanes where `vector >= floor`, and 0 in the others."""
+    return builder.select(builder.fcmp_ordered(">=", vector, floor), chosen, constant(0))
+
+
+@primitive(types.boolean(VECTOR, VECTOR))
+def any_at_least(builder: Builder, vector: Value, floor: Value) -> Value:
+    lanes = builder.bitcast(builder.fcmp_ordered(">=", vector, floor), ir.IntType(LANES))
+    return builder.icmp_unsigned("!=", lanes, lanes.type(0))
+
+
+def _fold(builder: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    distance = LANES
+    while distance := distance // 2:
+        partners = I32_LANES([lane ^ distance for lane in range(LANES)])
+        vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
+    return builder.extract_element(vector, I32(0))
+
+
+@primitive(types.float32(VECTOR))
+def lane_sum(builder: Builder, vector: Value) -> Value:
+    return _fold(builder, vector, builder.fadd)
+
+
+@primitive(types.float32(VECTOR))
+def lane_max(builder: Builder, vector: Value) -> Value:
+    return _fold(builder, vector, partial(maximum, builder))
+
+
+@primitive(VECTOR(VECTOR))
+def exp(builder: Builder, x: Value) -> Value:
+    """e^x as 2^n * e^r with |r| <= ln(2) / 2. Below -80 it is exactly 0, which keeps slow subnormals out."""
+    underflows = builder.fcmp_ordered("<", x, constant(-80))
+    x = builder.select(builder.fcmp_ordered(">", x, constant(80)), constant(80), x)
+    x = builder.select(underflows, constant(0), x)
+    # Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
+    rounder = constant(1.5 * 2**23 + 127)
+    rounded = multiply_add(builder, x, constant(1 / math.log(2)), rounder)
+    n = builder.fsub(rounded, rounder)
+    ln2_high = 355 / 512  # few bits, so its product with n is exact
+    r = multiply_add(builder, n, constant(-ln2_high), x)
+    r = multiply_add(builder, n, constant(ln2_high - math.log(2)), r)
+    series = constant(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = multiply_add(builder, series, r, constant(1 / math.factorial(power)))
+    two_to_n = builder.bitcast(builder.shl(builder.bitcast(rounded, I32_LANES), I32_LANES([23] * LANES)), F32_LANES)
+    return builder.select(underflows, constant(0), builder.fmul(series, two_to_n))
+
+
+@primitive(INTS(FLOATS))
+def as_ints(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, I32.as_pointer())
+
+
+@primitive(LONGS(FLOATS))
+def as_longs(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, I64.as_pointer())
+
+
+for _operator, _emit in (
+    (operator.add, ir.IRBuilder.fadd),
+    (operator.sub, ir.IRBuilder.fsub),
+    (operator.mul, ir.IRBuilder.fmul),
+    (operator.truediv, ir.IRBuilder.fdiv),
+):
+    define(_operator, VECTOR(VECTOR, VECTOR), _emit)
+for _pointer in (FLOATS, INTS, LONGS, BYTES):
+    define(operator.add, _pointer(_pointer, types.int64), advance)

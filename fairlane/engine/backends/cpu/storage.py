@@ -1,0 +1,93 @@
+"""The number formats that weights and KV pages are stored in. Arithmetic is always float32."""
+
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Final
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from fairlane.engine.backends.cpu.compiler import BYTES, primitive
+from fairlane.engine.backends.cpu.processor import HAS_FLOAT16
+from fairlane.engine.backends.cpu.simd import F32, I16, I32, Builder, Value, advance, load_as, store_as
+
+# A format reaches a kernel as its index here.
+FORMATS: Final = [torch.float32, torch.bfloat16, *([torch.float16] if HAS_FLOAT16 else [])]
+
+_OVERREAD_BYTES: Final = 4096
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Zeroed, page-aligned memory that costs nothing until touched. Vector loads may run a little past its end."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, count * dtype.itemsize + _OVERREAD_BYTES, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # a hint that only Linux takes
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype, count=count).view(*shape)
+
+
+def switch(builder: Builder, value: Value, cases: dict[int, Any], emit: Callable[[Any], None]) -> None:
+    """Emits `emit(case)` once for each case, and a jump to the one that `value` selects."""
+    after = builder.append_basic_block()
+    jump = builder.switch(value, after)
+    for number, case in cases.items():
+        block = builder.append_basic_block()
+        jump.add_case(number, block)
+        builder.position_at_end(block)
+        emit(case)
+        builder.branch(after)
+    builder.position_at_end(after)
+
+
+def for_each_format(builder: Builder, format_index: Value, emit: Callable[[torch.dtype], None]) -> None:
+    switch(builder, format_index, dict(enumerate(FORMATS)), emit)
+
+
+def element(builder: Builder, numbers: Value, index: Value, dtype: torch.dtype) -> Value:
+    return advance(builder, numbers, builder.mul(index, index.type(dtype.itemsize)))
+
+
+def load_widened(builder: Builder, pointer: Value, dtype: torch.dtype, lanes: int) -> Value:
+    floats = ir.VectorType(F32, lanes)
+    if dtype == torch.float32:
+        return load_as(builder, pointer, floats)
+    if dtype == torch.float16:
+        return builder.fpext(load_as(builder, pointer, ir.VectorType(ir.HalfType(), lanes)), floats)
+    words = ir.VectorType(I32, lanes)
+    bits = builder.zext(load_as(builder, pointer, ir.VectorType(I16, lanes)), words)
+    return builder.bitcast(builder.shl(bits, words([16] * lanes)), floats)
+
+
+@primitive(types.float32(BYTES, types.int64, types.int64))
+def read_number(builder: Builder, numbers: Value, index: Value, format_index: Value) -> Value:
+    result = cgutils.alloca_once(builder, F32)
+
+    def emit(dtype: torch.dtype) -> None:
+        pointer = element(builder, numbers, index, dtype)
+        builder.store(builder.extract_element(load_widened(builder, pointer, dtype, 1), I32(0)), result)
+
+    for_each_format(builder, format_index, emit)
+    return builder.load(result)
+
+
+@primitive(types.void(BYTES, types.int64, types.int64, types.float32))
+def write_number(builder: Builder, numbers: Value, index: Value, format_index: Value, number: Value) -> None:
+    """Rounds to nearest, ties to even, and saturates instead of overflowing to infinity."""
+
+    def emit(dtype: torch.dtype) -> None:
+        largest = torch.finfo(dtype).max
+        value = builder.select(builder.fcmp_ordered(">", number, F32(largest)), F32(largest), number)
+        value = builder.select(builder.fcmp_ordered("<", value, F32(-largest)), F32(-largest), value)
+        if dtype == torch.float16:
+            value = builder.fptrunc(value, ir.HalfType())
+        elif dtype == torch.bfloat16:
+            bits = builder.bitcast(value, I32)
+            half_up = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
+            value = builder.trunc(builder.lshr(builder.add(bits, half_up), I32(16)), I16)
+        store_as(builder, element(builder, numbers, index, dtype), value)
+
+    for_each_format(builder, format_index, emit)

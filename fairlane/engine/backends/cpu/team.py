@@ -1,0 +1,110 @@
+"""The threads that run a program's stages, with the GIL released from the first stage to the last.
+
+A stage ends when its tasks are done, not when every thread has arrived. So a thread that wakes late, or loses its
+core to the event loop, holds up no more than the one task that it has in hand.
+"""
+
+import threading
+import weakref
+from queue import SimpleQueue
+from typing import Any, Final
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from fairlane.engine.backends.cpu.compiler import entry_point, native, primitive
+from fairlane.engine.backends.cpu.processor import IS_X86
+from fairlane.engine.backends.cpu.simd import I32, I64, Builder, Value, call
+
+_LINE: Final = 8  # int64 values in a cache line; each counter has a line to itself
+_SPINS: Final = 2000  # then a waiting thread sleeps, so that the thread it waits for can have its core
+_SLEEP_US: Final = 20
+
+_INT = types.int64
+
+
+@primitive(_INT(_INT, _INT))
+def _fetch_add(builder: Builder, address: Value, amount: Value) -> Value:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
+
+
+@primitive(_INT(_INT))
+def _peek(builder: Builder, address: Value) -> Value:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
+
+
+@primitive(types.void())
+def _relax(builder: Builder) -> None:
+    if IS_X86:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@primitive(types.void())
+def _sleep(builder: Builder) -> None:
+    call(builder, "usleep", I32, I32(_SLEEP_US))
+
+
+@primitive(types.void(_INT, _INT, _INT, _INT))
+def _call_kernel(builder: Builder, address: Value, *arguments: Value) -> None:
+    builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), arguments)
+
+
+@native
+def _await_count(address: int, count: int) -> None:
+    spins = 0
+    while _peek(address) < count:
+        spins += 1
+        if spins < _SPINS:
+            _relax()
+        else:
+            _sleep()
+
+
+@entry_point(types.void(_INT[:, ::1], _INT[::1], _INT[:, :, ::1], _INT, _INT))
+def _work(stages: Any, task_counts: Any, counters: Any, member: int, scratch: int) -> None:
+    """Each thread starts on its own consecutive share of a stage, which suits prefetching, then helps the others."""
+    size = counters.shape[1] - 1
+    for stage in range(len(stages)):
+        tasks, done = task_counts[stage], 0
+        lines = np.int64(counters.ctypes.data) + stage * counters.strides[0]
+        for turn in range(size):
+            owner = (member + turn) % size
+            first, end = -(-tasks * owner // size), -(-tasks * (owner + 1) // size)
+            claimed = lines + owner * counters.strides[1]
+            while first + _peek(claimed) < end:
+                task = first + _fetch_add(claimed, 1)
+                if task < end:
+                    _call_kernel(stages[stage, 0], stages[stage, 1], task, scratch)
+                    done += 1
+        finished = lines + size * counters.strides[1]
+        if done:
+            _fetch_add(finished, done)
+        _await_count(finished, tasks)
+
+
+def _assist(runs: SimpleQueue[Any]) -> None:
+    while run := runs.get():
+        _work(*run)
+
+
+class Team:
+    """The calling thread and `size - 1` more, which sleep between runs."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._queues: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size - 1)]
+        for queue in self._queues:
+            threading.Thread(target=_assist, args=(queue,), name="fairlane-kernels", daemon=True).start()
+            weakref.finalize(self, queue.put, None)
+
+    def run(self, stages: NDArray[np.int64], task_counts: NDArray[np.int64], scratch: torch.Tensor) -> None:
+        """Runs stages [(kernel address, arguments address)] in order. `scratch` has a row for each thread."""
+        # New counters for each run: a thread that only wakes after the run finds every task claimed.
+        counters = np.zeros((len(stages), self.size + 1, _LINE), dtype=np.int64)
+        own_scratch, stride_bytes = scratch.data_ptr(), scratch.stride(0) * scratch.itemsize
+        for member, queue in enumerate(self._queues, 1):
+            queue.put((stages, task_counts, counters, member, own_scratch + member * stride_bytes))
+        _work(stages, task_counts, counters, 0, own_scratch)

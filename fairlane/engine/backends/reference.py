@@ -1,0 +1,161 @@
+"""The plain torch backend: slow, short, and the standard that the others are tested against."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fairlane.engine import sampling
+from fairlane.engine.backends.base import Attention, Experts, Norm, Projection
+from fairlane.engine.batch import Batch
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """By expert; a dense layer has one entry."""
+
+    projections: list[Projection]
+    gates: list[Projection] | None = None
+
+    def apply(self, x: Tensor, expert: int = 0) -> Tensor:
+        y = functional.linear(x, *self.projections[expert])
+        return y * functional.silu(functional.linear(x, *self.gates[expert])) if self.gates else y
+
+
+class Eager:
+    """Captures nothing: it calls the function each time."""
+
+    def __init__(self, function: Callable[[], Tensor]) -> None:
+        self._function = function
+        self.output = torch.empty(0)
+
+    def run(self) -> None:
+        self.output = self._function()
+
+
+class ReferenceBackend:
+    """Weights are rounded to `dtype`, then kept and multiplied as float32."""
+
+    def __init__(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._kv_dtype = kv_dtype
+
+    def matrix(self, projections: Iterable[Projection], count: int = 1) -> Matrix:
+        return Matrix([self._widen(projection) for projection in projections])
+
+    def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Matrix:
+        pairs = [(self._widen(gate), self._widen(up)) for gate, up in gates_and_ups]
+        return Matrix([up for _, up in pairs], [gate for gate, _ in pairs])
+
+    def kv_pages(self, page_count: int, page_tokens: int, kv_heads: int, head_dim: int) -> Tensor:
+        return torch.empty(page_count, page_tokens, 2, kv_heads, head_dim, dtype=self._kv_dtype)
+
+    def capture(self, batch: Batch, function: Callable[[], Tensor]) -> Eager:
+        return Eager(function)
+
+    def read(self, rows: Tensor) -> Tensor:
+        return rows.clone()
+
+    def embed(self, batch: Batch, table: Matrix, scale: float) -> Tensor:
+        return table.projections[0].weight[batch.tokens[: batch.token_count]] * scale
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, update_scale: float, norm: Norm) -> Tensor:
+        if update is not None:
+            residual += update * update_scale
+        return _rms_norm(residual, norm)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return matrix.apply(x)
+
+    def rope_and_cache(self, batch: Batch, qkv: Tensor, attention: Attention) -> Tensor:
+        positions, rows = batch.positions[: len(qkv)], batch.token_rows[: len(qkv)]
+        heads = torch.unflatten(qkv, 1, (-1, attention.head_dim))
+        queries, keys, values = heads.split_with_sizes([attention.heads, attention.kv_heads, attention.kv_heads], 1)
+        rotations = attention.rotations[positions]
+        keys = _rotate(_rms_norm(keys, attention.key_norm), rotations)
+        largest = torch.finfo(self._kv_dtype).max
+        entries = torch.stack([keys, values], 1).clamp(-largest, largest).to(self._kv_dtype)
+        attention.pages[_slots(batch, rows, positions, attention)] = entries
+        return _rotate(_rms_norm(queries, attention.query_norm), rotations).flatten(1)
+
+    def attend(self, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
+        out = torch.empty_like(queries)
+        token_rows = batch.token_rows[: len(queries)]
+        for row in torch.unique(token_rows):
+            mine = (token_rows == row).nonzero()[:, 0]
+            positions = batch.positions[mine]
+            context = torch.arange(int(positions[-1]) + 1)
+            keys, values = attention.pages[_slots(batch, row, context, attention)].float().unbind(1)
+            grouped = torch.unflatten(queries[mine], 1, (attention.kv_heads, -1, attention.head_dim))
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * attention.scale
+            distance = positions[:, None] - context
+            hidden = (distance < 0) | (distance >= (attention.window or len(context)))
+            shares = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            out[mine] = torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1)
+        return out
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts[Matrix]) -> Tensor:
+        shares, chosen = router_logits.softmax(-1).topk(experts.per_token)
+        if experts.renormalize:
+            shares = shares / shares.sum(-1, keepdim=True)
+        out = torch.zeros_like(x)
+        for expert in torch.unique(chosen).tolist():
+            rows, ranks = torch.where(chosen == expert)
+            out[rows] += experts.down.apply(experts.gate_up.apply(x[rows], expert), expert) * shares[rows, ranks, None]
+        return out
+
+    def select_outputs(self, batch: Batch, x: Tensor) -> Tensor:
+        return x[batch.output_tokens[: batch.output_count]]
+
+    def sample(self, logits: Tensor, table: sampling.SamplingTable) -> None:
+        for output, raw in enumerate(logits):
+            row = int(table.output_rows[output])
+            settings = table.settings[row].tolist()
+            scores = _adjust(raw, table.bias[row], table.seen[row], settings) if settings[sampling.ADJUSTED] else raw
+            if not (raw.isfinite().all() and scores.max().isfinite()):
+                table.tokens[output, 0] = sampling.NO_TOKEN
+                continue
+            table.tokens[output, 0] = _choose(scores, settings, float(table.uniforms[output]))
+            if count := int(settings[sampling.LOGPROB_COUNT]):
+                table.tokens[output, 1:count] = raw.sort(descending=True, stable=True).indices[: count - 1]
+                table.logprobs[output, :count] = raw.log_softmax(0)[table.tokens[output, :count]]
+
+    def _widen(self, projection: Projection) -> Projection:
+        weight, bias = projection
+        return Projection(weight.to(self._dtype).to(torch.float32, copy=True), None if bias is None else bias.float())
+
+
+def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    return x if norm is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
+    cos, sin = rotations[:, None].unbind(2)
+    low, high = heads.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def _slots(batch: Batch, rows: Tensor, positions: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+    return batch.page_tables[rows, positions // attention.page_tokens], positions % attention.page_tokens
+
+
+def _adjust(logits: Tensor, bias: Tensor, seen: Tensor, settings: list[float]) -> Tensor:
+    scores, repetition, repeats = logits + bias, settings[sampling.REPETITION], seen // 2
+    scores = torch.where(seen > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+    return scores - repeats * settings[sampling.FREQUENCY] - (repeats > 0) * settings[sampling.PRESENCE]
+
+
+def _choose(scores: Tensor, settings: list[float], uniform: float) -> int:
+    if not settings[sampling.TEMPERATURE]:
+        return int(scores.argmax())
+    weights = ((scores - scores.max()) / settings[sampling.TEMPERATURE]).exp().double()
+    weights[weights < settings[sampling.MIN_P]] = 0
+    if top_k := int(settings[sampling.TOP_K]):
+        weights[weights < weights.topk(top_k).values[-1]] = 0
+    if settings[sampling.TOP_P] < 1:
+        ranked = weights.sort(descending=True).values
+        weights[weights < ranked[torch.searchsorted(ranked.cumsum(0), settings[sampling.TOP_P] * ranked.sum())]] = 0
+    cumulative = weights.cumsum(0)
+    return int(torch.searchsorted(cumulative, uniform * cumulative[-1], right=True))

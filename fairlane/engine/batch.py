@@ -1,0 +1,43 @@
+"""A step plan as fixed buffers, which backends read in place."""
+
+import torch
+
+from fairlane.engine.plan import StepPlan
+
+
+class Batch:
+    """Tokens of all chunks, end to end. An output is a token whose logits are wanted."""
+
+    def __init__(self, *, max_tokens: int, max_rows: int, max_pages: int) -> None:
+        self.max_tokens = max_tokens
+        self.max_rows = max_rows
+        self.token_count = 0
+        self.output_count = 0
+        self.tokens = torch.zeros(max_tokens, dtype=torch.int32)
+        self.positions = torch.zeros(max_tokens, dtype=torch.int32)
+        self.token_rows = torch.zeros(max_tokens, dtype=torch.int32)
+        self.output_tokens = torch.zeros(max_rows, dtype=torch.int32)  # indexes into `tokens`
+        self.page_tables = torch.zeros(max_rows, max_pages, dtype=torch.int32)
+        self._known_pages = [0] * max_rows
+        # Small writes through numpy cost a tenth of what they cost through torch, and keep the GIL.
+        self._views = [
+            tensor.numpy()
+            for tensor in (self.tokens, self.positions, self.token_rows, self.output_tokens, self.page_tables)
+        ]
+
+    def fill(self, plan: StepPlan) -> None:
+        tokens, positions, token_rows, output_tokens, page_tables = self._views
+        end = outputs = 0
+        for chunk in plan.chunks:
+            begin, end = end, end + len(chunk.tokens)
+            tokens[begin:end] = chunk.tokens
+            positions[begin:end] = range(chunk.start, chunk.start + len(chunk.tokens))
+            token_rows[begin:end] = chunk.row
+            known = 0 if chunk.history else self._known_pages[chunk.row]
+            if known < len(chunk.pages):
+                page_tables[chunk.row, known : len(chunk.pages)] = chunk.pages[known:]
+                self._known_pages[chunk.row] = len(chunk.pages)
+            if chunk.samples:
+                output_tokens[outputs] = end - 1
+                outputs += 1
+        self.token_count, self.output_count = end, outputs

@@ -1,0 +1,109 @@
+"""The step loop: one thread that owns the scheduler and the runner."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+
+from fairlane.engine.plan import StepPlan, StepResult, StepRunner
+from fairlane.engine.scheduler import Scheduler
+from fairlane.messages import Deliver, Delta, Finish, Load, Request, Usage
+
+logger = logging.getLogger(__name__)
+
+STUCK_AFTER_S = 120.0
+
+Command = Callable[[], list[Delta] | None]
+
+
+class Engine:
+    """Commands come in through one inbox, and deltas leave through one call a step."""
+
+    def __init__(self, scheduler: Scheduler, runner: StepRunner) -> None:
+        self.load = Load()
+        self._scheduler = scheduler
+        self._runner = runner
+        self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self._unanswered: set[str] = set()  # submitted, and still owed a final delta
+        self._submitting = threading.Lock()  # so that no request slips in while the loop is ending
+        self._serving = False
+        self._step_began: float | None = None
+        self._thread = threading.Thread(target=self._run, name="fairlane-engine", daemon=True)
+
+    @property
+    def healthy(self) -> bool:
+        began = self._step_began
+        return self._serving and (began is None or time.monotonic() - began < STUCK_AFTER_S)
+
+    def start(self, deliver: Deliver) -> None:
+        self._deliver = deliver
+        self._serving = True
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Ends the loop after the current step. Open requests end with an error."""
+        self._serving = False
+        self._inbox.put(lambda: None)
+
+    def join(self, timeout_s: float) -> None:
+        self._thread.join(timeout_s)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._submitting:
+            if self._serving:
+                self._unanswered.update(request.id for request in requests)
+                self._inbox.put(lambda: [delta for request in requests for delta in self._scheduler.add(request)])
+            else:
+                self._deliver([_failure(request.id) for request in requests])
+
+    def grant(self, request_id: str, tokens: int) -> None:
+        self._inbox.put(partial(self._scheduler.grant, request_id, tokens))
+
+    def abort(self, request_id: str) -> None:
+        self._inbox.put(partial(self._scheduler.abort, request_id))
+
+    def _run(self) -> None:
+        try:
+            while self._serving:
+                self._turn()
+            self._scheduler.audit()
+        except Exception:
+            logger.exception("The step loop has stopped")
+        finally:
+            with self._submitting:
+                self._serving = False
+                self._deliver([_failure(request_id) for request_id in self._unanswered])
+
+    def _turn(self) -> None:
+        deltas = [] if self._scheduler.has_work else self._inbox.get()() or []
+        for _ in range(self._inbox.qsize()):
+            deltas += self._inbox.get()() or []
+        if self._scheduler.has_work:
+            self._step_began = time.monotonic()
+            plan = self._scheduler.plan()
+            result = self._compute(plan)
+            deltas += self._scheduler.commit(plan, result)
+            self._step_began = None
+        self.load = self._scheduler.load()
+        if deltas:
+            self._unanswered.difference_update([delta.request_id for delta in deltas if delta.finish])
+            self._deliver(deltas)
+
+    def _compute(self, plan: StepPlan) -> StepResult:
+        """Runs a plan. If that raises, runs it in halves, so that only the chunks at fault fail."""
+        try:
+            self._runner.forward(plan)
+            return self._runner.sample()
+        except Exception:
+            if len(plan.chunks) == 1:
+                logger.exception("A request failed in the model runner")
+                return StepResult(failed_rows={plan.chunks[0].row})
+        middle = len(plan.chunks) // 2
+        first, second = (self._compute(StepPlan(half)) for half in (plan.chunks[:middle], plan.chunks[middle:]))
+        return StepResult(first.tokens | second.tokens, first.failed_rows | second.failed_rows)
+
+
+def _failure(request_id: str) -> Delta:
+    return Delta(request_id, finish=Finish("error", Usage()))

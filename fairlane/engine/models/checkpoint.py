@@ -1,0 +1,111 @@
+"""Sources of weights: safetensors files, or random numbers of the right shapes."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
+
+from fairlane.errors import StartupError
+from fairlane.model_folder import weight_files
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+class Checkpoint(Protocol):
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        """It may be a view of a mapped file, which stays mapped as long as the tensor lives."""
+
+    def finish(self) -> None:
+        """Called when the decoder has taken all that it needs."""
+
+
+class SafetensorsCheckpoint:
+    """A file is mapped anew for each tensor, so loading never holds more than a tensor or two beside the result."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        for path in weight_files(folder):
+            with _open(path) as file:
+                self._files |= dict.fromkeys(file.keys(), path)
+        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self._progress: tqdm[Any] | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        with _open(self._file_of(EMBEDDING)) as file:
+            return _dtype_of(file, EMBEDDING)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        with _open(self._file_of(name)) as file:
+            _dtype_of(file, name)
+            tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        if self._progress is None:
+            self._progress = tqdm(total=len(self._unread), desc="Loading weights", unit=" tensors", mininterval=0.5)
+        self._progress.update(name in self._unread)
+        self._unread.discard(name)
+        return tensor
+
+    def finish(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+        if self._unread:
+            raise StartupError(
+                f"{self._folder} has {len(self._unread)} tensors that its config.json has no place for, "
+                f"such as {min(self._unread)}"
+            )
+
+    def _file_of(self, name: str) -> Path:
+        if name not in self._files:
+            raise StartupError(f"{self._folder} has no tensor {name}, which its config.json calls for")
+        return self._files[name]
+
+
+def _open(path: Path) -> Any:
+    if not path.exists():
+        raise StartupError(f"{path} is missing; weights must be in safetensors format")
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} is damaged or incomplete: {error}") from error
+
+
+def _dtype_of(file: Any, name: str) -> torch.dtype:
+    stored = file.get_slice(name).get_dtype()
+    if stored not in _DTYPES:
+        raise StartupError(f"{name} is stored as {stored}, which is not supported; these are: {', '.join(_DTYPES)}")
+    return _DTYPES[stored]
+
+
+class DummyCheckpoint:
+    """For timing a model without downloading its weights."""
+
+    dtype = torch.bfloat16
+
+    def __init__(self) -> None:
+        self._random = torch.Generator().manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape)
+        return torch.empty(shape, dtype=self.dtype).uniform_(-0.03, 0.03, generator=self._random)
+
+    def finish(self) -> None:
+        pass

@@ -1,0 +1,64 @@
+"""The decoder of every supported family, written once in terms of a backend's operations."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+from fairlane.engine.backends.base import Attention, Backend, Experts, Matrix, Norm, Rows
+from fairlane.engine.batch import Batch
+from fairlane.engine.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Dense(Generic[Matrix]):
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Sparse(Generic[Matrix]):
+    router: Matrix
+    experts: Experts[Matrix]
+
+
+@dataclass(frozen=True)
+class Layer(Generic[Matrix]):
+    attention_norm: Norm
+    qkv: Matrix
+    attention: Attention
+    attention_out: Matrix
+    mlp_norm: Norm
+    mlp: Dense[Matrix] | Sparse[Matrix]
+
+
+@dataclass(frozen=True)
+class Decoder(Generic[Rows, Matrix]):
+    spec: ModelSpec
+    backend: Backend[Rows, Matrix]
+    embedding: Matrix
+    layers: list[Layer[Matrix]]
+    final_norm: Norm  # its weight includes the model's logit scale
+    head: Matrix
+
+    def forward(self, batch: Batch) -> Rows:
+        """Writes every token's keys and values, and returns the final state of each of the batch's outputs."""
+        ops, scale = self.backend, self.spec.residual_scale
+        residual = ops.embed(batch, self.embedding, self.spec.embedding_scale)
+        update: Rows | None = None
+        for layer in self.layers:
+            x = ops.add_norm(residual, update, scale, layer.attention_norm)
+            queries = ops.rope_and_cache(batch, ops.linear(x, layer.qkv), layer.attention)
+            x = ops.attend(batch, queries, layer.attention)
+            if layer is self.layers[-1]:  # from here on, nothing reads the other tokens
+                x, residual = ops.select_outputs(batch, x), ops.select_outputs(batch, residual)
+            x = ops.add_norm(residual, ops.linear(x, layer.attention_out), scale, layer.mlp_norm)
+            update = self._feed_forward(x, layer.mlp)
+        return ops.add_norm(residual, update, scale, self.final_norm)
+
+    def logits(self, states: Rows) -> Rows:
+        return self.backend.linear(states, self.head)
+
+    def _feed_forward(self, x: Rows, mlp: Dense[Matrix] | Sparse[Matrix]) -> Rows:
+        ops = self.backend
+        if isinstance(mlp, Dense):
+            return ops.linear(ops.linear(x, mlp.gate_up), mlp.down)
+        return ops.mix_experts(x, ops.linear(x, mlp.router), mlp.experts)

@@ -1,0 +1,135 @@
+"""Builds a decoder from a checkpoint's tensors, by their Hugging Face names."""
+
+from collections.abc import Iterator
+from typing import Generic
+
+import torch
+
+from fairlane.engine.backends.base import Attention, Backend, Experts, Matrix, Norm, Projection, Rows
+from fairlane.engine.models.checkpoint import EMBEDDING, Checkpoint
+from fairlane.engine.models.decoder import Decoder, Dense, Layer, Sparse
+from fairlane.engine.models.rope import rotations
+from fairlane.engine.models.spec import LayerSpec, ModelSpec
+
+_HEAD = "lm_head.weight"
+_ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router")
+# Checkpoints keep experts either stacked, as (gate and up, down), or one by one, as (gate, up, down).
+_STACKED_EXPERTS = (
+    ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
+    ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
+    ("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
+)
+_MIXTRAL_EXPERTS = (
+    "block_sparse_moe.experts.{}.w1",
+    "block_sparse_moe.experts.{}.w3",
+    "block_sparse_moe.experts.{}.w2",
+)
+_QWEN_EXPERTS = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj")
+
+
+class Loader(Generic[Rows, Matrix]):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        checkpoint: Checkpoint,
+        backend: Backend[Rows, Matrix],
+        *,
+        context_tokens: int,
+        page_count: int,
+        page_tokens: int,
+    ) -> None:
+        self._spec = spec
+        self._checkpoint = checkpoint
+        self._backend = backend
+        self._page_count = page_count
+        self._page_tokens = page_tokens
+        self._rotations = rotations(spec.rope, spec.head_dim, context_tokens)
+
+    def load(self) -> Decoder[Rows, Matrix]:
+        spec = self._spec
+        embedding, head = self._embedding_and_head()
+        layers = [self._layer(f"model.layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
+        final_norm = self._norm("model.norm", spec.hidden_size, spec.logit_scale)
+        self._checkpoint.finish()
+        return Decoder(spec, self._backend, embedding, layers, final_norm, head)
+
+    def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
+        shape = (self._spec.vocab_size, self._spec.hidden_size)
+        table = self._checkpoint.tensor(EMBEDDING, *shape)
+        embedding = self._backend.matrix([Projection(table)])
+        if self._spec.tied_head and _HEAD not in self._checkpoint:
+            return embedding, embedding
+        head = self._checkpoint.tensor(_HEAD, *shape)
+        return embedding, embedding if torch.equal(head, table) else self._backend.matrix([Projection(head)])
+
+    def _layer(self, prefix: str, layer: LayerSpec) -> Layer[Matrix]:
+        spec, backend = self._spec, self._backend
+        parts = [
+            self._projection(f"{prefix}self_attn.{name}_proj", heads * spec.head_dim, spec.hidden_size, spec.qkv_bias)
+            for name, heads in (("q", spec.heads), ("k", spec.kv_heads), ("v", spec.kv_heads))
+        ]
+        biases = [part.bias for part in parts if part.bias is not None]
+        qkv = Projection(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+        out = self._projection(
+            f"{prefix}self_attn.o_proj", spec.hidden_size, spec.heads * spec.head_dim, spec.attention_out_bias
+        )
+        attention = Attention(
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            scale=spec.attention_scale,
+            window=layer.window,
+            rotations=self._rotations,
+            query_norm=self._norm(f"{prefix}self_attn.q_norm", spec.head_dim) if spec.qk_norm else None,
+            key_norm=self._norm(f"{prefix}self_attn.k_norm", spec.head_dim) if spec.qk_norm else None,
+            page_tokens=self._page_tokens,
+            pages=backend.kv_pages(self._page_count, self._page_tokens, spec.kv_heads, spec.head_dim),
+        )
+        return Layer(
+            attention_norm=self._norm(f"{prefix}input_layernorm", spec.hidden_size),
+            qkv=backend.matrix([qkv]),
+            attention=attention,
+            attention_out=backend.matrix([out]),
+            mlp_norm=self._norm(f"{prefix}post_attention_layernorm", spec.hidden_size),
+            mlp=self._sparse(prefix, layer) if layer.experts else self._dense(prefix, layer),
+        )
+
+    def _dense(self, prefix: str, layer: LayerSpec) -> Dense[Matrix]:
+        hidden, inner, biased = self._spec.hidden_size, layer.inner_size, self._spec.mlp_bias
+        gate, up = (self._projection(f"{prefix}mlp.{name}_proj", inner, hidden, biased) for name in ("gate", "up"))
+        down = self._projection(f"{prefix}mlp.down_proj", hidden, inner, biased)
+        return Dense(self._backend.gated_matrix([(gate, up)]), self._backend.matrix([down]))
+
+    def _sparse(self, prefix: str, layer: LayerSpec) -> Sparse[Matrix]:
+        spec, backend = self._spec, self._backend
+        name = next((name for name in _ROUTERS if f"{prefix}{name}.weight" in self._checkpoint), _ROUTERS[0])
+        router = self._projection(prefix + name, layer.experts, spec.hidden_size)
+        gates, ups, downs = self._expert_projections(prefix, layer)
+        gate_up = backend.gated_matrix(zip(gates, ups, strict=True), layer.experts)
+        down = backend.matrix(downs, layer.experts)
+        return Sparse(
+            backend.matrix([router]), Experts(gate_up, down, spec.experts_per_token, spec.renormalize_experts)
+        )
+
+    def _expert_projections(self, prefix: str, layer: LayerSpec) -> list[Iterator[Projection]]:
+        """The experts' gates, ups and downs, each read only when it is asked for."""
+        hidden, inner = self._spec.hidden_size, layer.inner_size
+        for gate_up_name, down_name in _STACKED_EXPERTS:
+            if prefix + gate_up_name in self._checkpoint:
+                gate_up = self._checkpoint.tensor(prefix + gate_up_name, layer.experts, 2 * inner, hidden)
+                down = self._checkpoint.tensor(prefix + down_name, layer.experts, hidden, inner)
+                return [map(Projection, stack) for stack in (*gate_up.chunk(2, 1), down)]
+
+        def one_by_one(name: str, outputs: int, inputs: int) -> Iterator[Projection]:
+            return (self._projection(prefix + name.format(e), outputs, inputs) for e in range(layer.experts))
+
+        is_mixtral = f"{prefix}{_MIXTRAL_EXPERTS[0].format(0)}.weight" in self._checkpoint
+        gates, ups, downs = _MIXTRAL_EXPERTS if is_mixtral else _QWEN_EXPERTS
+        return [one_by_one(gates, inner, hidden), one_by_one(ups, inner, hidden), one_by_one(downs, hidden, inner)]
+
+    def _projection(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Projection:
+        bias = self._checkpoint.tensor(f"{name}.bias", outputs).clone() if biased else None
+        return Projection(self._checkpoint.tensor(f"{name}.weight", outputs, inputs), bias)
+
+    def _norm(self, name: str, size: int, scale: float = 1.0) -> Norm:
+        return Norm(self._checkpoint.tensor(f"{name}.weight", size).float() * scale, self._spec.norm_eps)

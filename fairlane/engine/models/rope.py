@@ -1,0 +1,95 @@
+"""Rotary position embeddings: plain, and stretched in the linear, llama3 and YaRN ways."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+import torch
+
+from fairlane.errors import StartupError
+
+_KINDS = ("default", "linear", "llama3", "yarn")
+
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Rope(msgspec.Struct, frozen=True):
+    """Named as in config.json."""
+
+    rope_type: str
+    original_max_position_embeddings: int
+    rope_theta: Positive = 10_000.0
+    partial_rotary_factor: float = 1.0
+    factor: Positive = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+    @property
+    def stretched_tokens(self) -> int:
+        """The context that YaRN reaches. Configs often leave max_position_embeddings at the unstretched length."""
+        return int(self.original_max_position_embeddings * self.factor) if self.rope_type == "yarn" else 0
+
+
+def read_rope(config: dict[str, Any], context_tokens: int) -> Rope:
+    """Reads both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    scaling = config.get(key) or {}
+    if not isinstance(scaling, dict) or any(isinstance(value, dict) for value in scaling.values()):
+        raise StartupError(f"{key} must be one flat object; settings by layer type are not supported")
+    outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    values: dict[str, Any] = {"original_max_position_embeddings": context_tokens}
+    for given in (outer, config.get("rope_parameters") or {}, scaling):
+        values |= {name: value for name, value in given.items() if value is not None}
+    values["rope_type"] = scaling.get("rope_type") or scaling.get("type") or "default"
+    if values["rope_type"] not in _KINDS:
+        raise StartupError(f"{key} type {values['rope_type']!r} is not supported; these are: {', '.join(_KINDS)}")
+    rope = msgspec.convert(values, Rope)
+    if rope.partial_rotary_factor != 1:
+        raise StartupError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported; only 1 is")
+    if "factor" not in values and rope.rope_type != "default":
+        raise StartupError(f"{key} type {rope.rope_type!r} needs a factor")
+    return rope
+
+
+def rotations(rope: Rope, head_dim: int, positions: int) -> torch.Tensor:
+    """[position, 2 (cos, sin), head_dim / 2]. Angles are float32, as they were in training."""
+    frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    frequencies = torch.lerp(frequencies, frequencies / rope.factor, _stretch(rope, frequencies))
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+    return torch.stack([angles.cos(), angles.sin()], 1) * _magnitude(rope)
+
+
+def _stretch(rope: Rope, frequencies: torch.Tensor) -> torch.Tensor:
+    """For each frequency, 1 if it is slowed by the whole factor and 0 if it is left alone."""
+    if rope.rope_type == "llama3":
+        turns = frequencies * rope.original_max_position_embeddings / math.tau
+        return ((rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+    if rope.rope_type == "yarn":
+        pairs = len(frequencies)
+        # The indexes of the frequencies that turn beta_fast and beta_slow times over the original context.
+        first, last = (
+            pairs * math.log(rope.original_max_position_embeddings / (turns * math.tau), rope.rope_theta)
+            for turns in (rope.beta_fast, rope.beta_slow)
+        )
+        if rope.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
+    return torch.full_like(frequencies, rope.rope_type == "linear")
+
+
+def _magnitude(rope: Rope) -> float:
+    if rope.rope_type != "yarn":
+        return 1.0
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    growth = 0.1 * math.log(max(rope.factor, 1))
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return 1 + growth

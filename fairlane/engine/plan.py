@@ -1,0 +1,51 @@
+"""What the scheduler asks of a runner, and what it gets back. Plain data, with no tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fairlane.messages import Sampling, Token
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """All that a runner needs to set a row up for a sequence, new or resumed."""
+
+    sampling: Sampling
+    prompt: Sequence[int]
+    output: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence, to be computed in this step."""
+
+    row: int
+    start: int  # position of tokens[0]
+    tokens: Sequence[int]
+    pages: Sequence[int]  # the whole page table; it only grows while the sequence keeps its row
+    samples: bool  # the chunk reaches the sequence's end, so what follows is to be sampled
+    history: History | None = None  # given with the first chunk after the sequence takes the row
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    """One step's work. A row has at most one chunk, and no chunk depends on another."""
+
+    chunks: Sequence[Chunk]
+
+
+@dataclass(slots=True)
+class StepResult:
+    """Zero or more new tokens for each row, and the rows that could not be computed."""
+
+    tokens: dict[int, list[Token]] = field(default_factory=dict)
+    failed_rows: set[int] = field(default_factory=set)
+
+
+class StepRunner(Protocol):
+    """Computes plans. After an exception, the same chunks may be run again."""
+
+    def forward(self, plan: StepPlan) -> None: ...
+
+    def sample(self) -> StepResult: ...

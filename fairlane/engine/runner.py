@@ -1,0 +1,42 @@
+"""Runs step plans through a decoder."""
+
+from typing import Any
+
+import torch
+
+from fairlane.engine.backends.base import Backend
+from fairlane.engine.batch import Batch
+from fairlane.engine.models.decoder import Decoder
+from fairlane.engine.plan import StepPlan, StepResult
+from fairlane.engine.sampling import SamplingTable
+
+
+class Runner:
+    """A step is two captured functions of fixed buffers: the layers, then the output head with the sampler."""
+
+    def __init__(self, decoder: Decoder[Any, Any], backend: Backend[Any, Any], batch: Batch) -> None:
+        self._backend = backend
+        self._batch = batch
+        self._table = SamplingTable(batch.max_rows, decoder.spec.vocab_size)
+        self._layers = backend.capture(batch, lambda: decoder.forward(batch))
+
+        def head() -> object:
+            logits = decoder.logits(self._layers.output)
+            backend.sample(logits, self._table)
+            return logits
+
+        self._head = backend.capture(batch, head)
+
+    def forward(self, plan: StepPlan) -> None:
+        self._batch.fill(plan)
+        self._table.prepare(plan.chunks)
+        self._layers.run()
+
+    def sample(self) -> StepResult:
+        if self._batch.output_count:
+            self._head.run()
+        return self._table.collect()
+
+    def logits(self) -> torch.Tensor:
+        """A copy of what the last `sample` sampled from: [output, vocabulary]."""
+        return self._backend.read(self._head.output)

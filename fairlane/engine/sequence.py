@@ -1,0 +1,65 @@
+"""A request's progress inside the engine."""
+
+from fairlane.engine.pages import page_name, root_name
+from fairlane.engine.plan import History
+from fairlane.messages import FinishReason, Request, Token, Usage
+
+
+class Sequence:
+    """The tokens known so far, and how many of them have keys and values in pages."""
+
+    def __init__(self, request: Request, page_tokens: int) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.committed_tokens = 0
+        self.credit_tokens = request.credit_tokens
+        self.row: int | None = None
+        self.row_is_new = False
+        self.pages: list[int] = []
+        self.cached_tokens: int | None = None  # fixed at first admission: a resume's hits are its own work
+        self._page_tokens = page_tokens
+        self._root_name = root_name(request.cache_namespace)
+        self._names: list[bytes] = []
+        self._most_committed_tokens = 0
+
+    @property
+    def owed_tokens(self) -> int:
+        """Tokens to compute before the next can be sampled: 1 when decoding, more in prefill or after preemption."""
+        return len(self.tokens) - self.committed_tokens
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    def page_names(self, first: int, end: int) -> list[bytes]:
+        """Names of the full pages from `first` up to `end`."""
+        size = self._page_tokens
+        for index in range(len(self._names), end):
+            parent = self._names[-1] if index else self._root_name
+            self._names.append(page_name(parent, self.tokens[index * size : (index + 1) * size]))
+        return self._names[first:end]
+
+    def commit(self, tokens: int) -> None:
+        self.committed_tokens = tokens
+        self._most_committed_tokens = max(self._most_committed_tokens, tokens)
+
+    def extend(self, offered: list[Token]) -> tuple[list[Token], FinishReason | None]:
+        """Appends tokens up to the first that ends the request or uses the last credit, and returns those."""
+        sampling = self.request.sampling
+        kept = offered[: self.credit_tokens]
+        for count, token in enumerate(kept, 1):
+            self.tokens.append(token.id)
+            self.credit_tokens -= 1
+            if token.id in sampling.stop_tokens:
+                return kept[:count], "stop"
+            if self.output_tokens == sampling.max_tokens:
+                return kept[:count], "length"
+        return kept, None
+
+    def history(self) -> History:
+        prompt = self.request.prompt
+        return History(self.request.sampling, prompt, self.tokens[len(prompt) :])
+
+    def usage(self) -> Usage:
+        prompt_tokens = min(self._most_committed_tokens, len(self.request.prompt))
+        return Usage(prompt_tokens, self.cached_tokens or 0, self.output_tokens)

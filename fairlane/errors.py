@@ -1,0 +1,5 @@
+"""The error that an operator can mend."""
+
+
+class StartupError(Exception):
+    """The server cannot start. The message says what to change, and is shown without a traceback."""

@@ -1,0 +1,30 @@
+"""Reads the text files that operators write or download, with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fairlane.errors import StartupError
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8 or UTF-16, with or without a byte order mark, and any line ends."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text: {error}") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        document = json.loads(read_text(path))
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(document, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return document

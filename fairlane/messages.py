@@ -1,0 +1,111 @@
+"""All that the gateway and the engine share: requests go in, deltas come out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one choice picks its tokens and when it ends."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None  # None reports no logprobs; 0 reports the chosen token's alone
+    seed: int = 0
+    choice: int = 0
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One choice of one prompt. A call with `n` choices is `n` requests, which share the prompt's pages."""
+
+    id: str
+    tenant: str
+    prompt: Sequence[int]
+    sampling: Sampling
+    cache_namespace: tuple[str, ...]  # only requests with equal namespaces share cached pages
+    credit_tokens: int  # output tokens that it may make before it needs a grant
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """An output token. Logprobs are the model's own, before penalties, bias and temperature."""
+
+    id: int
+    logprob: float | None = None
+    top_logprobs: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts. `cached_tokens` is the part of `prompt_tokens` that came from the prefix cache."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """How a request ended, and the work that was done for it."""
+
+    reason: FinishReason
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What one step made for one request. Exactly one delta of each request, its last, has a `finish`."""
+
+    request_id: str
+    tokens: Sequence[Token] = ()
+    finish: Finish | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The engine's state between two steps."""
+
+    steps: int = 0
+    running: int = 0
+    waiting: int = 0
+    parked: int = 0
+    preemptions: int = 0
+    kv_used_tokens: int = 0
+
+
+Deliver = Callable[[list[Delta]], object]
+
+
+class EnginePort(Protocol):
+    """The engine as the gateway sees it. No call blocks, and an id that has finished is ignored."""
+
+    @property
+    def load(self) -> Load: ...
+
+    @property
+    def healthy(self) -> bool: ...
+
+    def start(self, deliver: Deliver) -> None:
+        """Begin stepping. `deliver` is called on the engine's thread, at most once a step."""
+
+    def submit(self, requests: Sequence[Request]) -> None: ...
+
+    def grant(self, request_id: str, tokens: int) -> None:
+        """Add to a request's credit, and wake it if it was parked."""
+
+    def abort(self, request_id: str) -> None: ...
