@@ -1,0 +1,63 @@
+"""Turns a reply's tokens into text as they come: never half a character, never the start of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from fairlane.tokenize.vocabulary import Vocabulary
+
+
+class Detokenizer:
+    """The pieces that `push` and `flush` return join to the whole reply, cut before its first stop string."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), *, begins_text: bool = False) -> None:
+        """`begins_text` is for a reply that stands alone, and not for one that continues its prompt."""
+        self.stopped = False
+        self.decoded_chars = 0
+        self.released_chars = 0
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._strips_space = begins_text and vocabulary.strips_first_space
+        self._held = ""
+
+    def push(self, token_id: int, *, may_stop: bool = True) -> str:
+        """The text that is now safe to send. Unless `may_stop`, a stop string that ends in this token is plain text."""
+        data = self._vocabulary.text_bytes(token_id)
+        if self._strips_space and data:
+            data, self._strips_space = data.removeprefix(b" "), False
+        return self._advance(self._utf8.decode(data), may_stop)
+
+    def flush(self) -> str:
+        """All that was held back. A character that was cut short becomes U+FFFD."""
+        if self.stopped:
+            return ""
+        text, self._held = self._advance(self._utf8.decode(b"", final=True), may_stop=True) + self._held, ""
+        self.released_chars = self.released_chars if self.stopped else self.decoded_chars
+        return text
+
+    def _advance(self, new: str, may_stop: bool) -> str:
+        self.decoded_chars += len(new)
+        text = self._held + new
+        # The stop string that is complete first wins, so the cut does not depend on where tokens end.
+        matches = [
+            (start + len(stop), start)
+            for stop in (self._stops if may_stop else ())
+            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
+        ]
+        if matches:
+            self.stopped, cut, self._held = True, min(matches)[1], ""
+        else:
+            cut = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+            self._held = text[cut:]
+        self.released_chars += cut
+        return text[:cut]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that could grow into `stop` begins."""
+    start = max(0, len(text) - len(stop) + 1)
+    while (start := text.find(stop[0], start)) >= 0:
+        if stop.startswith(text[start:]):
+            return start
+        start += 1
+    return len(text)

@@ -1,0 +1,78 @@
+"""Prompts to token ids, on a thread pool."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from fairlane.errors import StartupError
+from fairlane.files import read_text
+from fairlane.tokenize.guard import Guard
+from fairlane.tokenize.pieces import PieceEncoder, TooLong, is_phrase
+from fairlane.tokenize.template import ChatTemplate, Message, TemplateRefusal, read_template
+from fairlane.tokenize.vocabulary import Vocabulary
+
+
+class Encoder:
+    """Its methods raise TooLong rather than finish counting a text that is far over `limit` tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, threads: int) -> None:
+        # The library's own pool is first come, first served: one huge prompt would hold up every other.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        self.tokenizer = tokenizer
+        self.vocabulary = Vocabulary(tokenizer)
+        # Twice the pieces that one text may have in hand, so that a short prompt finds a free thread.
+        self._pool = ThreadPoolExecutor(2 * threads, thread_name_prefix="fairlane-tokenize")
+        phrases = any(is_phrase(self.vocabulary.spelling(i)) for i in range(tokenizer.get_vocab_size()))
+        self._plain = PieceEncoder(tokenizer, self._pool, threads, has_phrase_tokens=phrases)
+        self._guard = None
+        if template:
+            unknown = getattr(tokenizer.model, "unk_token", None) or "<unk>"
+            self._guard = Guard(tokenizer, template, tokenizer.token_to_id(unknown))
+            self._guarded = PieceEncoder(self._guard.tokenizer, self._pool, threads, has_phrase_tokens=phrases)
+        framed = tokenizer.encode("a")
+        own = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        self._before, self._after = (framed.ids[: own[0]], framed.ids[own[-1] + 1 :]) if own else ([], [])
+
+    async def encode_text(self, text: str, limit: int) -> list[int]:
+        """A raw prompt: special-token text means the token, and the tokenizer adds its usual BOS."""
+        self._check_size(text, limit)
+        return [*self._before, *await self._plain.encode(text, limit), *self._after]
+
+    async def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
+        """Messages through the chat template. Only the template can put a special token in the result."""
+        if (guard := self._guard) is None:
+            raise TemplateRefusal("this model has no chat template; use /v1/completions")
+        loop = asyncio.get_running_loop()
+        if len(messages) > limit:
+            raise TooLong
+        rendering = await loop.run_in_executor(self._pool, guard.render, messages)
+        self._check_size(rendering.masked, limit)
+        if rendering.text is not None:
+            ids = await self._plain.encode(rendering.text, limit)
+            if guard.is_clean(ids, rendering):
+                return ids
+        aliased = await loop.run_in_executor(self._pool, guard.aliased, rendering)
+        return guard.real_ids(await self._guarded.encode(aliased, limit))
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _check_size(self, text: str, limit: int) -> None:
+        if len(text) > limit * self.vocabulary.longest_token_bytes:
+            raise TooLong
+
+
+def load_encoder(folder: Path, threads: int) -> Encoder:
+    path = folder / "tokenizer.json"
+    source = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(source)
+    except Exception as error:  # the library raises no narrower class
+        raise StartupError(f"{path} is not a valid tokenizer: {error}") from error
+    return Encoder(tokenizer, read_template(folder), threads)

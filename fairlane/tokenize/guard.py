@@ -1,0 +1,86 @@
+"""Keeps control-token text that is typed inside a message from becoming a control token.
+
+The template is rendered again with each character that could open a control token masked in the messages. The control
+tokens left in that rendering are the template's own. If the real rendering has any others, the template's own are
+renamed to secret aliases, and the text goes to a copy of the tokenizer that knows only the aliases.
+"""
+
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tokenizers import AddedToken, Tokenizer
+
+from fairlane.tokenize.template import ChatTemplate, Message, TemplateRefusal
+
+_PROBE = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
+_FIRST_SURROGATE = 0xD800  # masks are lone surrogates, which no JSON body that we accept can hold
+
+
+class Rendering(NamedTuple):
+    text: str | None  # None if the messages visibly hold control tokens
+    masked: str
+    control_count: int  # the template's own
+
+
+class Guard:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, unknown_id: int | None) -> None:
+        self._template = template
+        added = tokenizer.get_added_tokens_decoder()
+        # Some models mark turns with added tokens that are not flagged as special.
+        markup = ""
+        for messages in (_PROBE, _PROBE[1:]):
+            with suppress(TemplateRefusal):
+                markup += template.render(messages)
+        controls = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in markup)}
+        self._control_ids = controls.keys() - {unknown_id}  # which a tokenizer also gives for plain text
+        spellings = sorted((token.content for token in controls.values()), key=len, reverse=True)
+        self._control_text = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        openers = sorted({spelling[0] for spelling in spellings})
+        self._masks = {opener: chr(_FIRST_SURROGATE + index) for index, opener in enumerate(openers)}
+
+        secret = secrets.token_hex(12)
+        self._aliases = {token.content: f"<{secret}:{token_id}>" for token_id, token in controls.items()}
+        self.tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        self.tokenizer.add_special_tokens(
+            [AddedToken(t.content, special=True, normalized=t.normalized) for t in controls.values() if not t.special]
+        )
+        self.tokenizer.add_tokens(
+            [
+                AddedToken(self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+                for token in controls.values()
+            ]
+        )
+        self.tokenizer.encode_special_tokens = True
+        self._real_ids = {self.tokenizer.token_to_id(self._aliases[t.content]): i for i, t in controls.items()}
+
+    def render(self, messages: Sequence[Message]) -> Rendering:
+        text = self._template.render(messages)
+        masked_messages = [{key: self._mask(value) for key, value in message.items()} for message in messages]
+        masked = text if masked_messages == messages else self._template.render(masked_messages)
+        own = self._control_text.findall(masked)
+        return Rendering(text if masked is text or self._control_text.findall(text) == own else None, masked, len(own))
+
+    def is_clean(self, ids: Sequence[int], rendering: Rendering) -> bool:
+        """False if the tokenizer's normaliser, or its model, made a control token out of other text."""
+        return sum(token_id in self._control_ids for token_id in ids) <= rendering.control_count
+
+    def aliased(self, rendering: Rendering) -> str:
+        """The prompt as text for `self.tokenizer`."""
+        text = self._control_text.sub(lambda match: self._aliases[match[0]], rendering.masked)
+        for opener, mask in self._masks.items():
+            text = text.replace(mask, opener)
+        return text
+
+    def real_ids(self, ids: Sequence[int]) -> list[int]:
+        """Maps the ids that `self.tokenizer` gave to the model's."""
+        if not self._control_ids.isdisjoint(ids):
+            raise TemplateRefusal("a message holds a special token that this tokenizer cannot spell as plain text")
+        return [self._real_ids.get(token_id, token_id) for token_id in ids]
+
+    def _mask(self, text: str) -> str:
+        for opener, mask in self._masks.items():
+            text = text.replace(opener, mask)
+        return text
