@@ -1,0 +1,101 @@
+"""Reads a JSON body within limits of size, time and depth, and turns it into a typed value or a 400."""
+
+import asyncio
+import codecs
+import difflib
+import re
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from starlette.requests import Request
+
+from fairlane.config import Settings
+from fairlane.gateway.errors import ApiError, invalid, shorten
+
+MAX_DEPTH = 64
+MAX_CONTAINERS = 100_000  # objects and arrays; each costs the event loop time to build
+
+Wire = TypeVar("Wire", bound=msgspec.Struct)
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_PROBLEM = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
+_FIELD = re.compile(r"Object (?P<kind>contains unknown|missing required) field `(?P<name>.*)`", re.DOTALL)
+
+
+async def read_object(request: Request, settings: Settings) -> dict[str, Any]:
+    """The body's top-level fields, less those that are null. An empty body has none."""
+    data = (await _read(request, settings)).removeprefix(codecs.BOM_UTF8)
+    _check_nesting(data)
+    try:
+        document = msgspec.json.decode(data or b"{}")
+    except msgspec.ValidationError as error:  # a number too large to hold
+        raise _name_the_field(error, ()) from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}", code="invalid_json") from error
+    if not isinstance(document, dict):
+        raise ApiError(400, "The body must be a JSON object", code="invalid_json")
+    return without_nulls(document)
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def convert(fields: dict[str, Any], wire: type[Wire]) -> Wire:
+    try:
+        return msgspec.convert(fields, wire)
+    except msgspec.ValidationError as error:
+        raise _name_the_field(error, wire.__struct_fields__) from error
+
+
+async def _read(request: Request, settings: Settings) -> bytes:
+    limit = settings.max_body_size
+    too_large = ApiError(413, f"The body exceeds this server's limit of {limit} bytes", code="body_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise ApiError(
+            415, "Content-Encoding is not supported; send the body uncompressed", code="unsupported_encoding"
+        )
+    data = bytearray()
+    try:
+        async with asyncio.timeout(settings.body_timeout):
+            async for piece in request.stream():
+                data += piece
+                if len(data) > limit:
+                    raise too_large
+    except TimeoutError as error:
+        message = f"The body did not arrive within {settings.body_timeout:g} s"
+        raise ApiError(408, message, code="request_timeout", headers={"connection": "close"}) from error
+    return bytes(data)
+
+
+def _check_nesting(data: bytes) -> None:
+    """Counts brackets outside strings before anything is built, with no loop in Python."""
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return
+    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.count_nonzero(opens) > MAX_CONTAINERS:
+        raise ApiError(400, f"The body has more than {MAX_CONTAINERS} objects and arrays", code="body_too_complex")
+    if (2 * opens.view(np.int8) - 1).cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise ApiError(400, f"The body's nesting is deeper than {MAX_DEPTH} levels", code="body_too_complex")
+
+
+def _name_the_field(error: msgspec.ValidationError, known: tuple[str, ...]) -> ApiError:
+    parts = _PROBLEM.fullmatch(str(error))
+    assert parts
+    problem, path = parts["problem"], shorten(parts["path"] or "").replace("[...]", "")
+    if not (field := _FIELD.fullmatch(problem)):
+        message = f"{path or 'body'}: {shorten(problem)}".replace(" | null", "")
+        return ApiError(400, message, param=path or None, code="invalid_value")
+    name = shorten(field["name"])
+    param = f"{path}.{name}" if path else name
+    if field["kind"] == "missing required":
+        return invalid(param, f"{param} is required", "missing_required_parameter")
+    hints = [] if path else difflib.get_close_matches(name, known, 1, cutoff=0.8)
+    remedy = f"did you mean {hints[0]}?" if hints else "leave it out"
+    return invalid(param, f"{param} is not a parameter that this server knows; {remedy}", "unknown_parameter")

@@ -1,0 +1,55 @@
+"""The event loop's end of the engine: hands each delta to its reader, and bounds the work that is open."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from fairlane.config import Settings
+from fairlane.gateway.errors import ApiError
+from fairlane.messages import Delta, EnginePort, Request
+
+_RETRY = {"retry-after": "1"}
+
+
+class Dispatcher:
+    def __init__(self, engine: EnginePort, settings: Settings) -> None:
+        self.engine = engine
+        self._settings = settings
+        self._readers: dict[str, Callable[[Delta], None]] = {}
+        self._open_by_tenant: Counter[str] = Counter()
+        self._open = 0
+
+    def start(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def deliver(deltas: list[Delta]) -> None:
+            with suppress(RuntimeError):  # the loop closed before the last step ended
+                loop.call_soon_threadsafe(self._route, deltas)
+
+        self.engine.start(deliver)
+
+    @contextmanager
+    def places(self, tenant: str, choices: int) -> Iterator[None]:
+        """Holds room in the queue for this many choices, or refuses."""
+        if self._open_by_tenant[tenant] + choices > (limit := self._settings.max_tenant_queue_depth):
+            message = f"This tenant would have more than {limit} choices open; wait for some to finish"
+            raise ApiError(429, message, code="rate_limit_exceeded", headers=_RETRY)
+        if self._open + choices > (limit := self._settings.max_queue_depth):
+            raise ApiError(429, f"The queue is full at {limit} choices; try again", code="queue_full", headers=_RETRY)
+        self._open_by_tenant[tenant] += choices
+        self._open += choices
+        try:
+            yield
+        finally:
+            self._open_by_tenant[tenant] -= choices
+            self._open -= choices
+
+    def submit(self, requests: Sequence[Request], reader: Callable[[Delta], None]) -> None:
+        self._readers |= {request.id: reader for request in requests}
+        self.engine.submit(requests)
+
+    def _route(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            reader = self._readers.pop(delta.request_id) if delta.finish else self._readers[delta.request_id]
+            reader(delta)

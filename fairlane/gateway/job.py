@@ -1,0 +1,131 @@
+"""Turns a request body into a job: prompts as token ids, with sampling that is known to fit the model."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fairlane.gateway.errors import ApiError, invalid, shorten
+from fairlane.gateway.served_model import ServedModel
+from fairlane.gateway.wire import Body, ChatBody, TextBody
+from fairlane.messages import Sampling
+from fairlane.tokenize.pieces import TooLong
+from fairlane.tokenize.template import TemplateRefusal
+
+TEXT_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    sampling: Sampling
+    echo: str = ""  # text that each of its choices begins with
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: Sequence[Prompt]
+    choices_each: int
+    stops: Sequence[str]
+    cache_salt: str
+    begins_text: bool  # a chat reply stands alone; a text completion continues its prompt
+
+
+async def chat_job(body: ChatBody, model: ServedModel) -> Job:
+    try:
+        tokens = await model.encoder.encode_chat([m.for_template() for m in body.messages], model.context_tokens)
+    except TemplateRefusal as error:
+        raise invalid("messages", f"The chat template refused these messages: {str(error)[:300]}") from error
+    except TooLong as error:
+        raise _too_long("messages", f"more than {model.context_tokens}", model) from error
+    _check_prompt(tokens, "messages", model)
+    limit_name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+    max_tokens = _max_tokens(body, limit_name, model.context_tokens, len(tokens), model)
+    sampling = _sampling(body, max_tokens, (body.top_logprobs or 0) if body.logprobs else None, model)
+    return Job([Prompt(tokens, sampling)], body.n, body.stops, body.cache_salt, begins_text=True)
+
+
+async def text_job(body: TextBody, model: ServedModel) -> Job:
+    prompts = []
+    for given in body.prompts():
+        try:
+            tokens = await model.encoder.encode_text(given, model.context_tokens) if isinstance(given, str) else given
+        except TooLong as error:
+            raise _too_long("prompt", f"more than {model.context_tokens}", model) from error
+        _check_prompt(tokens, "prompt", model)
+        max_tokens = _max_tokens(body, "max_tokens", TEXT_MAX_TOKENS, len(tokens), model)
+        echo = "" if not body.echo else given if isinstance(given, str) else model.encoder.vocabulary.text(given)
+        prompts.append(Prompt(tokens, _sampling(body, max_tokens, body.logprobs, model), echo))
+    return Job(prompts, body.n, body.stops, body.cache_salt, begins_text=False)
+
+
+def _too_long(param: str, count: object, model: ServedModel) -> ApiError:
+    message = (
+        f"{param} has {count} tokens, and this server's context is {model.context_tokens} for prompt and reply together"
+    )
+    return invalid(param, message, "context_length_exceeded")
+
+
+def _check_prompt(tokens: Sequence[int], param: str, model: ServedModel) -> None:
+    if not tokens:
+        raise invalid(param, f"{param} is empty; it needs at least one token")
+    if len(tokens) >= model.context_tokens:
+        raise _too_long(param, len(tokens), model)
+    _check_ids((min(tokens), max(tokens)), param, model)
+
+
+def _check_ids(ids: Iterable[int], param: str, model: ServedModel) -> None:
+    for token in ids:
+        if not 0 <= token < model.vocab_size:
+            raise invalid(param, f"{param} has the token id {token}; this model's are 0 to {model.vocab_size - 1}")
+
+
+def _max_tokens(body: Body, name: str, route_default: int, prompt_tokens: int, model: ServedModel) -> int:
+    room = model.context_tokens - prompt_tokens
+    for param in (name, "min_tokens"):
+        if (wanted := getattr(body, param) or 0) > room:
+            message = (
+                f"{param} {wanted} plus the prompt's {prompt_tokens} tokens exceeds "
+                f"this server's context of {model.context_tokens}"
+            )
+            raise invalid(param, message, "context_length_exceeded")
+    max_tokens: int = getattr(body, name) or min(
+        room, max(model.defaults.max_new_tokens or route_default, body.min_tokens)
+    )
+    if body.min_tokens > max_tokens:
+        raise invalid("min_tokens", f"min_tokens {body.min_tokens} exceeds {name} {max_tokens}")
+    return max_tokens
+
+
+def _either(given: Value | None, default: Value) -> Value:
+    return default if given is None else given
+
+
+def _sampling(body: Body, max_tokens: int, top_logprobs: int | None, model: ServedModel) -> Sampling:
+    for key in body.logit_bias:
+        if not (key.isascii() and key.isdigit() and len(key) <= 10):
+            raise invalid("logit_bias", f"logit_bias has the key {shorten(key)!r}; its keys must be token ids")
+    logit_bias = {int(key): bias for key, bias in body.logit_bias.items()}
+    _check_ids(logit_bias, "logit_bias", model)
+    _check_ids(body.stop_token_ids, "stop_token_ids", model)
+    stop_tokens = frozenset(body.stop_token_ids).union(() if body.ignore_eos else model.end_tokens)
+    if body.min_tokens and len(stop_tokens) == model.vocab_size:
+        raise invalid("stop_token_ids", "stop_token_ids leaves no token with which to reach min_tokens")
+    defaults = model.defaults
+    return Sampling(
+        max_tokens=max_tokens,
+        temperature=_either(body.temperature, defaults.temperature if defaults.do_sample else 0),
+        top_k=max(0, _either(body.top_k, defaults.top_k)),
+        top_p=_either(body.top_p, defaults.top_p),
+        min_p=_either(body.min_p, defaults.min_p),
+        repetition_penalty=_either(body.repetition_penalty, defaults.repetition_penalty),
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        logit_bias=logit_bias,
+        top_logprobs=top_logprobs,
+        seed=_either(body.seed, secrets.randbits(63)),
+        min_tokens=body.min_tokens,
+        stop_tokens=stop_tokens,
+    )

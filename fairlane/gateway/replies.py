@@ -1,0 +1,116 @@
+"""Replies as OpenAI's documents, whole and in chunks."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from fairlane.gateway.choice import Scored, Update
+from fairlane.gateway.served_model import ServedModel
+from fairlane.messages import Usage
+
+Document = dict[str, Any]
+
+
+class ReplyFormat(ABC):
+    def __init__(self, request_id: str, model: ServedModel, *, logprobs: bool, include_usage: bool) -> None:
+        self._vocabulary = model.encoder.vocabulary
+        self._logprobs = logprobs
+        self._include_usage = include_usage
+        self._whole_head, self._chunk_head = self._heads(request_id, {"created": int(time.time()), "model": model.name})
+
+    def whole(self, choices: Iterable[Update], usage: Usage) -> Document:
+        return self._whole_head | {"choices": [self._choice(c, whole=True) for c in choices], "usage": _usage(usage)}
+
+    def opening(self, choice_count: int) -> list[Document]:
+        return []
+
+    def chunk(self, update: Update) -> Document:
+        return self._chunk_head | {"choices": [self._choice(update, whole=False)]}
+
+    def closing(self, usage: Usage) -> list[Document]:
+        return [self._chunk_head | {"choices": [], "usage": _usage(usage)}] if self._include_usage else []
+
+    def _choice(self, update: Update, *, whole: bool) -> Document:
+        return {
+            "index": update.index,
+            **self._content(update.text, whole=whole),
+            "logprobs": self._report(update.scored) if self._logprobs else None,
+            "finish_reason": update.finish_reason,
+        }
+
+    def _token_text(self, token_id: int) -> str:
+        """A token that is part of a character is written as OpenAI writes it."""
+        spelling = self._vocabulary.spelling(token_id)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    @abstractmethod
+    def _heads(self, request_id: str, shared: Document) -> tuple[Document, Document]:
+        """The fields that a whole reply, and each chunk, begin with."""
+
+    @abstractmethod
+    def _content(self, text: str, *, whole: bool) -> Document: ...
+
+    @abstractmethod
+    def _report(self, scored: list[Scored]) -> Document: ...
+
+
+class ChatFormat(ReplyFormat):
+    def opening(self, choice_count: int) -> list[Document]:
+        choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk_head | {"choices": [{"index": index, **choice}]} for index in range(choice_count)]
+
+    def _heads(self, request_id: str, shared: Document) -> tuple[Document, Document]:
+        head = {"id": f"chatcmpl-{request_id}", "object": "chat.completion", **shared, "service_tier": "default"}
+        return head, head | {"object": "chat.completion.chunk"} | ({"usage": None} if self._include_usage else {})
+
+    def _content(self, text: str, *, whole: bool) -> Document:
+        if whole:
+            return {"message": {"role": "assistant", "content": text, "refusal": None}}
+        return {"delta": {"content": text} if text else {}}
+
+    def _report(self, scored: list[Scored]) -> Document:
+        content = [
+            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.top_logprobs]}
+            for token, _ in scored
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token_id: int, logprob: float | None) -> Document:
+        return {
+            "token": self._token_text(token_id),
+            "logprob": logprob,
+            "bytes": [*self._vocabulary.spelling(token_id)],
+        }
+
+
+class TextFormat(ReplyFormat):
+    def _heads(self, request_id: str, shared: Document) -> tuple[Document, Document]:
+        head = {"id": f"cmpl-{request_id}", "object": "text_completion", **shared, "service_tier": "default"}
+        return head, head
+
+    def _content(self, text: str, *, whole: bool) -> Document:
+        return {"text": text}
+
+    def _report(self, scored: list[Scored]) -> Document:
+        return {
+            "tokens": [self._token_text(token.id) for token, _ in scored],
+            "token_logprobs": [token.logprob for token, _ in scored],
+            "top_logprobs": [
+                {self._token_text(i): logprob for i, logprob in (*token.top_logprobs, (token.id, token.logprob))}
+                for token, _ in scored
+            ],
+            "text_offset": [offset for _, offset in scored],
+        }
+
+
+def _usage(usage: Usage) -> Document:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

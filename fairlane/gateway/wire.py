@@ -1,0 +1,191 @@
+"""The bodies of chat and text completion requests. A field is honoured, harmless or refused: none is dropped."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from fairlane.gateway.body import convert, without_nulls
+from fairlane.gateway.errors import invalid, shorten, unsupported
+from fairlane.messages import MAX_TOP_LOGPROBS
+
+MAX_STOPS = 16
+MAX_STOP_CHARS = 256
+MAX_LISTED_TOKENS = 1024
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+Repetition = Annotated[float, Meta(ge=0.01, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+
+
+class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class Body(Strict, kw_only=True):
+    """What the two routes share. None leaves a sampling value to the model's generation_config.json."""
+
+    model: str
+    max_tokens: Count | None = None
+    min_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
+    n: Count = 1
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: TopK | None = None
+    min_p: Share | None = None
+    repetition_penalty: Repetition | None = None
+    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty = 0
+    logit_bias: Annotated[dict[str, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_LISTED_TOKENS)] = []
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    cache_salt: Annotated[str, Meta(max_length=256)] = ""
+    service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] = "auto"
+    # Labels and hints, which cannot change a reply.
+    user: str = ""
+    metadata: dict[str, Any] = {}
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def includes_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Annotated[list[TextPart], Meta(min_length=1)]
+    name: Annotated[str, Meta(max_length=64)] = ""
+
+    def for_template(self) -> dict[str, str]:
+        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        message = {"role": "system" if self.role == "developer" else self.role, "content": text}
+        return message | {"name": self.name} if self.name else message
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs | None = None
+
+
+class TextBody(Body, kw_only=True):
+    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    best_of: Count | None = None
+
+    def prompts(self) -> list[str] | list[list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        items: list[Any] = self.prompt
+        kinds = set(map(type, items))
+        if len(kinds) > 1:
+            raise invalid("prompt", "prompt must be a string, or a list of only strings, token ids or lists of ids")
+        return [items] if kinds == {int} else items
+
+
+# OpenAI's and vLLM's fields that this server does not implement, with the values that ask for nothing.
+_IDLE_VALUES: dict[str, list[Any]] = {
+    "audio": [],
+    "deadline_ms": [],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "modalities": [["text"]],
+    "moderation": [],
+    "parallel_tool_calls": [True, False],
+    "prediction": [],
+    "prompt_cache_options": [{}],
+    "prompt_cache_retention": ["in_memory"],
+    "reasoning_effort": [],
+    "response_format": [{"type": "text"}],
+    "store": [False],
+    "structured_outputs": [],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "verbosity": [],
+    "web_search_options": [],
+}
+_IDLE_IN_MESSAGES: dict[str, list[Any]] = {
+    "annotations": [[]],
+    "audio": [],
+    "function_call": [],
+    "refusal": [""],
+    "tool_calls": [[]],
+}
+
+
+def parse_chat(fields: dict[str, Any]) -> ChatBody:
+    fields = _drop_idle(fields, _IDLE_VALUES)
+    if isinstance(messages := fields.get("messages"), list):
+        fields["messages"] = [_tidy_message(m, i) if isinstance(m, dict) else m for i, m in enumerate(messages)]
+    body = convert(fields, ChatBody)
+    _check_streaming(body)
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
+    if body.max_tokens and body.max_completion_tokens not in (None, body.max_tokens):
+        raise invalid("max_tokens", "max_tokens and max_completion_tokens differ; give only one of them")
+    return body
+
+
+def parse_text(fields: dict[str, Any]) -> TextBody:
+    body = convert(_drop_idle(fields, _IDLE_VALUES), TextBody)
+    _check_streaming(body)
+    if body.best_of not in (None, body.n):
+        raise invalid("best_of", "best_of is not supported unless it equals n", "unsupported_parameter")
+    if body.echo and body.logprobs is not None:
+        raise invalid(
+            "echo", "echo is not supported with logprobs: a prompt's logprobs are not computed", "unsupported_parameter"
+        )
+    return body
+
+
+def _check_streaming(body: Body) -> None:
+    if body.stream_options and body.stream_options.include_obfuscation:
+        raise unsupported("stream_options.include_obfuscation")
+
+
+def _drop_idle(fields: dict[str, Any], idle_values: dict[str, list[Any]], path: str = "") -> dict[str, Any]:
+    for name in fields.keys() & idle_values.keys():
+        if fields[name] not in idle_values[name]:
+            raise unsupported(path + name)
+    return {name: value for name, value in fields.items() if name not in idle_values}
+
+
+def _tidy_message(message: dict[str, Any], index: int) -> dict[str, Any]:
+    path = f"messages[{index}]."
+    if message.get("role") in ("tool", "function"):
+        raise invalid(f"{path}role", f"{path}role {message['role']!r} is not supported", "unsupported_parameter")
+    for number, part in enumerate(message["content"] if isinstance(message.get("content"), list) else ()):
+        if isinstance(part, dict) and part.get("type", "text") != "text":
+            param = f"{path}content[{number}].type"
+            raise invalid(
+                param, f"{param} {shorten(str(part['type']))!r} is not supported; only text is", "unsupported_parameter"
+            )
+    return _drop_idle(without_nulls(message), _IDLE_IN_MESSAGES, path)

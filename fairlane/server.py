@@ -1,0 +1,162 @@
+"""The one place that wires the parts together."""
+
+import asyncio
+import gc
+import json
+import resource
+import shlex
+import signal
+import socket
+import sys
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from fairlane.config import Settings
+from fairlane.engine.build import build_engine
+from fairlane.engine.loop import Engine
+from fairlane.engine.machine import usable_cores
+from fairlane.engine.models.spec import read_spec
+from fairlane.errors import StartupError
+from fairlane.gateway.app import create_app
+from fairlane.gateway.connection import IDLE_TIMEOUT_S, Connection
+from fairlane.gateway.dispatch import Dispatcher
+from fairlane.gateway.served_model import ServedModel, describe_model
+from fairlane.gateway.services import Services
+from fairlane.model_folder import find_model
+from fairlane.tenancy.first_start import DEFAULT_TENANT, Credentials, establish
+from fairlane.tenancy.sqlite import SqliteStore
+from fairlane.tenancy.store import Store, StoreUnavailable
+from fairlane.tokenize.encoder import load_encoder
+
+SHUTDOWN_GRACE_S = 5
+_LAST_WORDS_S = 10  # after the grace: for the last step, the error events and the ledger
+_SWITCH_INTERVAL_S = 0.001  # the longest that the engine waits for a busy event loop to give up the GIL
+
+
+def serve(settings: Settings, admin_key: str | None) -> None:
+    """Runs until SIGINT or SIGTERM. What is quick to check is checked before the weights are fetched."""
+    with ExitStack() as resources:
+        listener = resources.enter_context(bind(settings.host, settings.port))
+        store = resources.enter_context(closing(SqliteStore(Path(settings.data_dir).expanduser())))
+        folder = find_model(settings.model, weights=False)
+        spec = read_spec(folder)
+        encoder = resources.enter_context(closing(load_encoder(folder, usable_cores())))
+        if settings.load_format != "dummy":
+            folder = find_model(settings.model, weights=True)
+        parts = build_engine(settings, folder, spec)
+        model = describe_model(
+            settings.model_name, folder, encoder, vocab_size=spec.vocab_size, context_tokens=parts.context_tokens
+        )
+        engine = Engine(parts.scheduler, parts.runner)
+        _tune_process()
+        uvloop.run(_run(parts.settings, model, engine, parts.kv_capacity_tokens, store, listener, admin_key))
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port without listening yet, so that a clash shows at once and no client connects too early."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            on_failure.pop_all()
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(host, port, error) from error
+    return listener
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> StartupError:
+    return StartupError(f"cannot listen on {host} port {port}: {error}; choose another --host or --port")
+
+
+class HttpServer(uvicorn.Server):
+    """Serves the gateway, and starts and stops the engine with it."""
+
+    def __init__(self, services: Services, engine: Engine) -> None:
+        protocol: Any = partial(Connection, services.settings)
+        config = uvicorn.Config(
+            create_app(services),
+            http=protocol,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=IDLE_TIMEOUT_S,
+            timeout_graceful_shutdown=SHUTDOWN_GRACE_S + _LAST_WORDS_S,
+        )
+        super().__init__(config)
+        self._dispatcher = services.dispatcher
+        self._engine = engine
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._dispatcher.start()
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(SHUTDOWN_GRACE_S, self._engine.stop)
+        await super().shutdown(sockets)
+        self._engine.stop()
+        await asyncio.to_thread(self._engine.join, _LAST_WORDS_S)
+
+
+async def _run(
+    settings: Settings,
+    model: ServedModel,
+    engine: Engine,
+    kv_capacity_tokens: int,
+    store: Store,
+    listener: socket.socket,
+    admin_key: str | None,
+) -> None:
+    try:
+        listener.listen()  # this can still clash, and keys that are shown only once must not be made before it
+        credentials = await establish(store, admin_key)
+    except OSError as error:
+        raise _cannot_listen(settings.host, settings.port, error) from error
+    except StoreUnavailable as error:
+        raise StartupError(f"cannot write to {settings.data_dir}: {error}") from error
+    services = Services(
+        settings, model, Dispatcher(engine, settings), store, credentials.admin_hash, kv_capacity_tokens
+    )
+    server = HttpServer(services, engine)
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):  # uvicorn passes a signal on to these once it has shut down
+        signal.signal(stop_signal, server.handle_exit)
+    print(_greeting(services, credentials, listener), flush=True)
+    await server.serve([listener])
+
+
+def _greeting(services: Services, credentials: Credentials, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    lines = []
+    if credentials.new_admin_key:
+        lines.append(f"Admin key, shown only this once: {credentials.new_admin_key}")
+    if credentials.new_tenant_key:
+        body = {"model": services.model.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+        lines += [
+            f"Key of the tenant '{DEFAULT_TENANT}', shown only this once: {credentials.new_tenant_key}",
+            "Try it:",
+            f"  curl {shlex.quote(f'{url}/v1/chat/completions')} "
+            f"-H 'Authorization: Bearer {credentials.new_tenant_key}' "
+            f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
+        ]
+    lines.append(f"Serving {services.model.name} at {url}/v1, with tenants and usage in {services.settings.data_dir}")
+    return "\n".join(lines)
+
+
+def _tune_process() -> None:
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    gc.collect()
+    gc.freeze()  # so that no collection walks torch's and numba's objects in the middle of a step
+    with suppress(ValueError, OSError):  # each stream is a socket, and the usual soft limit is 1,024
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
