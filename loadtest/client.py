@@ -1,0 +1,86 @@
+"""Sends streamed requests, in a closed loop or at Poisson times, and notes when each piece of text arrives."""
+
+import asyncio
+import itertools
+import random
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from loadtest.targets import Target
+from loadtest.workloads import Workload
+
+
+@dataclass
+class Trace:
+    """One request, in seconds of the monotonic clock."""
+
+    sent_s: float
+    ended_s: float = 0.0
+    arrivals_s: list[float] = field(default_factory=list)
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None  # the server's own count, if it gave one
+    error: str | None = None
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, target: Target, model: str, *, chat: bool) -> None:
+        self._session = session
+        self._target = target
+        self._model = model
+        self._chat = chat
+
+    async def run(self, workload: Workload, seed: str) -> list[Trace]:
+        """One round. The same seed gives the same prompts and arrival times."""
+        rng = random.Random(seed)
+        bodies = [workload.body(self._model, prompt, chat=self._chat) for prompt in workload.prompts(rng)]
+        if workload.rate:
+            began = time.perf_counter()
+            gaps = [0.0, *(rng.expovariate(workload.rate) for _ in bodies[1:])]
+            arrivals = zip(bodies, itertools.accumulate(gaps), strict=True)
+            return await asyncio.gather(*(self._send(body, began + offset) for body, offset in arrivals))
+        queue = iter(bodies)
+
+        async def one_client() -> list[Trace]:
+            return [await self._send(body, time.perf_counter()) for body in queue]
+
+        by_client = await asyncio.gather(*(one_client() for _ in range(workload.clients)))
+        return [trace for traces in by_client for trace in traces]
+
+    async def _send(self, body: dict[str, Any], due_s: float) -> Trace:
+        # Timed from when it was due, so a generator that falls behind cannot hide a slow server.
+        await asyncio.sleep(max(0.0, due_s - time.perf_counter()))
+        trace = Trace(due_s)
+        url = self._target.url + ("/chat/completions" if self._chat else "/completions")
+        try:
+            async with self._session.post(url, json=body, headers=self._target.headers) as response:
+                if response.status == 200:
+                    trace.error = await _read_stream(response, trace)
+                else:
+                    trace.error = f"HTTP {response.status}: {(await response.text(errors='replace'))[:200]}"
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            trace.error = f"{type(error).__name__}: {error}"
+        trace.ended_s = time.perf_counter()
+        return trace
+
+
+async def _read_stream(response: aiohttp.ClientResponse, trace: Trace) -> str | None:
+    """Fills in the trace, and returns what went wrong, if anything did."""
+    finished = False
+    async for line in response.content:
+        data = line.removeprefix(b"data:").strip()
+        if not line.startswith(b"data:") or data == b"[DONE]":
+            continue
+        event = msgspec.json.decode(data, type=dict[str, Any])
+        if event.get("error"):
+            return f"error event: {str(event['error'])[:200]}"
+        for choice in event.get("choices") or ():
+            finished = finished or bool(choice.get("finish_reason"))
+            if choice.get("text") or (choice.get("delta") or {}).get("content"):
+                trace.arrivals_s.append(time.perf_counter())
+        if usage := event.get("usage"):
+            trace.prompt_tokens, trace.output_tokens = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    return None if finished else "the stream ended with no finish_reason"

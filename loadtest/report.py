@@ -1,0 +1,128 @@
+"""The report: what ran, on what, and the figures."""
+
+import os
+import platform
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from loadtest.metrics import Figures, Slo
+from loadtest.workloads import SAMPLING, Workload
+
+_PACKAGES = ("fairlane", "torch", "numba", "tokenizers", "uvicorn", "aiohttp")
+_VECTOR_FLAGS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve")
+
+
+@dataclass(frozen=True)
+class Result:
+    target: str
+    rounds: Sequence[Figures]
+    overall: Figures
+
+    @property
+    def median_tokens_per_s(self) -> float:
+        return statistics.median(figures.output_tokens_per_s for figures in self.rounds)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    workload: Workload
+    results: Sequence[Result]
+
+    @property
+    def ratio(self) -> float | None:
+        """The first target's throughput over the fastest other's. None if any request failed."""
+        first, *others = self.results
+        fastest = max((other.median_tokens_per_s for other in others), default=0)
+        if not fastest or any(result.overall.errors for result in self.results):
+            return None
+        return first.median_tokens_per_s / fastest
+
+
+def describe_machine() -> dict[str, Any]:
+    """The machine that the load generator runs on, which is also the servers' if it started them."""
+    cpu: dict[str, str] = {}
+    with suppress(OSError):
+        pairs = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        cpu = {name.strip(): value.strip() for name, _, value in pairs}
+    flags = cpu.get("flags", cpu.get("Features", "")).split()
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "processor": cpu.get("model name", platform.machine()),
+        "vector_units": [flag for flag in _VECTOR_FLAGS if flag in flags],
+        "cores": os.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+        "system": f"{platform.system()} {platform.machine()}",
+        "versions": versions,
+    }
+
+
+def render(machine: dict[str, Any], targets: dict[str, Any], slo: Slo, comparisons: Sequence[Comparison]) -> str:
+    """The report as Markdown."""
+    lines = [
+        f"# Load test, {machine['date']}",
+        "",
+        f"- Hardware: {machine['processor']} ({', '.join(machine['vector_units'])}), {machine['cores']} cores, "
+        f"{machine['memory_gib']} GiB, {machine['system']}",
+        f"- Versions here: {_pairs(machine['versions'])}",
+        f"- Sampling: {_pairs(SAMPLING)}",
+        f"- Goodput counts requests with TTFT within {slo.ttft_ms:g} ms and TPOT within {slo.tpot_ms:g} ms",
+    ]
+    for name, facts in targets.items():
+        lines.append(
+            f"- {name}: `{facts['source']}`, model {facts['model']}, version {facts.get('version', 'not told')}"
+        )
+        if "settings" in facts:
+            lines.append(f"  - Settings: {_pairs(facts['settings'])}")
+    for comparison in comparisons:
+        lines += ["", *_section(comparison)]
+    return "\n".join(lines)
+
+
+def _section(comparison: Comparison) -> list[str]:
+    load = comparison.workload
+    arrivals = f"Poisson arrivals at {load.rate:g} a second" if load.rate else f"closed loop of {load.clients}"
+    shared = f"{load.shared_tokens} shared + " if load.shared_tokens else ""
+    lines = [
+        f"## {load.name}: {load.requests} requests, {arrivals}, "
+        f"{shared}{load.input_tokens} in, {load.output_tokens} out",
+        "",
+        "| Target | Tokens/s, median (rounds) | Requests/s | Goodput/s | TTFT ms, p50 / p90 / p99 | TPOT ms | ITL ms "
+        "| Tokens in / out | Failed |",
+        "|---" * 9 + "|",
+    ]
+    for result in comparison.results:
+        overall = result.overall
+        rounds = ", ".join(f"{figures.output_tokens_per_s:.1f}" for figures in result.rounds)
+        spreads = (overall.ttft_ms, overall.tpot_ms, overall.itl_ms)
+        cells = [
+            result.target,
+            f"{result.median_tokens_per_s:.1f} ({rounds})",
+            f"{overall.requests_per_s:.2f}",
+            f"{overall.goodput_per_s:.2f}",
+            *(" / ".join(f"{value:.1f}" for value in spread.values()) or "-" for spread in spreads),
+            f"{overall.prompt_tokens} / {overall.output_tokens}",
+            str(sum(overall.errors.values())),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    if comparison.ratio:
+        lines += ["", f"{comparison.results[0].target} over the fastest other: **{comparison.ratio:.2f}x**"]
+    for result in comparison.results:
+        for error, count in result.overall.errors.items():
+            lines += ["", f"{result.target} failed {count} times: {error!r}"]
+    return lines
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items() if value is not None)

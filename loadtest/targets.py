@@ -1,0 +1,121 @@
+"""The servers under test: already running at a URL, or started from a command."""
+
+import asyncio
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import aiohttp
+import click
+
+START_TIMEOUT_S = 600
+_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NO_ANSWER = (aiohttp.ClientError, TimeoutError, ValueError)
+
+
+@dataclass
+class Target:
+    name: str
+    source: str  # the URL or command, as given
+    url: str  # ends in /v1
+    key: str | None = None
+    admin_key: str | None = None
+    process: subprocess.Popen[bytes] | None = None
+    log: IO[bytes] | None = field(default=None, repr=False)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return _bearer(self.key)
+
+    @property
+    def root(self) -> str:
+        return self.url.removesuffix("/v1")
+
+
+def _bearer(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+@contextmanager
+def open_target(name: str, source: str, key: str | None) -> Iterator[Target]:
+    """A command has `{port}` where its port goes. Its process is ended on the way out."""
+    if source.startswith(("http://", "https://")):
+        url = source.rstrip("/")
+        yield Target(name, source, url if url.endswith("/v1") else f"{url}/v1", key)
+        return
+    if "{port}" not in source:
+        raise click.UsageError(f"{name}: give a URL that starts with http://, or a command with {{port}} in it")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as data_dir, tempfile.TemporaryFile() as log:
+        # If the command is Fairlane's, it gets a data folder of its own, and an admin key with which to make a tenant.
+        admin_key = os.urandom(16).hex()
+        environment = os.environ | _NO_TELEMETRY | {"FAIRLANE_DATA_DIR": data_dir, "FAIRLANE_ADMIN_KEY": admin_key}
+        try:
+            command = shlex.split(source.replace("{port}", str(port)))
+            process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        except (OSError, ValueError) as error:
+            raise click.ClickException(f"{name}: cannot run its command: {error}") from error
+        try:
+            yield Target(name, source, f"http://127.0.0.1:{port}/v1", key, admin_key, process, log)
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+            process.wait()
+
+
+async def prepare(session: aiohttp.ClientSession, target: Target, model: str | None) -> dict[str, Any]:
+    """Waits until the target serves, and returns its model, with whatever it tells of its version and settings."""
+    facts: dict[str, Any] = {"source": target.source}
+    if target.process:
+        await _await_start(session, target, target.process)
+    admin = _bearer(target.admin_key)
+    if admin and (status := await _ask(session, "GET", f"{target.root}/admin/status", admin)):
+        facts |= {"version": f"Fairlane {status['version']}", "settings": status["settings"]}
+        await _ask(session, "POST", f"{target.root}/admin/tenants", admin, {"id": "loadtest"})
+        target.key = (await _ask(session, "POST", f"{target.root}/admin/tenants/loadtest/keys", admin, {}))["key"]
+    else:
+        for path, name in (("/version", "version"), ("/props", "build_info")):  # vLLM's, and llama.cpp's
+            if version := (await _ask(session, "GET", target.root + path, target.headers)).get(name):
+                facts["version"] = version
+    try:
+        async with session.get(f"{target.url}/models", headers=target.headers) as response:
+            if response.status == 401:
+                raise click.ClickException(f"{target.name} wants a valid key; pass --key {target.name}=KEY")
+            return facts | {"model": model or (await response.json())["data"][0]["id"]}
+    except (*_NO_ANSWER, LookupError, TypeError) as error:
+        raise click.ClickException(f"{target.name}: no model list at {target.url}/models: {error}") from error
+
+
+async def _await_start(session: aiohttp.ClientSession, target: Target, process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(*_NO_ANSWER):
+            async with session.get(f"{target.url}/models") as response:
+                if response.status < 500:
+                    return
+        await asyncio.sleep(0.25)
+    assert target.log
+    target.log.seek(0)
+    output = target.log.read()[-2000:].decode(errors="replace")
+    raise click.ClickException(f"{target.name} did not start. Its last output:\n{output}")
+
+
+async def _ask(
+    session: aiohttp.ClientSession, method: str, url: str, headers: dict[str, str], body: object = None
+) -> dict[str, Any]:
+    """The reply of a route that the server may not have."""
+    with suppress(*_NO_ANSWER):
+        async with session.request(method, url, headers=headers, json=body) as response:
+            if response.ok and isinstance(document := await response.json(), dict):
+                return document
+    return {}

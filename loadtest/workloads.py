@@ -1,0 +1,42 @@
+"""The named workloads, and the request bodies that they make."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from loadtest.words import WORDS
+
+SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    clients: int
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    shared_tokens: int = 0  # a prefix that all of a round's prompts begin with, before their own input
+    rate: float | None = None  # Poisson arrivals a second, in place of the closed loop of clients
+
+    def prompts(self, rng: random.Random) -> list[str]:
+        def words(count: int) -> str:
+            return "".join(" " + word for word in rng.choices(WORDS, k=count))
+
+        shared = words(self.shared_tokens)
+        return [shared + words(self.input_tokens) for _ in range(self.requests)]
+
+    def body(self, model: str, prompt: str, *, chat: bool) -> dict[str, Any]:
+        text = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        return {"model": model, **text, "max_tokens": self.output_tokens, **SAMPLING, **streaming}
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("solo", clients=1, requests=4, input_tokens=32, output_tokens=128),
+        Workload("chat", clients=16, requests=32, input_tokens=128, output_tokens=128),
+        Workload("prefix", clients=16, requests=48, input_tokens=32, output_tokens=64, shared_tokens=1024),
+    )
+}
