@@ -1,0 +1,74 @@
+"""Every family's logits against transformers in float32, through prefill chunks and decode steps."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support.tiny_models import EXPERTS, MULTIPLIERS, QWEN_EXPERTS, build, logits_at, random_tokens, save_tiny
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+STRETCHED = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 11}
+STACKED = {"save": {"save_original_format": False}}
+
+CASES = {
+    "llama": ("Llama", {}),
+    "llama-tied-bfloat16": ("Llama", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+    "llama-float16-no-gqa": ("Llama", {"dtype": torch.float16, "num_key_value_heads": 6}),
+    "llama-biases-sharded": ("Llama", {"attention_bias": True, "mlp_bias": True, "save": {"max_shard_size": "40KB"}}),
+    "llama-wide-heads-mqa": ("Llama", {"head_dim": 96, "num_key_value_heads": 1}),
+    "llama-llama3-rope": ("Llama", {"rope_parameters": LLAMA3 | STRETCHED, "head_dim": 32}),
+    "llama-linear-rope": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "mistral": ("Mistral", {"sliding_window": None}),
+    "mistral-window": ("Mistral", {"sliding_window": 7, "head_dim": 16}),
+    "qwen2": ("Qwen2", {}),
+    "qwen2-window-in-one-layer": ("Qwen2", WINDOW | {"max_window_layers": 1}),
+    "qwen2-yarn": ("Qwen2", {"rope_parameters": YARN | STRETCHED}),
+    "qwen3": ("Qwen3", {"head_dim": 128, "attention_bias": True}),
+    "qwen3-tuned-yarn": (
+        "Qwen3",
+        {
+            "rope_parameters": YARN
+            | STRETCHED
+            | {"beta_fast": 4, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
+        },
+    ),
+    "granite": ("Granite", MULTIPLIERS | {"tie_word_embeddings": True}),
+    "granitemoe": ("GraniteMoe", MULTIPLIERS | EXPERTS | {"dtype": torch.bfloat16}),
+    "granitemoe-stacked": ("GraniteMoe", EXPERTS | STACKED),
+    "mixtral": ("Mixtral", EXPERTS | {"sliding_window": 20}),
+    "mixtral-stacked": ("Mixtral", EXPERTS | STACKED),
+    "qwen3moe": ("Qwen3Moe", QWEN_EXPERTS | WINDOW),
+    "qwen3moe-normalised-with-a-dense-layer": (
+        "Qwen3Moe",
+        QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    ),
+    "qwen3moe-sparse-step": ("Qwen3Moe", QWEN_EXPERTS | {"decoder_sparse_step": 2}),
+}
+TOKENS = random_tokens(120)
+ENDS = [1, 2, 19, 20, 21, 32, 33, 110, *range(111, 121)]
+
+
+def assert_matches(model, folder, **settings):
+    with torch.no_grad():
+        expected = model(torch.tensor([TOKENS])).logits[0, [end - 1 for end in ENDS]]
+    torch.testing.assert_close(logits_at(build(folder, **settings).runner, TOKENS, ENDS), expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_transformers(tmp_path, case, backend):
+    family, config = CASES[case]
+    assert_matches(save_tiny(tmp_path, family, **config), tmp_path, backend=backend)
+
+
+@pytest.mark.parametrize(("kind", "scaling"), [("rope_type", LLAMA3), ("type", YARN)])
+def test_the_older_spelling_of_rope_settings_means_the_same(tmp_path, kind, scaling):
+    model = save_tiny(tmp_path, "Llama", rope_parameters=scaling | STRETCHED)
+    config = json.loads((tmp_path / "config.json").read_text())
+    old = config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"], old[kind] = old.pop("rope_theta"), old.pop("rope_type")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_matches(model, tmp_path)

@@ -1,0 +1,65 @@
+import pytest
+
+from fairlane.engine import loop
+from fairlane.engine.pages import PagePool
+from fairlane.engine.scheduler import Scheduler
+from tests.support import wait_until
+from tests.support.fake_runner import FakeRunner, hashed_token, make_request
+
+
+class Running:
+    def __init__(self):
+        self.scheduler = Scheduler(PagePool(64, 4), rows=8, budget_tokens=64, context_tokens=256)
+        self.runner = FakeRunner(4)
+        self.engine = loop.Engine(self.scheduler, self.runner)
+        self.deltas = []
+        self.engine.start(self.deltas.extend)
+
+    def reasons(self, count):
+        wait_until(lambda: sum(bool(delta.finish) for delta in self.deltas) >= count)
+        return sorted((delta.request_id, delta.finish.reason) for delta in self.deltas if delta.finish)
+
+
+@pytest.fixture
+def running():
+    running = Running()
+    yield running
+    running.runner.let_go()
+    running.engine.stop()
+    running.engine.join(10)
+
+
+def test_a_request_that_makes_the_runner_raise_fails_alone(running):
+    running.runner.next_token = lambda context, s: (
+        1 // 0 if s.seed == 2 and len(context) > 3 else hashed_token(context, s)
+    )
+    running.engine.submit([make_request(str(n), [n, n], seed=n) for n in range(4)])
+    assert running.reasons(4) == [("0", "length"), ("1", "length"), ("2", "error"), ("3", "length")]
+    assert running.engine.healthy
+
+
+def test_if_the_loop_dies_open_and_later_requests_get_an_error(running):
+    running.scheduler.plan = lambda: 1 // 0
+    running.engine.submit([make_request("open", [1]), make_request("parked", [1], credit=0)])
+    wait_until(lambda: not running.engine.healthy)
+    running.engine.submit([make_request("later", [1])])
+    assert running.reasons(3) == [("later", "error"), ("open", "error"), ("parked", "error")]
+
+
+def test_a_stuck_step_is_unhealthy_until_it_ends(running, monkeypatch):
+    monkeypatch.setattr(loop, "STUCK_AFTER_S", 0.01)
+    running.runner.hold()
+    running.engine.submit([make_request("slow", [1])])
+    wait_until(lambda: not running.engine.healthy)
+    running.runner.let_go()
+    assert running.reasons(1) == [("slow", "length")]
+    assert running.engine.healthy
+
+
+def test_calls_about_a_finished_request_are_ignored(running):
+    running.engine.submit([make_request("done", [1])])
+    running.reasons(1)
+    running.engine.abort("done")
+    running.engine.grant("done", 5)
+    running.engine.submit([make_request("next", [1])])
+    assert running.reasons(2) == [("done", "length"), ("next", "length")]

@@ -1,0 +1,199 @@
+"""Hang-ups, slow clients, time limits and the queue's depth, over real sockets."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from fairlane import server
+from fairlane.gateway.generation import CREDIT_TOKENS
+from fairlane.tokenize.pieces import PieceEncoder
+from tests.support import wait_until
+from tests.support.contract import error_of
+from tests.support.live import CHAT, TEXT, read_until
+
+ENDLESS = {"max_tokens": 1500, "ignore_eos": True}
+BULKY = {"stream": True, "logprobs": True, "top_logprobs": 20, **ENDLESS}
+
+
+@pytest.fixture
+def aborts(monkeypatch):
+    """Starts noting the aborts that a server's engine is sent."""
+
+    def watch(live):
+        seen, abort = [], live.engine.abort
+        monkeypatch.setattr(live.engine, "abort", lambda request_id: (abort(request_id), seen.append(request_id)))
+        return seen
+
+    return watch
+
+
+def step_to(live, count):
+    """Lets steps through until the engine is held inside step `count`."""
+    while (begun := wait_until(lambda: live.runner.steps_begun)) < count:
+        live.runner.gate.release()
+        wait_until(lambda: live.runner.steps_begun > begun)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("steps", "billed"), [(2, (128, 0)), (8, (300, 4))], ids=["prefill", "decode"])
+def test_a_hang_up_stops_the_work_after_the_step_in_hand_and_bills_what_was_made(live, aborts, stream, steps, billed):
+    seen = aborts(live)
+    live.runner.hold()
+    with live.connect(live.raw_request(TEXT, prompt=[9] * 300, stream=stream, **ENDLESS)):
+        step_to(live, steps)
+    wait_until(lambda: seen)
+    live.runner.let_go()
+    assert wait_until(live.ledger) == [("cancelled", *billed)]
+    live.wait_for_idle()
+    assert live.runner.steps_begun == steps
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_while_queued_computes_and_bills_nothing(start, aborts, stream):
+    live = start(rows=1)
+    seen = aborts(live)
+    live.runner.hold()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(live.post, TEXT, **ENDLESS)
+        step_to(live, 1)
+        with live.connect(live.raw_request(TEXT, n=2, stream=stream)):
+            wait_until(lambda: live.runner.gate.release() or live.engine.load.waiting == 2)
+        wait_until(lambda: len(seen) == 2)
+        live.runner.let_go()
+        assert first.result().status == 200
+    assert sorted(live.ledger()) == [("cancelled", 0, 0), ("completed", 1, 1500)]
+    assert live.runner.computed_tokens == 1500
+
+
+def test_a_hang_up_while_tokenizing_stops_the_encoding(start, monkeypatch):
+    live, proceed, pieces = start(context_tokens=16_000, max_tenant_queue_depth=1), threading.Event(), []
+
+    def slow(self, text, encode_whole=PieceEncoder.encode_whole):
+        if len(text) > 1000:
+            pieces.append(text)
+            proceed.wait(30)
+        return encode_whole(self, text)
+
+    monkeypatch.setattr(PieceEncoder, "encode_whole", slow)
+    with live.connect(live.raw_request(TEXT, prompt=" some words" * 7000)):
+        wait_until(lambda: len(pieces) == 2)
+    wait_until(lambda: live.post(TEXT).status == 200)  # its place is free, and a short prompt is not held up
+    proceed.set()
+    assert live.post(TEXT).status == 200
+    assert (len(pieces), len(live.ledger())) == (2, 2)
+
+
+def test_a_hang_up_is_noticed_behind_a_pipelined_request(live, aborts):
+    seen = aborts(live)
+    live.runner.hold()
+    with live.connect(live.raw_request(TEXT, **ENDLESS)) as connection:
+        step_to(live, 1)
+        connection.sendall(live.raw_request(TEXT))
+    wait_until(lambda: seen)
+    live.runner.let_go()
+    assert wait_until(live.ledger) == [("cancelled", 1, 1)]
+
+
+def test_a_pipelined_request_is_left_for_the_client_to_send_again(live):
+    with live.connect(live.raw_request(TEXT) * 2) as connection:
+        data = read_until(connection)
+    assert (data.count(b"HTTP/1.1 200"), b"connection: close" in data, len(live.ledger())) == (1, True, 1)
+
+
+def test_a_connection_serves_one_request_after_another(live):
+    with live.connect() as connection:
+        for _ in range(3):
+            connection.sendall(live.raw_request(TEXT, user="u" * 100_000))
+            assert b"200 OK" in read_until(connection, b"cached_tokens")
+
+
+def test_abandoned_requests_give_their_places_back(start):
+    live = start(max_tenant_queue_depth=2)
+    for count in range(1, 6):
+        with live.connect(live.raw_request(CHAT, **BULKY)) as connection:
+            assert b"200 OK" in read_until(connection, b"data:")
+        wait_until(lambda count=count: len(live.ledger()) == count)
+        with live.connect(live.raw_request(CHAT)[:-5]):
+            pass
+        wait_until(lambda: not live.server.server_state.tasks and not live.server.server_state.connections)
+    assert live.post(CHAT, n=2).status == 200
+
+
+def test_a_slow_reader_is_parked_delays_no_one_and_loses_nothing(start):
+    live = start(rows=1)
+    with live.connect(live.raw_request(CHAT, **BULKY)) as connection:
+        wait_until(lambda: live.engine.load.parked)
+        assert live.post(CHAT, key=live.new_tenant("other")).status == 200
+        wait_until(lambda: live.engine.load.parked and not live.engine.load.kv_used_tokens)
+        assert live.engine.load.steps < 3 * CREDIT_TOKENS
+        data = read_until(connection, b"[DONE]")
+    assert "".join(re.findall(r'"delta":{"content":"(.*?)"', data.decode())) == "Hello there, world!" * 250
+
+
+def test_a_reader_that_never_reads_is_dropped(start):
+    live = start(write_timeout=0.2)
+    with live.connect(live.raw_request(CHAT, **BULKY)):
+        ((outcome, _, completion_tokens),) = wait_until(live.ledger)
+    assert (outcome, completion_tokens < 3 * CREDIT_TOKENS) == ("cancelled", True)
+    live.wait_for_idle()
+
+
+def test_a_waiting_stream_sends_comments(start):
+    live = start(keep_alive_interval=0.02)
+    live.runner.hold()
+    with live.connect(live.raw_request(TEXT, stream=True)) as connection:
+        assert b"data:" not in read_until(connection, b": keep-alive\n\n") + read_until(connection, b": keep-alive\n\n")
+        live.runner.let_go()
+        assert b'"stop"' in read_until(connection, b"[DONE]")
+
+
+def test_headers_and_bodies_that_do_not_arrive_time_out(start):
+    live = start(header_timeout=0.2, body_timeout=0.2)
+    request = live.raw_request(TEXT)
+    with live.connect() as silent, live.connect(request[:30]) as head, live.connect(request[:-5]) as body:
+        assert read_until(silent) == b""
+        assert re.search(rb"408.*The headers did not arrive", read_until(head), re.DOTALL)
+        assert re.search(rb"408.*The body did not arrive", read_until(body), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("data", "status", "code"),
+    [
+        (b"GET /health HTTP/1.1\r\nx: " + b"a" * 70_000, b"431", b"headers_too_large"),
+        (b"GET /health HTTP/1.1\r\n" + b"x: a\r\n" * 12_000 + b"\r\n", b"431", b"headers_too_large"),
+        (b"\x16\x03\x01 not HTTP", b"400", b"invalid_http"),
+        (b"POST /v1/completions HTTP/1.1\r\ncontent-length: -1\r\n\r\n", b"400", b"invalid_http"),
+    ],
+    ids=["one-long-header", "many-headers", "not-http", "bad-length"],
+)
+def test_what_is_not_bounded_http_is_refused(live, data, status, code):
+    with live.connect(data) as connection:
+        assert re.match(rb"HTTP/1.1 %b.*%b" % (status, code), read_until(connection, b"}}"), re.DOTALL)
+
+
+def test_a_full_queue_refuses_at_once_and_one_tenant_cannot_fill_it(start):
+    live = start(max_queue_depth=5, max_tenant_queue_depth=3)
+    other = live.new_tenant("other")
+    live.runner.hold()
+    with ExitStack() as open_streams:
+        read_until(open_streams.enter_context(live.connect(live.raw_request(CHAT, n=3, stream=True))), b"data:")
+        refused = live.post(CHAT)
+        assert (error_of(refused, 429)["code"], refused.headers["retry-after"]) == ("rate_limit_exceeded", "1")
+        assert error_of(live.post(CHAT, key=other, n=3), 429)["code"] == "queue_full"
+        live.runner.let_go()
+        assert live.post(CHAT, key=other, n=2).status == 200
+
+
+def test_shutdown_ends_what_outlasts_the_grace_with_an_error(live, monkeypatch):
+    monkeypatch.setattr(server, "SHUTDOWN_GRACE_S", 0)
+    live.runner.hold()
+    with live.connect(live.raw_request(CHAT, stream=True, **ENDLESS)) as connection:
+        step_to(live, 3)
+        live.server.should_exit = True
+        wait_until(lambda: not live.engine.healthy)
+        live.runner.let_go()
+        data = read_until(connection)
+    assert (b"engine_error" in data, b"[DONE]" in data, live.ledger()) == (True, False, [("failed", 0, 0)])

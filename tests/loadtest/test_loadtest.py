@@ -1,0 +1,75 @@
+import json
+import random
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from loadtest.__main__ import main
+from loadtest.client import Trace
+from loadtest.metrics import Slo, measure
+from loadtest.words import WORDS
+from loadtest.workloads import WORKLOADS
+from tests.support import SMOLLM
+from tests.support.live import serving
+
+SMALL = ["--rounds", "2", "--requests", "5", "--clients", "2", "--input-tokens", "7", "--output-tokens", "4"]
+
+
+@pytest.fixture
+def live(tmp_path, smollm_encoder):
+    with serving(tmp_path, smollm_encoder) as live:
+        yield live
+
+
+def run(tmp_path, *arguments):
+    result = CliRunner().invoke(
+        main, [*SMALL, *arguments, "--json", str(tmp_path / "report.json")], catch_exceptions=False
+    )
+    return result, json.loads((tmp_path / "report.json").read_text() or "null")
+
+
+def test_figures_from_known_traces():
+    quick = Trace(0.0, 1.0, [0.1, 0.2, 0.7], prompt_tokens=5, output_tokens=4)
+    late = Trace(1.0, 3.0, [2.5, 2.6], prompt_tokens=5)
+    figures = measure([[quick, late, Trace(0.0, 4.0, [0.1] * 50, error="cut")]], Slo(ttft_ms=1000, tpot_ms=250))
+    assert (figures.output_tokens_per_s, figures.requests_per_s, figures.goodput_per_s) == (1.5, 0.5, 0.25)
+    assert figures.ttft_ms == pytest.approx({"p50": 800, "p90": 1360, "p99": 1486})
+    assert (figures.tpot_ms["p50"], figures.itl_ms["p50"]) == pytest.approx((150, 100))
+    assert figures.errors == {"cut": 1}
+    assert measure([[quick]], Slo(ttft_ms=1000, tpot_ms=150)).goodput_per_s == 0
+
+
+def test_every_word_is_one_token_and_prompts_share_only_their_prefix(smollm_encoder):
+    encode = smollm_encoder.tokenizer.encode
+    assert [word for word in WORDS if len(encode(" " + word).ids) != 1] == []
+    prompts = [tuple(encode(prompt).ids) for prompt in WORKLOADS["prefix"].prompts(random.Random(0))]
+    assert ({len(p) for p in prompts}, len({p[:1024] for p in prompts}), len(set(prompts))) == ({1056}, 1, 48)
+
+
+@pytest.mark.parametrize("mode", [[], ["--rate", "200", "--chat"]], ids=["closed-loop", "poisson"])
+def test_two_targets_are_compared_in_one_run(tmp_path, live, mode):
+    result, report = run(tmp_path, f"a={live.url}", f"b={live.url.removesuffix('/v1')}", "--key", live.key, *mode)
+    (comparison,) = report["workloads"]
+    assert result.exit_code == 0
+    assert f"a over the fastest other: **{comparison['ratio']:.2f}x**" in result.output
+    assert [(r["overall"]["completed"], r["overall"]["output_tokens"]) for r in comparison["results"]] == [(10, 40)] * 2
+    assert live.key not in result.output + json.dumps(report)
+
+
+def test_failures_are_reported_and_give_no_ratio(tmp_path, live):
+    live.runner.next_token = lambda output, sampling: 1 // 0
+    result, report = run(tmp_path, live.url, live.url, "--key", live.key)
+    assert (result.exit_code, report["workloads"][0]["ratio"]) == (1, None)
+    assert "failed 10 times" in result.output
+
+
+def test_a_missing_key_and_a_command_that_dies_are_explained(tmp_path, live):
+    assert "pass --key mine=KEY" in run(tmp_path, f"mine={live.url}")[0].output
+    assert "no room" in run(tmp_path, f"{sys.executable} -c 'exit(\"no room\")' {{port}}")[0].output
+
+
+def test_a_command_is_started_and_its_settings_are_reported(tmp_path, smollm_folder):
+    result, report = run(tmp_path, f"ours={sys.executable} -m fairlane serve {SMOLLM} --port {{port}} --max-num-seqs 3")
+    assert (result.exit_code, report["targets"]["ours"]["settings"]["max_num_seqs"]) == (0, 3)
+    assert report["workloads"][0]["results"][0]["overall"]["prompt_tokens"] == 70

@@ -1,0 +1,85 @@
+"""Runners with no model."""
+
+import threading
+
+from fairlane.engine.plan import StepResult
+from fairlane.messages import Request, Sampling, Token
+
+
+def hashed_token(context, sampling):
+    return hash((*context, sampling.seed, sampling.choice)) % 40
+
+
+def make_request(name, prompt, *, tenant="a", credit=10**6, salt="", **sampling):
+    return Request(name, tenant, prompt, Sampling(**{"max_tokens": 4} | sampling), (tenant, salt), credit)
+
+
+class ScriptedRunner:
+    """Each token is `next_token(the output so far, sampling)`."""
+
+    def __init__(self, next_token=hashed_token, tokens_a_step=lambda: 1):
+        self.next_token = next_token
+        self.tokens_a_step = tokens_a_step
+        self.computed_tokens = 0
+        self.steps_begun = 0
+        self.gate = None  # a semaphore, if a test lets steps through one by one
+        self._histories = {}
+        self._contexts = {}
+
+    def hold(self):
+        self.gate = threading.Semaphore(0)
+
+    def let_go(self):
+        gate, self.gate = self.gate, None
+        if gate:
+            gate.release()
+
+    def forward(self, plan):
+        self.steps_begun += 1
+        if gate := self.gate:
+            gate.acquire()
+        self._plan = plan
+        for chunk in reversed(plan.chunks):  # chunks may not depend on their order
+            if chunk.history:
+                self._histories[chunk.row] = chunk.history
+            self._contexts[chunk.row] = self._context(chunk)
+            self.computed_tokens += len(chunk.tokens)
+
+    def sample(self):
+        result, contexts = StepResult(), {}
+        for chunk in self._plan.chunks:
+            context = contexts[chunk.row] = list(self._contexts[chunk.row])
+            sampling = self._histories[chunk.row].sampling
+            for _ in range(self.tokens_a_step() if chunk.samples else 0):
+                context.append(token := self.next_token(context, sampling))
+                top = [(token + rank, -1.0 - rank) for rank in range(sampling.top_logprobs or 0)]
+                scored = Token(token) if sampling.top_logprobs is None else Token(token, -1.0, top)
+                result.tokens.setdefault(chunk.row, []).append(scored)
+        self._contexts |= contexts
+        return result
+
+    def _context(self, chunk):
+        return chunk.history.output if chunk.history else self._contexts[chunk.row]
+
+
+class FakeRunner(ScriptedRunner):
+    """Gives `next_token` the whole context, read through real pages, so that any paging mistake shows."""
+
+    def __init__(self, page_tokens, **script):
+        super().__init__(**script)
+        self._page_tokens = page_tokens
+        self._slots = {}
+
+    def _context(self, chunk):
+        context, digest = [], 0
+        for position in range(chunk.start + len(chunk.tokens)):
+            slot = (chunk.pages[position // self._page_tokens], position % self._page_tokens)
+            if position >= chunk.start:
+                self._slots[slot] = (chunk.tokens[position - chunk.start], digest)
+            token, written_after = self._slots[slot]
+            assert written_after == digest, "this entry was computed after another prefix"
+            context.append(token)
+            digest = hash((digest, token))
+        if chunk.history and chunk.samples:
+            assert context == [*chunk.history.prompt, *chunk.history.output]
+        return context

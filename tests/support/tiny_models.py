@@ -1,0 +1,79 @@
+"""Tiny random checkpoints written by transformers, and ways to run them through Fairlane."""
+
+import torch
+import transformers
+
+from fairlane.config import Settings
+from fairlane.engine.build import build_engine
+from fairlane.engine.models.spec import read_spec
+from fairlane.engine.plan import Chunk, History, StepPlan
+from fairlane.messages import Sampling
+
+# No size is a multiple of a vector's width, so that every kernel's tail is used.
+SHAPE = {
+    "vocab_size": 211,
+    "hidden_size": 60,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 22, "head_dim": 24}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
+
+
+def save_tiny(folder, family, *, dtype=torch.float32, save=None, **config):
+    """Returns the model in float32, with the very weights that were saved."""
+    torch.manual_seed(0)
+    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**SHAPE | config))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():  # the defaults would leave biases 0 and norms 1
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model.to(dtype).save_pretrained(folder, **save or {})
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+
+
+def build(folder, **settings):
+    defaults = {"kv_cache_dtype": "float32", "kv_cache_memory": 4 << 20, "max_num_batched_tokens": 512, "threads": 2}
+    return build_engine(Settings(**defaults | settings), folder, read_spec(folder))
+
+
+def random_tokens(count, seed=0, vocab_size=SHAPE["vocab_size"]):
+    return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def logits_at(runner, tokens, ends, pages=range(16)):
+    """Feeds `tokens` in chunks that end at `ends`, and returns the logits after each chunk."""
+    rows = []
+    for start, end in zip([0, *ends], ends, strict=False):
+        history = None if start else History(Sampling(max_tokens=1), tokens, ())
+        runner.forward(StepPlan([Chunk(0, start, tokens[start:end], pages, True, history)]))
+        runner.sample()
+        rows.append(runner.logits()[0])
+    return torch.stack(rows)
+
+
+def run_to_end(scheduler, runner, requests):
+    """The output tokens of each request, by id."""
+    outputs = {request.id: [] for request in requests}
+    for request in requests:
+        assert not scheduler.add(request)
+    while scheduler.has_work:
+        plan = scheduler.plan()
+        runner.forward(plan)
+        for delta in scheduler.commit(plan, runner.sample()):
+            assert delta.finish is None or delta.finish.reason in ("stop", "length")
+            outputs[delta.request_id] += delta.tokens
+    scheduler.audit()
+    return outputs

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import msgspec
+import pytest
+from click.testing import CliRunner
+
+from fairlane.cli import main
+from fairlane.config import Settings, description, flag, load_settings
+from fairlane.errors import StartupError
+
+
+def from_file(tmp_path, text, encoding="utf-8"):
+    (path := tmp_path / "settings.toml").write_bytes(text.encode(encoding))
+    return load_settings({}, {}, path)
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
+    (path := tmp_path / "settings.toml").write_text("port = 1\nthreads = 1\nblock-size = 1\n")
+    environment = {"FAIRLANE_PORT": "2", "FAIRLANE_THREADS": "2", "FAIRLANE_BLOCK_SIZE": ""}
+    settings = load_settings({"port": "3", "threads": None}, environment, path)
+    assert (settings.port, settings.threads, settings.block_size) == (3, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("512MiB", 512 << 20), ("1.5 GiB", 3 << 29), ("2gb", 2 * 10**9), ("99", 99)]
+)
+def test_sizes_take_units(text, size):
+    assert load_settings({"kv_cache_memory": text}, {}, None).kv_cache_memory == size
+
+
+def test_text_that_looks_like_another_type_stays_text():
+    assert [load_settings({"served_model_name": name}, {}, None).model_name for name in ("7", "null")] == ["7", "null"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
+    assert from_file(tmp_path, '\r\nport = 9\r\nmodel = "é"\r\n', encoding) == Settings(port=9, model="é")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_num_seq = 3", "did you mean max_num_seqs"),
+        ("port = 70000", "port: 70000"),
+        ("port = ", "not valid TOML"),
+        ("dtype = 'int4'", "use auto or "),
+        ("kv_cache_memory = 'lots'", "like 512MiB"),
+        ("block_size = 1\nblock-size = 2", "set twice"),
+        ("device = 'cuda'", "--device cuda is not supported"),
+        ("kv_cache_dtype = 'fp8'", "--kv-cache-dtype fp8 is not supported"),
+        ("redis_url = 'redis://:secret@localhost'", "^--redis-url is not supported"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, text, message):
+    with pytest.raises(StartupError, match=message):
+        from_file(tmp_path, text)
+
+
+def test_the_command_reports_a_mistake_without_a_traceback():
+    result = CliRunner().invoke(main, ["serve", "--threads", "0"])
+    assert (result.exit_code, result.output.startswith("Error: --threads: '0'")) == (1, True)
+
+
+def test_every_setting_with_help_is_in_the_help_and_the_manual():
+    shown = CliRunner().invoke(main, ["serve", "--help"]).output
+    manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
+    for field in msgspec.structs.fields(Settings)[1:]:
+        assert flag(field.name) in manual
+        assert (flag(field.name) + " " in shown) == bool(description(field.name))

@@ -1,0 +1,71 @@
+import asyncio
+import threading
+
+import pytest
+from tokenizers import Regex, pre_tokenizers
+
+from fairlane.tokenize import pieces
+from tests.support.tiny_tokenizers import texts, tiny_tokenizer
+
+
+@pytest.fixture
+def encoded_pieces(monkeypatch):
+    """(thread, text) of each encode of more than the few characters that check a cut."""
+    calls, encode_whole = [], pieces.PieceEncoder.encode_whole
+
+    def spy(self, text):
+        if len(text) > 256:
+            calls.append((threading.current_thread(), text))
+        return encode_whole(self, text)
+
+    monkeypatch.setattr(pieces.PieceEncoder, "encode_whole", spy)
+    return calls
+
+
+def encode(encoder, text, limit=10**6):
+    return asyncio.run(encoder.encode_text(text, limit))
+
+
+def test_a_long_prompt_is_encoded_once_in_pieces_off_the_loop(encoder, encoded_pieces):
+    (text,) = texts(1, 8000)
+    assert encode(encoder, text) == encoder.tokenizer.encode(text).ids
+    assert len(encoded_pieces) >= len(text) // pieces.PIECE_CHARS - 1 > 4
+    assert sum(len(piece) for _, piece in encoded_pieces) <= len(text)
+    assert threading.main_thread() not in {thread for thread, _ in encoded_pieces}
+
+
+def test_ids_are_those_of_one_plain_encode_wherever_the_cuts_fall(encoder, monkeypatch):
+    for number, text in enumerate(texts(40, 150)):
+        monkeypatch.setattr(pieces, "PIECE_CHARS", 5 + number)
+        text = text.replace("...", "<|im_end|>").replace("12345", " <s>")
+        assert encode(encoder, text) == encoder.tokenizer.encode(text).ids
+
+
+@pytest.mark.parametrize("text", ["", " ", "a" * 20_000, " " * 20_000, "語" * 10_000, "a " * 10_000], ids=len)
+def test_texts_with_no_cut_or_nothing_but_cuts(encoder, text):
+    assert encode(encoder, text) == encoder.tokenizer.encode(text).ids
+
+
+def test_a_tokenizer_that_does_not_restart_at_spaces_is_never_cut(make_encoder, encoded_pieces):
+    by_length, with_phrase = tiny_tokenizer("byte-level"), tiny_tokenizer("byte-level")
+    fives = pre_tokenizers.Split(Regex("(?m).{1,5}"), "isolated")
+    by_length.pre_tokenizer = pre_tokenizers.Sequence([fives, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    with_phrase.add_tokens(["big ball"])
+    (text,) = texts(1, 4000)
+    for tokenizer in (by_length, with_phrase):
+        assert encode(make_encoder(tokenizer), text) == tokenizer.encode(text).ids
+    assert [piece for _, piece in encoded_pieces] == [text, text]
+
+
+def test_counting_stops_soon_after_the_limit(smollm_encoder, encoded_pieces):
+    with pytest.raises(pieces.TooLong):
+        encode(smollm_encoder, "some words " * 40_000, limit=8192)
+    assert sum(len(piece) for _, piece in encoded_pieces) < 70_000
+
+
+def test_padding_and_truncation_in_the_tokenizer_file_are_ignored(make_encoder):
+    tokenizer = tiny_tokenizer("byte-level")
+    expected = tokenizer.encode("the big ball is over the wall").ids
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=50)
+    assert encode(make_encoder(tokenizer), "the big ball is over the wall") == expected
