@@ -64,7 +64,7 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
         max_rows=settings.max_num_seqs,
         max_pages=pool.pages_for(context_tokens),
     )
-    runner = Runner(decoder, backend, batch)
+    runner = Runner(decoder, batch)
     tokens_per_s = _warm_up(runner, pool, min(_PROBE_TOKENS, batch.max_tokens, context_tokens), spec.vocab_size)
     budget_tokens = settings.max_num_batched_tokens or min(
         batch.max_tokens, max(_BUDGET_RANGE[0], settings.max_num_seqs, round(tokens_per_s * TARGET_STEP_S))

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from fairlane.engine.backends.base import Backend
 from fairlane.engine.batch import Batch
 from fairlane.engine.models.decoder import Decoder
 from fairlane.engine.plan import StepPlan, StepResult
@@ -14,8 +13,9 @@ from fairlane.engine.sampling import SamplingTable
 class Runner:
     """A step is two captured functions of fixed buffers: the layers, then the output head with the sampler."""
 
-    def __init__(self, decoder: Decoder[Any, Any], backend: Backend[Any, Any], batch: Batch) -> None:
-        self._backend = backend
+    def __init__(self, decoder: Decoder[Any, Any], batch: Batch) -> None:
+        backend = decoder.backend
+        self.decoder = decoder
         self._batch = batch
         self._table = SamplingTable(batch.max_rows, decoder.spec.vocab_size)
         self._layers = backend.capture(batch, lambda: decoder.forward(batch))
@@ -39,4 +39,4 @@ class Runner:
 
     def logits(self) -> torch.Tensor:
         """A copy of what the last `sample` sampled from: [output, vocabulary]."""
-        return self._backend.read(self._head.output)
+        return self.decoder.backend.read(self._head.output)

@@ -14,11 +14,11 @@ from fairlane.config import Settings
 from fairlane.gateway.errors import ApiError, invalid, shorten
 
 MAX_DEPTH = 64
-MAX_CONTAINERS = 100_000  # objects and arrays; each costs the event loop time to build
+MAX_VALUES = 300_000  # each costs the event loop time to build
 
 Wire = TypeVar("Wire", bound=msgspec.Struct)
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'",[]{}'))
 _PROBLEM = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _FIELD = re.compile(r"Object (?P<kind>contains unknown|missing required) field `(?P<name>.*)`", re.DOTALL)
 
@@ -72,16 +72,16 @@ async def _read(request: Request, settings: Settings) -> bytes:
 
 
 def _check_nesting(data: bytes) -> None:
-    """Counts brackets outside strings before anything is built, with no loop in Python."""
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+    """Counts brackets and commas outside strings before anything is built, with no loop in Python."""
+    if len(data) <= MAX_VALUES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return
     marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    if np.count_nonzero(opens) > MAX_CONTAINERS:
-        raise ApiError(400, f"The body has more than {MAX_CONTAINERS} objects and arrays", code="body_too_complex")
-    if (2 * opens.view(np.int8) - 1).cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    opens, closes = (marks == ord("[")) | (marks == ord("{")), (marks == ord("]")) | (marks == ord("}"))
+    if len(marks) - np.count_nonzero(closes) > MAX_VALUES:
+        raise ApiError(400, f"The body has more than {MAX_VALUES} values", code="body_too_complex")
+    if (opens.view(np.int8) - closes.view(np.int8)).cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
         raise ApiError(400, f"The body's nesting is deeper than {MAX_DEPTH} levels", code="body_too_complex")
 
 

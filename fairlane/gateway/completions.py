@@ -40,7 +40,7 @@ class Completions:
             with services.dispatcher.places(key.tenant, choices - 1):
                 hang_up = asyncio.create_task(_hang_up(receive))
                 try:
-                    job = await _unless(hang_up, _job(body, services))
+                    job = await _unless(hang_up, _job(body, key.tenant, services))
                     generation = Generation(services, key, request.state.request_id, job)
                     hang_up.add_done_callback(lambda task: None if task.cancelled() else generation.cancel())
                     reply = _format(body, request.state.request_id, services)
@@ -69,8 +69,11 @@ class Completions:
         return body, prompts * body.n
 
 
-def _job(body: wire.ChatBody | wire.TextBody, services: Services) -> Coroutine[Any, Any, Job]:
-    return chat_job(body, services.model) if isinstance(body, wire.ChatBody) else text_job(body, services.model)
+async def _job(body: wire.ChatBody | wire.TextBody, tenant: str, services: Services) -> Job:
+    async with services.dispatcher.tokenizing[tenant]:
+        if isinstance(body, wire.ChatBody):
+            return await chat_job(body, services.model)
+        return await text_job(body, services.model)
 
 
 def _format(body: wire.ChatBody | wire.TextBody, request_id: str, services: Services) -> ReplyFormat:
@@ -93,26 +96,25 @@ async def _unless(hang_up: asyncio.Task[None], work: Coroutine[Any, Any, Job]) -
 
 
 async def _gather(generation: Generation, reply: ReplyFormat) -> Document:
-    choices = [Update(index) for index in range(generation.choice_count)]
     generation.start()
     try:
         while generation.running:
             for update in await generation.updates():
-                choices[update.index].extend(update)
+                reply.collect(update)
     finally:
         usage = await generation.settle()
-    return reply.whole(choices, usage)
+    return reply.whole(usage)
 
 
 async def _stream(generation: Generation, reply: ReplyFormat, send: Send, keep_alive_s: float) -> None:
     async def write(data: bytes, *, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    await write(events(reply.opening(generation.choice_count)))
-    generation.start()
     updates: list[Update] = []
+    generation.start()
     try:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await write(events(reply.opening(generation.choice_count)))
         while generation.running:
             updates = await generation.updates(keep_alive_s)
             if generation.running:  # the last ones wait until the ledger has the request

@@ -20,7 +20,8 @@ class Connection(HttpToolsProtocol):
         self._settings = settings
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
-        self._header_bytes: int | None = None  # None outside a request's head
+        self._header_room = MAX_HEADER_BYTES  # what may still come before the headers end or more body does
+        self._in_headers = False
         self._deaf = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -34,16 +35,13 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        # In slices, because the parser buffers an unfinished header without telling anyone.
-        for start in range(0, len(data), MAX_HEADER_BYTES // 4):
-            if self._deaf or self.transport.is_closing():
-                return
-            piece = data[start : start + MAX_HEADER_BYTES // 4]
+        # In slices, because the parser buffers an unfinished header or trailer without telling anyone.
+        while data and not self._deaf and not self.transport.is_closing():
+            piece, data = data[: self._header_room], data[self._header_room :]
+            self._header_room -= len(piece)
             super().data_received(piece)
-            if self._header_bytes is not None:
-                self._header_bytes += len(piece)
-                if self._header_bytes > MAX_HEADER_BYTES:
-                    self._refuse(431, f"The headers exceed {MAX_HEADER_BYTES} bytes", "headers_too_large")
+            if not self._header_room:
+                self._refuse(431, f"The headers exceed {MAX_HEADER_BYTES} bytes", "headers_too_large")
 
     def on_message_begin(self) -> None:
         if self.cycle and not self.cycle.response_complete:
@@ -52,7 +50,7 @@ class Connection(HttpToolsProtocol):
             self._deaf, self.cycle.keep_alive = True, False
         if not self._deaf:
             super().on_message_begin()
-            self._header_bytes = 0
+            self._in_headers = True
             self._expect_headers(self._settings.header_timeout)
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -61,12 +59,13 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if not self._deaf:
-            self._header_bytes = None
+            self._in_headers, self._header_room = False, MAX_HEADER_BYTES
             self._expect_headers(None)
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         if not self._deaf:
+            self._header_room = MAX_HEADER_BYTES
             super().on_body(body)
 
     def on_response_complete(self) -> None:
@@ -92,12 +91,10 @@ class Connection(HttpToolsProtocol):
         self._read_timer = None if within_s is None else self.loop.call_later(within_s, self._time_out)
 
     def _time_out(self) -> None:
-        if self._header_bytes is None:
-            self.transport.close()
-        else:
-            self._refuse(
-                408, f"The headers did not arrive within {self._settings.header_timeout:g} s", "request_timeout"
-            )
+        if self._in_headers:
+            message = f"The headers did not arrive within {self._settings.header_timeout:g} s"
+            self._refuse(408, message, "request_timeout")
+        self.transport.abort()  # `close` would wait for ever on a client that does not read
 
     def _refuse(self, status: int, message: str, code: str) -> None:
         replying = self.cycle and self.cycle.response_started and not self.cycle.response_complete

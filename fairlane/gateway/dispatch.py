@@ -1,13 +1,16 @@
 """The event loop's end of the engine: hands each delta to its reader, and bounds the work that is open."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from fairlane.config import Settings
 from fairlane.gateway.errors import ApiError
 from fairlane.messages import Delta, EnginePort, Request
+
+# Requests that one tenant may have in the tokenizer's pool, which bounds how long another's waits there.
+TOKENIZING_EACH = 4
 
 _RETRY = {"retry-after": "1"}
 
@@ -19,6 +22,7 @@ class Dispatcher:
         self._readers: dict[str, Callable[[Delta], None]] = {}
         self._open_by_tenant: Counter[str] = Counter()
         self._open = 0
+        self.tokenizing: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(TOKENIZING_EACH))
 
     def start(self) -> None:
         loop = asyncio.get_running_loop()

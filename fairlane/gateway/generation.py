@@ -23,7 +23,7 @@ CREDIT_TOKENS = 128
 
 
 class Generation:
-    """Call `start`, then `updates` while `running`, and always `settle`."""
+    """Call `start` before anything can `cancel`, then `updates` while `running`, and always `settle`."""
 
     def __init__(self, services: Services, key: Key, request_id: str, job: Job) -> None:
         self._services = services
@@ -67,7 +67,8 @@ class Generation:
 
     async def updates(self, timeout_s: float | None = None) -> list[Update]:
         """What is new, or nothing after `timeout_s`. Asking shows that the client has taken what came before."""
-        self._top_up()
+        for choice in self._choices.values():
+            self._grant(choice)
         if not self._pending and self.running:
             self._news.clear()
             timer = timeout_s and asyncio.get_running_loop().call_later(timeout_s, self._news.set)
@@ -108,11 +109,18 @@ class Generation:
         return usage
 
     def _receive(self, delta: Delta) -> None:
-        choice = self._choices[delta.request_id]
-        update = choice.absorb(delta)
         if delta.finish:
             self._in_engine -= 1
             self._news.set()
+        try:
+            self._absorb(delta)
+        except Exception:  # other requests' deltas come in the same call, and must still arrive
+            logger.exception("Request %s failed in decoding", self._request_id)
+            self._interrupt("failed")
+
+    def _absorb(self, delta: Delta) -> None:
+        choice = self._choices[delta.request_id]
+        update = choice.absorb(delta)
         if update is None:
             # Nothing to send, so nothing will ask for more: a run of silent tokens must not use up the credit.
             if choice.index not in self._pending:
@@ -132,10 +140,6 @@ class Generation:
             for request_id in self._choices:
                 self._engine.abort(request_id)
             self._news.set()
-
-    def _top_up(self) -> None:
-        for choice in self._choices.values():
-            self._grant(choice)
 
     def _grant(self, choice: Choice) -> None:
         spent = CREDIT_TOKENS - (choice.granted_tokens - choice.read_tokens)

@@ -2,40 +2,54 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
+
+import msgspec
 
 from fairlane.gateway.choice import Scored, Update
 from fairlane.gateway.served_model import ServedModel
 from fairlane.messages import Usage
 
 Document = dict[str, Any]
+Columns = dict[str, list[Any]]  # logprobs: each list has an item for each token
 
 
 class ReplyFormat(ABC):
+    _LOGPROB_EXTRAS: ClassVar[Document] = {}
+
     def __init__(self, request_id: str, model: ServedModel, *, logprobs: bool, include_usage: bool) -> None:
         self._vocabulary = model.encoder.vocabulary
         self._logprobs = logprobs
         self._include_usage = include_usage
         self._whole_head, self._chunk_head = self._heads(request_id, {"created": int(time.time()), "model": model.name})
+        self._collected: dict[int, tuple[Update, Columns]] = {}
 
-    def whole(self, choices: Iterable[Update], usage: Usage) -> Document:
-        return self._whole_head | {"choices": [self._choice(c, whole=True) for c in choices], "usage": _usage(usage)}
+    def collect(self, update: Update) -> None:
+        """Adds to the whole reply. Logprobs are encoded as they come: all at once, they would stall the loop."""
+        so_far, columns = self._collected.setdefault(update.index, (Update(update.index), {}))
+        so_far.text += update.text
+        so_far.finish_reason = update.finish_reason
+        for name, items in self._report(update.scored).items():
+            columns.setdefault(name, []).extend(msgspec.Raw(msgspec.json.encode(item)) for item in items)
+
+    def whole(self, usage: Usage) -> Document:
+        choices = [self._choice(*self._collected[index], whole=True) for index in sorted(self._collected)]
+        return self._whole_head | {"choices": choices, "usage": _usage(usage)}
 
     def opening(self, choice_count: int) -> list[Document]:
         return []
 
     def chunk(self, update: Update) -> Document:
-        return self._chunk_head | {"choices": [self._choice(update, whole=False)]}
+        return self._chunk_head | {"choices": [self._choice(update, self._report(update.scored), whole=False)]}
 
     def closing(self, usage: Usage) -> list[Document]:
         return [self._chunk_head | {"choices": [], "usage": _usage(usage)}] if self._include_usage else []
 
-    def _choice(self, update: Update, *, whole: bool) -> Document:
+    def _choice(self, update: Update, logprobs: Columns, *, whole: bool) -> Document:
         return {
             "index": update.index,
             **self._content(update.text, whole=whole),
-            "logprobs": self._report(update.scored) if self._logprobs else None,
+            "logprobs": logprobs | self._LOGPROB_EXTRAS if self._logprobs else None,
             "finish_reason": update.finish_reason,
         }
 
@@ -55,10 +69,12 @@ class ReplyFormat(ABC):
     def _content(self, text: str, *, whole: bool) -> Document: ...
 
     @abstractmethod
-    def _report(self, scored: list[Scored]) -> Document: ...
+    def _report(self, scored: list[Scored]) -> Columns: ...
 
 
 class ChatFormat(ReplyFormat):
+    _LOGPROB_EXTRAS: ClassVar[Document] = {"refusal": None}
+
     def opening(self, choice_count: int) -> list[Document]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._chunk_head | {"choices": [{"index": index, **choice}]} for index in range(choice_count)]
@@ -72,12 +88,12 @@ class ChatFormat(ReplyFormat):
             return {"message": {"role": "assistant", "content": text, "refusal": None}}
         return {"delta": {"content": text} if text else {}}
 
-    def _report(self, scored: list[Scored]) -> Document:
+    def _report(self, scored: list[Scored]) -> Columns:
         content = [
             self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.top_logprobs]}
             for token, _ in scored
         ]
-        return {"content": content, "refusal": None}
+        return {"content": content}
 
     def _entry(self, token_id: int, logprob: float | None) -> Document:
         return {
@@ -95,7 +111,7 @@ class TextFormat(ReplyFormat):
     def _content(self, text: str, *, whole: bool) -> Document:
         return {"text": text}
 
-    def _report(self, scored: list[Scored]) -> Document:
+    def _report(self, scored: list[Scored]) -> Columns:
         return {
             "tokens": [self._token_text(token.id) for token, _ in scored],
             "token_logprobs": [token.logprob for token, _ in scored],

@@ -9,6 +9,7 @@ from fairlane.gateway.body import convert, without_nulls
 from fairlane.gateway.errors import invalid, shorten, unsupported
 from fairlane.messages import MAX_TOP_LOGPROBS
 
+MAX_MESSAGES = 4096
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
 MAX_LISTED_TOKENS = 1024
@@ -88,7 +89,7 @@ class ChatMessage(Strict):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs | None = None
@@ -143,7 +144,7 @@ _IDLE_IN_MESSAGES: dict[str, list[Any]] = {
 
 def parse_chat(fields: dict[str, Any]) -> ChatBody:
     fields = _drop_idle(fields, _IDLE_VALUES)
-    if isinstance(messages := fields.get("messages"), list):
+    if isinstance(messages := fields.get("messages"), list) and len(messages) <= MAX_MESSAGES:
         fields["messages"] = [_tidy_message(m, i) if isinstance(m, dict) else m for i, m in enumerate(messages)]
     body = convert(fields, ChatBody)
     _check_streaming(body)

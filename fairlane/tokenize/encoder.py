@@ -49,8 +49,6 @@ class Encoder:
         if (guard := self._guard) is None:
             raise TemplateRefusal("this model has no chat template; use /v1/completions")
         loop = asyncio.get_running_loop()
-        if len(messages) > limit:
-            raise TooLong
         rendering = await loop.run_in_executor(self._pool, guard.render, messages)
         self._check_size(rendering.masked, limit)
         if rendering.text is not None:

@@ -61,6 +61,7 @@ def test_a_value_that_is_out_of_range_or_cannot_be_honoured_is_a_400_naming_it(l
     ("path", "fields", "param"),
     [
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": HELLO * 4097}, "messages"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": ["hi"]}, "messages[0]"),
         (CHAT, {"messages": [*HELLO, {"role": "king", "content": ""}]}, "messages[1].role"),
@@ -136,7 +137,7 @@ def test_the_longest_prompt_and_reply_that_fit_are_served(live):
         (b"", "missing_required_parameter"),
         (b'{"metadata":' + b"[" * 64 + b"]" * 64 + b"}", "body_too_complex"),
         (b"[" * 500_000, "body_too_complex"),
-        (b'{"metadata":[' + b"[]," * 100_000 + b"1]}", "body_too_complex"),
+        (b'{"metadata":[' + b"1," * 300_000 + b"1]}", "body_too_complex"),
     ],
     ids=lambda value: str(value[:20]),
 )

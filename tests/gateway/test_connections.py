@@ -1,5 +1,6 @@
 """Hang-ups, slow clients, time limits and the queue's depth, over real sockets."""
 
+import asyncio
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from fairlane import server
+from fairlane.gateway.dispatch import TOKENIZING_EACH
 from fairlane.gateway.generation import CREDIT_TOKENS
 from fairlane.tokenize.pieces import PieceEncoder
 from tests.support import wait_until
@@ -172,6 +174,31 @@ def test_headers_and_bodies_that_do_not_arrive_time_out(start):
 def test_what_is_not_bounded_http_is_refused(live, data, status, code):
     with live.connect(data) as connection:
         assert re.match(rb"HTTP/1.1 %b.*%b" % (status, code), read_until(connection, b"}}"), re.DOTALL)
+
+
+def test_an_endless_trailer_is_refused_like_an_endless_header(live):
+    head = f"POST {TEXT} HTTP/1.1\r\nauthorization: Bearer {live.key}\r\ntransfer-encoding: chunked\r\n\r\n"
+    with live.connect(head.encode() + b"0\r\nx: " + b"a" * 131_000) as connection:
+        assert b"headers_too_large" in read_until(connection, b"}}")
+
+
+def test_a_tenants_flood_of_long_prompts_does_not_hold_up_anothers_tokenizing(start, monkeypatch):
+    live, proceed, begun = start(), threading.Event(), []
+    other, encode_text = live.new_tenant("other"), live.services.model.encoder.encode_text
+
+    async def slow(text, limit):
+        if text == "flood":
+            begun.append(text)
+            await asyncio.to_thread(proceed.wait, 30)
+        return await encode_text(text, limit)
+
+    monkeypatch.setattr(live.services.model.encoder, "encode_text", slow)
+    with ExitStack() as flood:
+        for _ in range(20):
+            flood.enter_context(live.connect(live.raw_request(TEXT, prompt="flood")))
+        wait_until(lambda: len(live.server.server_state.tasks) == 20)
+        assert (live.post(TEXT, key=other).status, len(begun)) == (200, TOKENIZING_EACH)
+        proceed.set()
 
 
 def test_a_full_queue_refuses_at_once_and_one_tenant_cannot_fill_it(start):

@@ -1,7 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import openai
 import pytest
 
 from fairlane.gateway.served_model import Defaults
+from tests.support import wait_until
 from tests.support.contract import OPENAPI, check, check_text_chunk, error_of
 from tests.support.live import CHAT, END, HELLO, TEXT
 
@@ -175,6 +178,16 @@ def test_an_engine_fault_in_mid_stream_makes_the_sdk_raise_and_costs_nothing(liv
     assert error_of(live.post(CHAT, n=n), 500)["code"] == "engine_error"
     assert live.post(CHAT, max_tokens=3).status == 200
     assert [row for row in live.ledger() if row[0] != "completed"] == [("failed", 0, 0)] * 2
+
+
+def test_a_fault_in_decoding_one_reply_harms_no_other_in_the_same_step(live):
+    live.runner.next_token = lambda output, sampling: "no token" if sampling.seed == 1 and len(output) == 9 else 19556
+    live.runner.hold()
+    with ThreadPoolExecutor() as pool:
+        replies = pool.map(lambda seed: live.post(TEXT, seed=seed, max_tokens=11), [0, 1, 2])
+        wait_until(lambda: len(live.server.server_state.tasks) == 3)
+        live.runner.let_go()
+        assert [reply.status for reply in replies] == [200, 500, 200]
 
 
 def test_a_reply_that_cannot_be_recorded_ends_with_an_error_and_not_with_stop(live):
