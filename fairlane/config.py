@@ -149,10 +149,10 @@ def _parse(name: str, value: object, source: str) -> object:
 
 
 def choices(name: str) -> tuple[str, ...]:
-    """The values of a setting that has a fixed list of them."""
+    """The values of a setting that has a fixed list of them, less those that this version refuses."""
     kind = msgspec.inspect.type_info(_TYPES[name])
-    kind = getattr(kind, "type", kind)
-    return tuple(value for part in getattr(kind, "types", [kind]) for value in getattr(part, "values", ()))
+    values: tuple[str, ...] = getattr(getattr(kind, "type", kind), "values", ())
+    return tuple(value for value in values if value in _SUPPORTED.get(name, values))
 
 
 def description(name: str) -> str | None:

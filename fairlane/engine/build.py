@@ -110,7 +110,7 @@ def _backend(settings: Settings) -> Backend[Any, Any]:
     torch.set_num_threads(threads)
     if settings.backend == "reference":
         return ReferenceBackend(dtype, kv_dtype)
-    logger.info("Loading the CPU kernels; the first start compiles them, which takes about half a minute")
+    logger.info("Loading the CPU kernels; the first start compiles them, which takes some seconds")
     from fairlane.engine.backends.cpu.backend import CpuBackend  # importing it is what compiles them
 
     return CpuBackend(dtype, kv_dtype, threads)
