@@ -45,7 +45,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: Annotated[Count | None, _help("Most tokens of prompt plus reply. Default: the model's.")] = None
     max_num_seqs: Annotated[Count, _help("Most sequences in a step.")] = 32
     max_num_batched_tokens: Annotated[
-        Count | None, _help("Most tokens in a step. Default: what takes about 0.25 s, as measured at start.")
+        Count | None, _help("Most tokens in a step. Default: what takes about 0.1 s, as measured at start.")
     ] = None
     block_size: Annotated[Count, _help("Tokens in a KV page.")] = 16
     kv_cache_memory: Annotated[
@@ -57,7 +57,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     max_body_size: Annotated[Size, _help("Largest request body.")] = 4 << 20
     max_choices: Annotated[Count, _help("Most choices in a request: n times the number of prompts.")] = 16
-    max_queue_depth: Annotated[Count, _help("Most open choices, running or waiting, over all tenants.")] = 4096
+    max_queue_depth: Annotated[Count, _help("Most waiting choices; beyond it, the heaviest tenant's are shed.")] = 4096
     max_tenant_queue_depth: Annotated[Count, _help("Most open choices of one tenant.")] = 1024
     header_timeout: Annotated[Seconds, _help("Seconds in which a request's headers must arrive.")] = 10.0
     body_timeout: Annotated[Seconds, _help("Seconds in which its body must arrive.")] = 30.0

@@ -4,7 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+# "shed": dropped from a full queue. "late": it could not have met its deadline. Neither has computed anything.
+FinishReason = Literal["stop", "length", "abort", "error", "shed", "late"]
+Tier = Literal["priority", "default", "flex"]
+
+TIERS: tuple[Tier, ...] = ("priority", "default", "flex")  # highest first
 
 MAX_TOP_LOGPROBS = 20
 
@@ -39,6 +43,9 @@ class Request:
     sampling: Sampling
     cache_namespace: tuple[str, ...]  # only requests with equal namespaces share cached pages
     credit_tokens: int  # output tokens that it may make before it needs a grant
+    weight: float = 1.0  # the tenant's
+    tier: Tier = "default"
+    deadline_s: float | None = None  # on the monotonic clock. The engine plans by it; the gateway enforces it
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +91,8 @@ class Load:
     running: int = 0
     waiting: int = 0
     parked: int = 0
-    preemptions: int = 0
+    preemptions: int = 0  # sequences that lost their pages
+    displacements: int = 0  # sequences that lost only their row
     kv_used_tokens: int = 0
 
 
@@ -109,3 +117,9 @@ class EnginePort(Protocol):
         """Add to a request's credit, and wake it if it was parked."""
 
     def abort(self, request_id: str) -> None: ...
+
+    def set_weight(self, tenant: str, weight: float) -> None:
+        """For work that is already open. A new request brings its tenant's weight with it."""
+
+    def forget(self, tenant: str) -> None:
+        """Aborts a tenant's requests, and drops every cached page that it computed."""

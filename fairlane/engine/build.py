@@ -13,6 +13,7 @@ from fairlane.config import Settings
 from fairlane.engine.backends.base import Backend
 from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.batch import Batch
+from fairlane.engine.forecast import Speed
 from fairlane.engine.machine import free_memory_bytes, usable_cores
 from fairlane.engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from fairlane.engine.models.loader import Loader
@@ -26,8 +27,9 @@ from fairlane.messages import Sampling
 
 logger = logging.getLogger(__name__)
 
-TARGET_STEP_S = 0.25
-_BUDGET_RANGE = (16, 2048)
+TARGET_STEP_S = 0.1  # a new request waits for the step in hand, so this bounds what others can cost it
+_MOST_BUDGET_TOKENS = 2048
+_LEAST_PREFILL_TOKENS = 16  # in a step in which every row decodes
 _PROBE_TOKENS = 64
 _MOST_DEFAULT_KV_BYTES = 4 << 30
 
@@ -51,6 +53,7 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
         logger.warning("The KV pool limits the context to %d tokens; raise --kv-cache-memory for more", context_tokens)
 
     backend = _backend(settings)
+    least_budget = settings.max_num_seqs + _LEAST_PREFILL_TOKENS
     decoder = Loader(
         spec,
         checkpoint,
@@ -60,16 +63,24 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
         page_tokens=pool.page_tokens,
     ).load()
     batch = Batch(
-        max_tokens=settings.max_num_batched_tokens or max(_BUDGET_RANGE[1], settings.max_num_seqs),
+        max_tokens=settings.max_num_batched_tokens or max(_MOST_BUDGET_TOKENS, least_budget),
         max_rows=settings.max_num_seqs,
         max_pages=pool.pages_for(context_tokens),
     )
     runner = Runner(decoder, batch)
-    tokens_per_s = _warm_up(runner, pool, min(_PROBE_TOKENS, batch.max_tokens, context_tokens), spec.vocab_size)
+    probe_tokens = min(_PROBE_TOKENS, batch.max_tokens, context_tokens)
+    token_s = _time_step(runner, pool, probe_tokens, spec.vocab_size) / probe_tokens
     budget_tokens = settings.max_num_batched_tokens or min(
-        batch.max_tokens, max(_BUDGET_RANGE[0], settings.max_num_seqs, round(tokens_per_s * TARGET_STEP_S))
+        batch.max_tokens, max(least_budget, round(TARGET_STEP_S / token_s))
     )
-    scheduler = Scheduler(pool, rows=settings.max_num_seqs, budget_tokens=budget_tokens, context_tokens=context_tokens)
+    scheduler = Scheduler(
+        pool,
+        rows=settings.max_num_seqs,
+        budget_tokens=budget_tokens,
+        context_tokens=context_tokens,
+        queue_depth=settings.max_queue_depth,
+        speed=Speed(token_s, step_s=_time_step(runner, pool, 1, spec.vocab_size)),
+    )
     settings = replace(settings, max_num_batched_tokens=budget_tokens)
     return EngineParts(scheduler, runner, settings, capacity_tokens, context_tokens)
 
@@ -116,8 +127,8 @@ def _backend(settings: Settings) -> Backend[Any, Any]:
     return CpuBackend(dtype, kv_dtype, threads)
 
 
-def _warm_up(runner: Runner, pool: PagePool, tokens: int, vocab_size: int) -> float:
-    """Runs a prefill a few times, on pages that are still blank, and returns its best speed in tokens a second."""
+def _time_step(runner: Runner, pool: PagePool, tokens: int, vocab_size: int) -> float:
+    """Runs a prefill a few times, on pages that are still blank, and returns its best time in seconds."""
     prompt = [token % vocab_size for token in range(tokens)]
     history = History(Sampling(max_tokens=1), prompt, ())
     plan = StepPlan([Chunk(0, 0, prompt, range(pool.pages_for(tokens)), samples=True, history=history)])
@@ -128,4 +139,4 @@ def _warm_up(runner: Runner, pool: PagePool, tokens: int, vocab_size: int) -> fl
         if runner.sample().failed_rows:
             raise StartupError("the model's logits are not finite: its weights are damaged, or overflow --dtype")
         times_s.append(time.perf_counter() - began)
-    return tokens / min(times_s)
+    return min(times_s)

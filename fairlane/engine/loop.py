@@ -64,6 +64,12 @@ class Engine:
     def abort(self, request_id: str) -> None:
         self._inbox.put(partial(self._scheduler.abort, request_id))
 
+    def set_weight(self, tenant: str, weight: float) -> None:
+        self._inbox.put(partial(self._scheduler.set_weight, tenant, weight))
+
+    def forget(self, tenant: str) -> None:
+        self._inbox.put(partial(self._scheduler.forget, tenant))
+
     def _run(self) -> None:
         try:
             while self._serving:

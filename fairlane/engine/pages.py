@@ -1,6 +1,8 @@
 """KV page bookkeeping: reference counts, names for the prefix cache, and eviction."""
 
 import hashlib
+import heapq
+import itertools
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -19,21 +21,34 @@ def page_name(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(b"page" + parent + array("q", tokens).tobytes()).digest()
 
 
+class Owner:
+    """A tenant's account of the pages that it computed, whether they are held or cached."""
+
+    def __init__(self) -> None:
+        self.weight = 1.0
+        self.pages = 0
+        self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.ticket = 0  # which of its entries in the eviction heap is the live one
+
+
 class PagePool:
-    """Every page is held (it has references), cached (none, but it has a name) or blank."""
+    """Every page is held (it has references), cached (none, but it has a name) or blank.
+
+    Eviction takes from the owner that has the most pages for its weight, so a flood turns over its own cache.
+    """
 
     def __init__(self, page_count: int, page_tokens: int) -> None:
         self.page_count = page_count
         self.page_tokens = page_tokens
+        self.free_pages = page_count  # blank or cached
         self._references = [0] * page_count
         self._blank = list(reversed(range(page_count)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._owners: dict[int, Owner] = {}  # of every page that is not blank
+        self._evictable: list[tuple[float, int, Owner]] = []  # a heap of (-pages / weight, ticket, owner)
+        self._tickets = itertools.count(1)
+        self._compact_at = 64
         self._page_by_name: dict[bytes, int] = {}
         self._name_by_page: dict[int, bytes] = {}
-
-    @property
-    def free_pages(self) -> int:
-        return len(self._blank) + len(self._cached)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -47,27 +62,42 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def acquire(self, shared: Sequence[int], fresh: int) -> list[int] | None:
+    def can_acquire(self, shared: Sequence[int], fresh: int) -> bool:
+        return fresh + sum(not self._references[page] for page in shared) <= self.free_pages
+
+    def acquire(self, owner: Owner, shared: Sequence[int], fresh: int) -> list[int] | None:
         """Takes the `shared` pages and `fresh` more, or, if they are not all to be had, nothing."""
-        if fresh + sum(page in self._cached for page in shared) > self.free_pages:
+        if not self.can_acquire(shared, fresh):
             return None
         for page in shared:
-            self._cached.pop(page, None)
-        pages = [*shared, *(self._take_free() for _ in range(fresh))]
-        for page in pages:
+            if not self._references[page]:
+                del self._owners[page].cached[page]
+                self.free_pages -= 1
             self._references[page] += 1
-        return pages
+        owner.pages += fresh
+        self.free_pages -= fresh
+        self._rank(owner)
+        pages = [self._blank.pop() if self._blank else self._evict() for _ in range(fresh)]
+        for page in pages:
+            self._references[page], self._owners[page] = 1, owner
+        return [*shared, *pages]
 
     def release(self, pages: Sequence[int]) -> None:
+        owners: dict[Owner, None] = {}
         # Last page first: a tail is useless without its head, so it should be evicted sooner.
         for page in reversed(pages):
             self._references[page] -= 1
             if self._references[page]:
                 continue
+            self.free_pages += 1
+            owner = self._owners[page]
             if page in self._name_by_page:
-                self._cached[page] = None
+                owner.cached[page] = owners[owner] = None
             else:
+                self._disown(page)
                 self._blank.append(page)
+        for owner in owners:
+            self._rank(owner)
 
     def publish(self, page: int, name: bytes) -> None:
         """Offers a full, computed page to the prefix cache. A second page with the same content stays private."""
@@ -75,25 +105,55 @@ class PagePool:
             self._page_by_name[name] = page
             self._name_by_page[page] = name
 
+    def forget(self, owner: Owner) -> None:
+        """Takes all of an owner's pages out of the prefix cache."""
+        for page in [page for page in self._name_by_page if self._owners[page] is owner]:
+            del self._page_by_name[self._name_by_page.pop(page)]
+        while owner.cached:
+            page, _ = owner.cached.popitem()
+            self._disown(page)
+            self._blank.append(page)
+
     def audit(self, page_tables: Iterable[Sequence[int]]) -> None:
         """Raises unless the pool's counts are exactly what these page tables account for."""
-        held = Counter(page for table in page_tables for page in table)
+        held, owned = Counter(page for table in page_tables for page in table), Counter(self._owners.values())
+        cached = [page for owner in owned for page in owner.cached]
         checks = {
             "reference counts differ from the page tables": all(
                 count == held[page] for page, count in enumerate(self._references)
             ),
-            "a page is lost or listed twice": sorted([*held, *self._blank, *self._cached])
-            == list(range(self.page_count)),
-            "a blank page has a name": self._name_by_page.keys().isdisjoint(self._blank),
-            "a cached page has no name": self._cached.keys() <= self._name_by_page.keys(),
+            "a page is lost or listed twice": sorted([*held, *self._blank, *cached]) == list(range(self.page_count)),
+            "the count of free pages is off": self.free_pages == self.page_count - len(held),
+            "an owner's count is off": all(owner.pages == count for owner, count in owned.items()),
+            "a blank page has a name or an owner": {*self._name_by_page, *self._owners}.isdisjoint(self._blank),
+            "a cached page has no name": self._name_by_page.keys() >= set(cached),
             "the name indexes disagree": self._page_by_name == {n: page for page, n in self._name_by_page.items()},
         }
         if faults := [fault for fault, passed in checks.items() if not passed]:
             raise RuntimeError(f"page audit failed: {'; '.join(faults)}")
 
-    def _take_free(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        page, _ = self._cached.popitem(last=False)
-        del self._page_by_name[self._name_by_page.pop(page)]
-        return page
+    def _disown(self, page: int) -> None:
+        self._owners.pop(page).pages -= 1
+
+    def _rank(self, owner: Owner) -> None:
+        """Called when an owner may have moved up the order of eviction. `_evict` notices moves down."""
+        if owner.cached:
+            owner.ticket = next(self._tickets)
+            heapq.heappush(self._evictable, (-owner.pages / owner.weight, owner.ticket, owner))
+        if len(self._evictable) > self._compact_at:
+            self._evictable = [entry for entry in self._evictable if entry[1] == entry[2].ticket]
+            heapq.heapify(self._evictable)
+            self._compact_at = 2 * len(self._evictable) + 64
+
+    def _evict(self) -> int:
+        while True:
+            rank, ticket, owner = self._evictable[0]
+            if ticket != owner.ticket or not owner.cached:
+                heapq.heappop(self._evictable)
+            elif rank != -owner.pages / owner.weight:
+                heapq.heapreplace(self._evictable, (-owner.pages / owner.weight, ticket, owner))
+            else:
+                page, _ = owner.cached.popitem(last=False)
+                del self._page_by_name[self._name_by_page.pop(page)]
+                self._disown(page)
+                return page

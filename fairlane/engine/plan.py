@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import msgspec
+
 from fairlane.messages import Sampling, Token
 
 
@@ -16,9 +18,8 @@ class History:
     output: Sequence[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Consecutive tokens of one sequence, to be computed in this step."""
+class Chunk(msgspec.Struct, frozen=True, gc=False):
+    """Consecutive tokens of one sequence, to be computed in this step. A Struct, as it is quick to make."""
 
     row: int
     start: int  # position of tokens[0]

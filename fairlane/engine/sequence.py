@@ -1,21 +1,32 @@
 """A request's progress inside the engine."""
 
+from typing import TYPE_CHECKING
+
 from fairlane.engine.pages import page_name, root_name
 from fairlane.engine.plan import History
 from fairlane.messages import FinishReason, Request, Token, Usage
+
+if TYPE_CHECKING:
+    from fairlane.engine.shares import Flow
 
 
 class Sequence:
     """The tokens known so far, and how many of them have keys and values in pages."""
 
-    def __init__(self, request: Request, page_tokens: int) -> None:
+    def __init__(self, request: Request, page_tokens: int, flow: "Flow") -> None:
         self.request = request
+        self.flow = flow
+        self.rank = (0.0, 0)  # its place in its flow's queue: the latest time to start, then the order of arrival
         self.tokens = list(request.prompt)
         self.committed_tokens = 0
         self.credit_tokens = request.credit_tokens
         self.row: int | None = None
         self.row_is_new = False
-        self.pages: list[int] = []
+        self.tokens_when_seated = 0
+        self.blocked_at_step: int | None = None  # since when it has had its turn, but no pages
+        self.forecast_tokens = 0  # of the prompt, that were not cached when it arrived
+        self.charged_tokens = 0  # of the prompt; computing them again after preemption is not the tenant's doing
+        self.pages: tuple[int, ...] = ()
         self.cached_tokens: int | None = None  # fixed at first admission: a resume's hits are its own work
         self._page_tokens = page_tokens
         self._root_name = root_name(request.cache_namespace)
@@ -30,6 +41,16 @@ class Sequence:
     @property
     def output_tokens(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def started(self) -> bool:
+        return self.cached_tokens is not None
+
+    @property
+    def certain_tokens(self) -> int:
+        """Output tokens that it is bound to make still, whatever the model says."""
+        sampling = self.request.sampling
+        return max(1, (sampling.min_tokens if sampling.stop_tokens else sampling.max_tokens) - self.output_tokens)
 
     def page_names(self, first: int, end: int) -> list[bytes]:
         """Names of the full pages from `first` up to `end`."""

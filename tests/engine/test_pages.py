@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from fairlane.engine.pages import PagePool, page_name, root_name
+from fairlane.engine.pages import Owner, PagePool, page_name, root_name
 
 
 def test_namespaces_that_join_to_the_same_text_get_different_names():
@@ -14,27 +14,27 @@ def test_a_name_depends_on_the_parent_and_every_token():
 
 
 def test_blank_pages_go_before_cached_ones_and_tails_before_heads():
-    pool = PagePool(4, 2)
-    pages = pool.acquire((), 3)
+    pool, owner = PagePool(4, 2), Owner()
+    pages = pool.acquire(owner, (), 3)
     for page, name in zip(pages, [b"head", b"middle", b"tail"], strict=True):
         pool.publish(page, name)
     pool.release(pages)
-    pool.acquire((), 2)
+    pool.acquire(owner, (), 2)
     assert pool.find_prefix([b"head", b"middle", b"tail"]) == pages[:2]
 
 
 def test_a_cached_page_is_not_counted_as_both_shared_and_fresh():
-    pool = PagePool(2, 2)
-    (page,) = pool.acquire((), 1)
+    pool, owner = PagePool(2, 2), Owner()
+    (page,) = pool.acquire(owner, (), 1)
     pool.publish(page, b"name")
     pool.release([page])
-    assert pool.acquire([page], 2) is None
-    assert sorted(pool.acquire([page], 1)) == [0, 1]
+    assert pool.acquire(owner, [page], 2) is None
+    assert sorted(pool.acquire(owner, [page], 1)) == [0, 1]
 
 
 def test_the_audit_finds_a_leak():
-    pool = PagePool(2, 2)
-    pool.acquire((), 1)
+    pool, owner = PagePool(2, 2), Owner()
+    pool.acquire(owner, (), 1)
     with pytest.raises(RuntimeError, match="reference counts"):
         pool.audit([])
 
@@ -42,14 +42,17 @@ def test_the_audit_finds_a_leak():
 @pytest.mark.parametrize("seed", range(20))
 def test_the_audit_balances_under_any_mix_of_calls(seed):
     rng, pool, tables = random.Random(seed), PagePool(12, 2), []
+    owners = [Owner() for _ in range(3)]
     for _ in range(300):
-        if tables and rng.random() < 0.45:
+        if rng.random() < 0.02:
+            pool.forget(rng.choice(owners))
+        elif tables and rng.random() < 0.45:
             pool.release(tables.pop(rng.randrange(len(tables))))
         else:
             chain = rng.randrange(4)
             names = [bytes([chain, depth]) for depth in range(rng.randint(1, 5))]
             hits, free = pool.find_prefix(names), pool.free_pages
-            if (table := pool.acquire(hits, len(names) - len(hits))) is None:
+            if (table := pool.acquire(rng.choice(owners), hits, len(names) - len(hits))) is None:
                 assert pool.free_pages == free
                 continue
             assert not set(table[len(hits) :]) & {page for other in tables for page in other}
@@ -57,3 +60,20 @@ def test_the_audit_balances_under_any_mix_of_calls(seed):
                 pool.publish(page, name)
             tables.append(table)
         pool.audit(tables)
+
+
+@pytest.mark.parametrize(("weight", "kept"), [(1, 5), (4, 8)])
+def test_a_flood_evicts_another_owners_cache_only_down_to_its_share(weight, kept):
+    pool, quiet, flood = PagePool(10, 2), Owner(), Owner()
+    quiet.weight = weight
+
+    def cache(owner, names):
+        pages = pool.acquire(owner, (), len(names))
+        for page, name in zip(pages, names, strict=True):
+            pool.publish(page, name)
+        pool.release(pages)
+
+    cache(quiet, names := [bytes([0, depth]) for depth in range(9)])
+    for number in range(200):
+        cache(flood, [bytes([1, number])])
+    assert len(pool.find_prefix(names)) == kept

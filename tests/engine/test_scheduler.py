@@ -1,54 +1,12 @@
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 
 import pytest
 
-from fairlane.engine.pages import PagePool
-from fairlane.engine.scheduler import Scheduler
-from tests.support.fake_runner import FakeRunner, hashed_token, make_request
-
-
-class Bench:
-    def __init__(self, *, pages=64, page_tokens=4, rows=4, budget=16, **runner):
-        self.rows, self.budget = rows, budget
-        self.scheduler = Scheduler(PagePool(pages, page_tokens), rows=rows, budget_tokens=budget, context_tokens=10**6)
-        self.runner = FakeRunner(page_tokens, **runner)
-        self.tokens, self.finishes = defaultdict(list), {}
-
-    def note(self, deltas):
-        for delta in deltas:
-            assert delta.request_id not in self.finishes, "a delta came after the final one"
-            self.tokens[delta.request_id] += [token.id for token in delta.tokens]
-            if delta.finish:
-                self.finishes[delta.request_id] = delta.finish
-
-    def add(self, *requests):
-        for request in requests:
-            self.note(self.scheduler.add(request))
-
-    def step(self):
-        plan = self.scheduler.plan()
-        assert 0 < sum(len(chunk.tokens) for chunk in plan.chunks) <= self.budget
-        assert len({chunk.row for chunk in plan.chunks} & set(range(self.rows))) == len(plan.chunks)
-        self.runner.forward(plan)
-        self.note(self.scheduler.commit(plan, self.runner.sample()))
-        self.scheduler.audit()
-        return plan
-
-    def drain(self):
-        while self.scheduler.has_work:
-            self.step()
-
-
-def alone(request):
-    context, sampling = list(request.prompt), request.sampling
-    while True:
-        context.append(hashed_token(context, sampling))
-        output = context[len(request.prompt) :]
-        if output[-1] in sampling.stop_tokens:
-            return output, "stop"
-        if len(output) == sampling.max_tokens:
-            return output, "length"
+from fairlane.engine import planner, victims
+from fairlane.messages import TIERS
+from tests.support.bench import Bench, alone
+from tests.support.fake_runner import make_request
 
 
 def random_mix(seed):
@@ -66,7 +24,9 @@ def random_mix(seed):
         str(number): make_request(
             str(number),
             rng.choice(stems)[: rng.randint(1, 36)] + [rng.randrange(40) for _ in range(rng.randint(0, 4))],
-            tenant=rng.choice("ab"),
+            tenant=(tenant := rng.choice("aabc")),
+            weight={"a": 1, "b": 4, "c": 0.5}[tenant],
+            tier=rng.choice([*TIERS, "default", "default"]),
             credit=rng.choice([0, 3, 100]),
             max_tokens=rng.randint(1, 24),
             seed=rng.randrange(2),
@@ -94,7 +54,9 @@ def random_mix(seed):
     return bench, requests, aborted
 
 
-def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_delta():
+def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_delta(monkeypatch):
+    for module, name in ((victims, "TURN_TOKENS"), (victims, "LEAD_SERVICE"), (planner, "PATIENCE_STEPS")):
+        monkeypatch.setattr(module, name, 3)  # so that these short requests meet every rule
     seen = Counter()
     for seed in range(200):
         bench, requests, aborted = random_mix(seed)
@@ -112,8 +74,8 @@ def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_
             seen.update([finish.reason, "hit" if finish.usage.cached_tokens else "miss"])
         load = bench.scheduler.load()
         assert (load.running, load.waiting, load.parked, load.kv_used_tokens) == (0, 0, 0, 0)
-        seen["preemption"] += load.preemptions
-    assert min(seen[kind] for kind in ("stop", "length", "abort", "hit", "preemption")) > 100
+        seen.update(preemption=load.preemptions, displacement=load.displacements)
+    assert min(seen[kind] for kind in ("stop", "length", "abort", "hit", "preemption", "displacement")) > 100
 
 
 def test_decodes_go_first_and_a_prefill_takes_the_rest_of_the_budget():
@@ -162,15 +124,18 @@ def test_tenants_take_turns_at_admission():
     bench = Bench(rows=1)
     bench.add(*(make_request(f"flood{n}", [n]) for n in range(5)), make_request("quiet", [9], tenant="b"))
     bench.drain()
-    assert list(bench.finishes)[:3] == ["flood0", "quiet", "flood1"]
+    assert "quiet" in list(bench.finishes)[:2]
 
 
-def test_a_request_out_of_credit_gives_up_its_row_and_pages_until_it_gets_more():
+def test_a_request_out_of_credit_gives_up_its_row_at_once_and_its_pages_first():
     bench = Bench(rows=1)
     bench.add(slow := make_request("slow", [1, 2, 3], credit=2, max_tokens=6), make_request("other", [4]))
     bench.drain()
     assert (list(bench.finishes), len(bench.tokens["slow"])) == (["other"], 2)
-    assert (bench.scheduler.load().parked, bench.scheduler.load().kv_used_tokens) == (1, 0)
+    assert (bench.scheduler.load().parked, bench.scheduler.load().kv_used_tokens) == (1, 4)
+    bench.add(make_request("large", [5] * 250))
+    bench.drain()
+    assert (bench.finishes["large"].reason, bench.scheduler.load().kv_used_tokens) == ("length", 0)
     bench.scheduler.grant("slow", 4)
     bench.drain()
     assert bench.tokens["slow"] == alone(slow)[0]

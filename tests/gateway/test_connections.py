@@ -129,7 +129,7 @@ def test_a_slow_reader_is_parked_delays_no_one_and_loses_nothing(start):
     with live.connect(live.raw_request(CHAT, **BULKY)) as connection:
         wait_until(lambda: live.engine.load.parked)
         assert live.post(CHAT, key=live.new_tenant("other")).status == 200
-        wait_until(lambda: live.engine.load.parked and not live.engine.load.kv_used_tokens)
+        wait_until(lambda: live.engine.load.parked and not live.engine.load.running)
         assert live.engine.load.steps < 3 * CREDIT_TOKENS
         data = read_until(connection, b"[DONE]")
     assert "".join(re.findall(r'"delta":{"content":"(.*?)"', data.decode())) == "Hello there, world!" * 250

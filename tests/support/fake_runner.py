@@ -10,8 +10,12 @@ def hashed_token(context, sampling):
     return hash((*context, sampling.seed, sampling.choice)) % 40
 
 
-def make_request(name, prompt, *, tenant="a", credit=10**6, salt="", **sampling):
-    return Request(name, tenant, prompt, Sampling(**{"max_tokens": 4} | sampling), (tenant, salt), credit)
+def make_request(
+    name, prompt, *, tenant="a", credit=10**6, salt="", weight=1, tier="default", deadline_s=None, **sampling
+):
+    return Request(
+        name, tenant, prompt, Sampling(**{"max_tokens": 4} | sampling), (tenant, salt), credit, weight, tier, deadline_s
+    )
 
 
 class ScriptedRunner:

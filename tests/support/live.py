@@ -125,7 +125,7 @@ class Live(Http):
         return self.execute("SELECT outcome, prompt_tokens, completion_tokens FROM ledger")
 
     def wait_for_idle(self):
-        wait_until(lambda: replace(self.engine.load, steps=0, preemptions=0) == Load())
+        wait_until(lambda: replace(self.engine.load, steps=0, preemptions=0, displacements=0) == Load())
 
 
 @contextmanager

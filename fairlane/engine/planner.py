@@ -1,0 +1,167 @@
+"""Makes one step's plan: every decode, then the rest of the budget to prompts, in the fair queue's order."""
+
+from typing import Final
+
+from fairlane.engine import victims
+from fairlane.engine.plan import Chunk, StepPlan
+from fairlane.engine.seats import Seats
+from fairlane.engine.sequence import Sequence
+from fairlane.engine.shares import FairQueue, Flow
+
+PATIENCE_STEPS: Final = 64  # after which a sequence that has its turn, but too few pages, is overdue
+_MOST_PASSES: Final = 3  # flows of one tier that a step passes over before it gives up on that tier
+
+
+class Planner:
+    def __init__(self, queue: FairQueue, seats: Seats, budget_tokens: int) -> None:
+        self.steps = 0
+        self.preemptions = 0
+        self.displacements = 0
+        self.planned_tokens = 0
+        self._queue = queue
+        self._seats = seats
+        self._budget_tokens = budget_tokens
+        # The step that is being planned.
+        self._decodes: dict[Sequence, None] = {}
+        self._prefills: dict[Sequence, Chunk] = {}
+        self._prefill_tokens = 0
+        self._underway: set[bytes] = set()  # names of the pages that it fills
+
+    def plan(self) -> StepPlan:
+        self.steps += 1
+        self._prefills, self._prefill_tokens, self._underway = {}, 0, set()
+        crowded = self._grow_running()
+        running = self._seats.running.values()
+        self._decodes = {s: None for s in running if len(s.tokens) - s.committed_tokens == 1}
+        prefilling = [s for s in running if s not in self._decodes]
+        self._queue.advance_clocks(prefilling)
+        self._share_budget(prefilling, admitting=not (crowded and self._seats.running))
+        self.planned_tokens = len(self._decodes) + self._prefill_tokens
+        return StepPlan([*(self._chunk(sequence, 1) for sequence in self._decodes), *self._prefills.values()])
+
+    @property
+    def _budget(self) -> int:
+        return self._budget_tokens - len(self._decodes) - self._prefill_tokens
+
+    def _grow_running(self) -> bool:
+        """Gives running sequences pages for their new tokens. Says whether that took preemption."""
+        seats, preemptions, page_tokens = self._seats, self.preemptions, self._seats.pool.page_tokens
+        for sequence in [s for s in seats.running.values() if len(s.tokens) > len(s.pages) * page_tokens]:
+            while sequence.row is not None and not seats.grow(sequence, []):
+                self._preempt(self._parked_holder() or victims.for_growth(self._queue.tiers))
+        return self.preemptions > preemptions
+
+    def _share_budget(self, prefilling: list[Sequence], *, admitting: bool) -> None:
+        queue, tiers = self._queue, self._queue.tiers if admitting else []
+        passed: list[Sequence] = []  # it was their turn, but they could not be seated
+        newcomer: Flow | None = None
+        # Even with no budget left, the first in line may displace a decode and take its token.
+        while self._budget or not self._prefills:
+            flow = queue.next_flow(tiers)
+            seated = min((s for s in prefilling if s.row is not None), key=lambda s: s.flow.turn(), default=None)
+            if seated and (flow is None or seated.flow.turn() <= flow.turn()):
+                sequence = seated
+            elif flow:
+                sequence = flow.waiting[0]
+            else:
+                break
+            # A tenant's only request is not made to share the step of its first token with another's backlog.
+            if newcomer not in (None, sequence.flow) and sequence.flow.open > 1:
+                break
+            if sequence is not seated and not (self._may_overtake(sequence, passed) and self._admit(sequence)):
+                queue.pass_over(sequence.flow)
+                passed.append(sequence)
+                tiers = [tier for tier in tiers if sum(s.flow.tier is tier for s in passed) < _MOST_PASSES]
+                continue
+            if sequence in prefilling:
+                prefilling.remove(sequence)
+            if self._prefill(sequence) and sequence.flow.open == 1 and not sequence.output_tokens:
+                newcomer = sequence.flow
+        for sequence in passed:
+            queue.restore(sequence.flow)
+        if passed:
+            self._resume_resting()
+
+    def _may_overtake(self, sequence: Sequence, passed: list[Sequence]) -> bool:
+        return all(
+            victims.may_overtake(sequence.flow, other.flow, overdue=self._is_overdue(other))
+            for other in passed
+            if other.blocked_at_step
+        )
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Finds a waiting sequence a row and pages, at the cost of whoever is over their share."""
+        seats, flow, tiers = self._seats, sequence.flow, self._queue.tiers
+        row_victim = None if seats.free_rows else victims.for_row(flow, tiers, self._prefills)
+        if not (seats.free_rows or row_victim):
+            return False
+        hits, next_name = seats.cached_prefix(sequence)
+        if next_name in self._underway:
+            return False  # this step computes that page for another sequence: in one step's time it is a hit
+        while not seats.grow(sequence, hits):
+            if (victim := self._page_victim(sequence)) is None:
+                sequence.blocked_at_step = sequence.blocked_at_step or self.steps
+                return False
+            self._preempt(victim)
+        if row_victim and not seats.free_rows:
+            self._decodes.pop(row_victim, None)
+            seats.unseat(row_victim)
+            self._queue.push(row_victim)
+            self.displacements += 1
+        self._queue.remove(sequence)
+        seats.seat(sequence)
+        return True
+
+    def _page_victim(self, sequence: Sequence) -> Sequence | None:
+        seats = self._seats
+        if parked := self._parked_holder():
+            return parked
+        if not seats.running:  # no work in hand will ever free a page
+            return next(other for other in reversed(seats.resting) if other is not sequence)
+        wanted, overdue = seats.missing_pages(sequence), self._is_overdue(sequence)
+        return victims.for_pages(
+            sequence.flow, wanted, seats.pool.page_count, self._queue.tiers, self._prefills, overdue=overdue
+        )
+
+    def _resume_resting(self) -> None:
+        """Fills rows that the queue's order left empty with sequences that have their pages already."""
+        seats = self._seats
+        for sequence in list(seats.resting) if seats.free_rows else ():
+            if seats.free_rows and self._budget and sequence.credit_tokens and not seats.missing_pages(sequence):
+                self._queue.remove(sequence)
+                seats.seat(sequence)
+                self._prefill(sequence)
+
+    def _is_overdue(self, sequence: Sequence) -> bool:
+        return self.steps - (sequence.blocked_at_step or self.steps) > PATIENCE_STEPS
+
+    def _parked_holder(self) -> Sequence | None:
+        return next((sequence for sequence in self._seats.resting if not sequence.credit_tokens), None)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        was_running = sequence.row is not None
+        self._decodes.pop(sequence, None)
+        self._seats.vacate(sequence)
+        if was_running:
+            self._queue.push(sequence)
+        self.preemptions += 1
+
+    def _prefill(self, sequence: Sequence) -> bool:
+        """Gives it what it is owed, within the budget, and charges for it. Says whether it will sample."""
+        chunk = self._prefills[sequence] = self._chunk(sequence, self._budget)
+        self._prefill_tokens += len(chunk.tokens)
+        end, page_tokens = chunk.start + len(chunk.tokens), self._seats.pool.page_tokens
+        self._underway.update(sequence.page_names(chunk.start // page_tokens, end // page_tokens))
+        prompt_end = min(end, len(sequence.request.prompt))
+        if prompt_end > sequence.charged_tokens:
+            sequence.flow.charge(max(0, prompt_end - max(chunk.start, sequence.charged_tokens)))
+            sequence.charged_tokens = prompt_end
+        return chunk.samples
+
+    def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        assert sequence.row is not None
+        start, history = sequence.committed_tokens, None
+        if sequence.row_is_new:
+            history, sequence.row_is_new = sequence.history(), False
+        tokens = sequence.tokens[start : start + budget]
+        return Chunk(sequence.row, start, tokens, sequence.pages, start + budget >= len(sequence.tokens), history)
