@@ -1,6 +1,7 @@
 """Server settings. A flag beats a FAIRLANE_* variable, which beats the TOML file."""
 
 import difflib
+import logging
 import re
 import tomllib
 from collections.abc import Mapping
@@ -13,8 +14,13 @@ from msgspec import Meta
 
 from fairlane.errors import StartupError
 from fairlane.files import read_text
+from fairlane.messages import Tier
+from fairlane.prices import Price
+
+logger = logging.getLogger(__name__)
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Limit = Annotated[int, Meta(ge=1, le=10**14)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Size = Annotated[int, Meta(ge=1)]  # bytes; also written as 512MiB or 2GB
 Text = Annotated[str, Meta(min_length=1)]
@@ -31,6 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[Text, _help("Address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _help("Port to listen on; 0 takes a free one.")] = 8000
     data_dir: Annotated[Text, _help("Folder for tenants, keys and usage.")] = platformdirs.user_data_dir("fairlane")
+    redis_url: Annotated[Text | None, _help("Keep them in this Redis instead, to share between replicas.")] = None
     served_model_name: Annotated[Text | None, _help("The model's name in the API. Default: MODEL.")] = None
 
     device: Annotated[Literal["auto", "cpu", "cuda"], _help("Where the model runs.")] = "auto"
@@ -42,7 +49,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     threads: Annotated[Count | None, _help("Kernel threads. Default: the cores that this process may use.")] = None
     load_format: Annotated[Literal["auto", "dummy"], _help("dummy uses random weights, for timing.")] = "auto"
 
-    max_model_len: Annotated[Count | None, _help("Most tokens of prompt plus reply. Default: the model's.")] = None
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2)] | None, _help("Most tokens of prompt plus reply. Default: the model's.")
+    ] = None
     max_num_seqs: Annotated[Count, _help("Most sequences in a step.")] = 32
     max_num_batched_tokens: Annotated[
         Count | None, _help("Most tokens in a step. Default: what takes about 0.1 s, as measured at start.")
@@ -61,14 +70,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_tenant_queue_depth: Annotated[Count, _help("Most open choices of one tenant.")] = 1024
     header_timeout: Annotated[Seconds, _help("Seconds in which a request's headers must arrive.")] = 10.0
     body_timeout: Annotated[Seconds, _help("Seconds in which its body must arrive.")] = 30.0
-    write_timeout: Annotated[Seconds, _help("Seconds that a client may leave a reply unread.")] = 60.0
+    write_timeout: Annotated[Seconds, _help("Seconds that a client may go without reading its reply.")] = 60.0
     keep_alive_interval: Annotated[Seconds, _help("Seconds between comments on a waiting stream.")] = 10.0
+
+    park_timeout: Annotated[Seconds, _help("Seconds that a reply may wait for the minute's bucket.")] = 120.0
+
+    default_requests_per_minute: Annotated[Limit | None, _help("A new tenant's limit.")] = None
+    default_tokens_per_minute: Annotated[Limit | None, _help("A new tenant's limit.")] = None
+    default_max_concurrent: Annotated[Limit | None, _help("A new tenant's limit.")] = None
+    default_tokens_per_day: Annotated[Limit | None, _help("A new tenant's quota.")] = None
+    default_tokens_per_month: Annotated[Limit | None, _help("A new tenant's quota.")] = None
+    prices: Annotated[
+        dict[Tier, Price] | None, _help('For a million tokens, as JSON: {"default": {"input": 0.1, "output": 0.4}}.')
+    ] = None
 
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
     quantization: Literal["int8", "fp8"] | None = None
     speculative: Literal["auto", "off", "ngram", "draft"] = "auto"
     draft_model: str | None = None
-    redis_url: str | None = None
     tensor_parallel_size: Count = 1
     pipeline_parallel_size: Count = 1
 
@@ -86,7 +105,6 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
     "quantization": (None,),
     "speculative": ("auto", "off"),
     "draft_model": (None,),
-    "redis_url": (None,),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
 }
@@ -109,6 +127,10 @@ def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], f
             values[name] = _parse(name, flags[name], flag(name))
         elif environment.get(variable):
             values[name] = _parse(name, environment[variable], variable)
+    for variable in environment:
+        name = variable.removeprefix("FAIRLANE_").lower()
+        if variable.startswith("FAIRLANE_") and name not in (*_TYPES, "admin_key", "config", "url"):
+            logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name))
     settings = Settings(**values)
     for name, supported in _SUPPORTED.items():
         if getattr(settings, name) not in supported:
@@ -116,6 +138,10 @@ def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], f
             shown = flag(name) if supported == (None,) else f"{flag(name)} {getattr(settings, name)}"
             raise StartupError(f"{shown} is not supported in this version; {remedy}")
     return settings
+
+
+def _hint(name: str) -> str:
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, _TYPES, 1))
 
 
 def _read_file(file: Path) -> dict[str, Any]:
@@ -127,8 +153,7 @@ def _read_file(file: Path) -> dict[str, Any]:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in _TYPES:
-            hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name.lower(), _TYPES, 1))
-            raise StartupError(f"{file}: there is no setting {key!r}{hint}")
+            raise StartupError(f"{file}: there is no setting {key!r}{_hint(name.lower())}")
         if name in values:
             raise StartupError(f"{file}: {name} is set twice")
         values[name] = _parse(name, value, f"{file}: {key}")
@@ -142,8 +167,10 @@ def _parse(name: str, value: object, source: str) -> object:
         number, prefix, binary = match.groups()
         value = int(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
     try:
+        if name == "prices" and isinstance(value, str):
+            return msgspec.json.decode(value, type=_TYPES[name])
         return msgspec.convert(value, _TYPES[name], strict=False)
-    except msgspec.ValidationError as error:
+    except msgspec.DecodeError as error:
         hint = f"; use {' or '.join(options)}" if (options := choices(name)) else ""
         raise StartupError(f"{source}: {value!r} is not allowed: {error}{hint}") from error
 

@@ -81,6 +81,7 @@ class Delta:
     request_id: str
     tokens: Sequence[Token] = ()
     finish: Finish | None = None
+    cached_tokens: int = 0  # of its prompt
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,6 @@ import socket
 import sys
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -24,13 +23,12 @@ from fairlane.engine.models.spec import read_spec
 from fairlane.errors import StartupError
 from fairlane.gateway.app import create_app
 from fairlane.gateway.connection import IDLE_TIMEOUT_S, Connection
-from fairlane.gateway.dispatch import Dispatcher
-from fairlane.gateway.served_model import ServedModel, describe_model
+from fairlane.gateway.served_model import describe_model
 from fairlane.gateway.services import Services
 from fairlane.model_folder import find_model
-from fairlane.tenancy.first_start import DEFAULT_TENANT, Credentials, establish
-from fairlane.tenancy.sqlite import SqliteStore
-from fairlane.tenancy.store import Store, StoreUnavailable
+from fairlane.tenancy.directory import DEFAULT_TENANT
+from fairlane.tenancy.opening import FirstKeys, make_first_keys, open_store
+from fairlane.tenancy.store import StoreUnavailable
 from fairlane.tokenize.encoder import load_encoder
 
 SHUTDOWN_GRACE_S = 5
@@ -42,7 +40,9 @@ def serve(settings: Settings, admin_key: str | None) -> None:
     """Runs until SIGINT or SIGTERM. What is quick to check is checked before the weights are fetched."""
     with ExitStack() as resources:
         listener = resources.enter_context(bind(settings.host, settings.port))
-        store = resources.enter_context(closing(SqliteStore(Path(settings.data_dir).expanduser())))
+        loop = resources.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+        store = open_store(settings)
+        resources.callback(lambda: loop.run(store.aclose()))
         folder = find_model(settings.model, weights=False)
         spec = read_spec(folder)
         encoder = resources.enter_context(closing(load_encoder(folder, usable_cores())))
@@ -53,8 +53,10 @@ def serve(settings: Settings, admin_key: str | None) -> None:
             settings.model_name, folder, encoder, vocab_size=spec.vocab_size, context_tokens=parts.context_tokens
         )
         engine = Engine(parts.scheduler, parts.runner)
-        _tune_process()
-        uvloop.run(_run(parts.settings, model, engine, parts.kv_capacity_tokens, store, listener, admin_key))
+        services = Services(
+            parts.settings, model, engine, store, admin_key=admin_key, kv_capacity_tokens=parts.kv_capacity_tokens
+        )
+        loop.run(run(services, engine, listener))
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -93,11 +95,12 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=SHUTDOWN_GRACE_S + _LAST_WORDS_S,
         )
         super().__init__(config)
-        self._dispatcher = services.dispatcher
+        self._services = services
         self._engine = engine
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._dispatcher.start()
+        self._services.dispatcher.start()
+        self._bookkeeping = asyncio.create_task(self._services.bookkeeper.run())
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -105,51 +108,45 @@ class HttpServer(uvicorn.Server):
         await super().shutdown(sockets)
         self._engine.stop()
         await asyncio.to_thread(self._engine.join, _LAST_WORDS_S)
+        self._bookkeeping.cancel()
+        await self._services.bookkeeper.catch_up()
 
 
-async def _run(
-    settings: Settings,
-    model: ServedModel,
-    engine: Engine,
-    kv_capacity_tokens: int,
-    store: Store,
-    listener: socket.socket,
-    admin_key: str | None,
-) -> None:
+async def run(services: Services, engine: Engine, listener: socket.socket) -> None:
+    settings = services.settings
     try:
         listener.listen()  # this can still clash, and keys that are shown only once must not be made before it
-        credentials = await establish(store, admin_key)
+        keys = await make_first_keys(services.directory, settings, has_admin_key=bool(services.fixed_admin_hash))
     except OSError as error:
         raise _cannot_listen(settings.host, settings.port, error) from error
     except StoreUnavailable as error:
-        raise StartupError(f"cannot write to {settings.data_dir}: {error}") from error
-    services = Services(
-        settings, model, Dispatcher(engine, settings), store, credentials.admin_hash, kv_capacity_tokens
-    )
+        raise StartupError(f"cannot write to the store: {error}") from error
+    _tune_process()
     server = HttpServer(services, engine)
     for stop_signal in (signal.SIGINT, signal.SIGTERM):  # uvicorn passes a signal on to these once it has shut down
         signal.signal(stop_signal, server.handle_exit)
-    print(_greeting(services, credentials, listener), flush=True)
+    print(_greeting(services, keys, listener), flush=True)
     await server.serve([listener])
 
 
-def _greeting(services: Services, credentials: Credentials, listener: socket.socket) -> str:
+def _greeting(services: Services, keys: FirstKeys, listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     lines = []
-    if credentials.new_admin_key:
-        lines.append(f"Admin key, shown only this once: {credentials.new_admin_key}")
-    if credentials.new_tenant_key:
+    if keys.admin:
+        lines.append(f"Admin key, shown only this once: {keys.admin}")
+    if keys.tenant:
         body = {"model": services.model.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
         lines += [
-            f"Key of the tenant '{DEFAULT_TENANT}', shown only this once: {credentials.new_tenant_key}",
+            f"Key of the tenant '{DEFAULT_TENANT}', shown only this once: {keys.tenant}",
             "Try it:",
             f"  curl {shlex.quote(f'{url}/v1/chat/completions')} "
-            f"-H 'Authorization: Bearer {credentials.new_tenant_key}' "
+            f"-H 'Authorization: Bearer {keys.tenant}' "
             f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
         ]
-    lines.append(f"Serving {services.model.name} at {url}/v1, with tenants and usage in {services.settings.data_dir}")
+    kept = "Redis" if services.settings.redis_url else services.settings.data_dir
+    lines.append(f"Serving {services.model.name} at {url}/v1, with tenants and usage in {kept}")
     return "\n".join(lines)
 
 

@@ -1,8 +1,14 @@
+import os
+import shutil
+from contextlib import ExitStack
+
 import pytest
 
 from fairlane.model_folder import find_model
 from fairlane.tokenize.encoder import load_encoder
 from tests.support import SMOLLM
+from tests.support.live import serving
+from tests.support.redis_server import RedisServer
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +21,31 @@ def smollm_encoder(smollm_folder):
     encoder = load_encoder(smollm_folder, threads=2)
     yield encoder
     encoder.close()
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    if not shutil.which("redis-server"):
+        (pytest.fail if os.environ.get("REQUIRE_REDIS") else pytest.skip)("redis-server is not installed")
+    server = RedisServer(tmp_path)
+    yield server
+    server.kill()
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def redis_url(request):
+    """Runs a test on each store: None stands for SQLite."""
+    return request.getfixturevalue("redis_server").url if request.param == "redis" else None
+
+
+@pytest.fixture
+def start(request, tmp_path, smollm_encoder):
+    """Starts servers with a scripted model, on each store if the test also asks for `redis_url`."""
+    url = request.getfixturevalue("redis_url") if "redis_url" in request.fixturenames else None
+    with ExitStack() as servers:
+        yield lambda **given: servers.enter_context(serving(tmp_path, smollm_encoder, **{"redis_url": url} | given))
+
+
+@pytest.fixture
+def live(start):
+    return start()

@@ -48,12 +48,24 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
         ("block_size = 1\nblock-size = 2", "set twice"),
         ("device = 'cuda'", "--device cuda is not supported"),
         ("kv_cache_dtype = 'fp8'", "--kv-cache-dtype fp8 is not supported"),
-        ("redis_url = 'redis://:secret@localhost'", "^--redis-url is not supported"),
+        ("draft_model = 'small'", "^--draft-model is not supported"),
+        ("[prices.default]\ninput = -1\noutput = 1", "input must be from 0"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, text, message):
     with pytest.raises(StartupError, match=message):
         from_file(tmp_path, text)
+
+
+def test_prices_are_exact_from_the_file_and_from_a_flag(tmp_path):
+    in_file = from_file(tmp_path, "[prices.flex]\ninput = 0.1\noutput = '0.30'")
+    in_flag = load_settings({"prices": '{"flex": {"input": 0.1, "output": 0.3}}'}, {}, None)
+    assert in_file.prices["flex"].stamp() == in_flag.prices["flex"].stamp() == "0.1/0.1/0.3"
+
+
+def test_a_misspelt_variable_is_pointed_out(caplog):
+    load_settings({}, {"FAIRLANE_MAX_NUM_SEQ": "2", "FAIRLANE_ADMIN_KEY": "secret"}, None)
+    assert caplog.messages == ["FAIRLANE_MAX_NUM_SEQ is not a setting, and is ignored; did you mean max_num_seqs?"]
 
 
 def test_the_command_reports_a_mistake_without_a_traceback():

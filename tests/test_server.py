@@ -7,11 +7,16 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 
 import pytest
+import redis
 
-from tests.support import SMOLLM
+from fairlane.gateway.credit import SLICE_TOKENS
+from fairlane.tenancy.redis import PREFIX
+from tests.support import SMOLLM, wait_until
 from tests.support.contract import check, error_of
 from tests.support.live import CHAT, TEXT
 from tests.support.process import COMMAND, clean_environment, server_process
@@ -80,8 +85,40 @@ def test_the_first_start_shows_keys_that_work_and_the_second_remembers_them(tmp_
     with server_process(tmp_path, admin_key="") as second:
         assert "fl-" not in second.greeting
         usage = second.call("GET", "/admin/tenants/default/usage", key=admin_key).json
-        assert (usage["requests"], usage) == (1, second.call("GET", "/v1/usage", key=first.key).json)
+        assert usage["requests"] == second.call("GET", "/v1/usage", key=first.key).json["requests"] == 1
     assert second.process.returncode == 0
+
+
+def test_after_kill_9_under_load_every_completed_reply_is_in_the_ledger_once(tmp_path, smollm_folder, redis_url):
+    flags, completed = ["--redis-url", redis_url] if redis_url else [], {}
+
+    def client(server):
+        with suppress(OSError, HTTPException):
+            while True:
+                reply = server.post(TEXT, max_tokens=5, ignore_eos=True)
+                completed[reply.headers["x-request-id"]] = reply.json["usage"]["completion_tokens"]
+
+    with server_process(tmp_path, *flags) as first, ThreadPoolExecutor(6) as pool:
+        for _ in range(6):
+            pool.submit(client, first)
+        with first.connect(first.raw_request(TEXT, max_tokens=4000, ignore_eos=True, stream=True, logprobs=0)) as long:
+            data = b""
+            while (seen := data.count(b"token_logprobs")) < 200:
+                data += long.recv(65536)
+            first.process.kill()
+    if redis_url:  # as if the leases' time had run out
+        with redis.Redis.from_url(redis_url) as database:
+            database.zunionstore(PREFIX + "leases", {PREFIX + "leases": 0})
+    with server_process(tmp_path, *flags) as second:
+        long_id = re.search(rb"x-request-id: (\w+)", data)[1].decode()
+        wait_until(lambda: any(record["request_id"] == long_id for record in second.records()))
+        records = {record["request_id"]: record for record in second.records()}
+        assert len(records) == len(second.records()) >= len(completed) > 20
+    assert all(
+        (records[i]["outcome"], records[i]["completion_tokens"]) == ("completed", n) for i, n in completed.items()
+    )
+    assert (records[long_id]["outcome"], records[long_id]["prompt_tokens"]) == ("interrupted", 1)
+    assert records[long_id]["completion_tokens"] >= seen - SLICE_TOKENS
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

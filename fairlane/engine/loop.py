@@ -101,7 +101,10 @@ class Engine:
         """Runs a plan. If that raises, runs it in halves, so that only the chunks at fault fail."""
         try:
             self._runner.forward(plan)
-            return self._runner.sample()
+            result = self._runner.sample()
+            if result.failed_rows:
+                logger.error("The model's logits are not finite for %d requests", len(result.failed_rows))
+            return result
         except Exception:
             if len(plan.chunks) == 1:
                 logger.exception("A request failed in the model runner")

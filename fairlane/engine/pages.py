@@ -7,6 +7,8 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
+_EVICTION_RUN = 16  # pages taken from one owner before the order of owners is looked at again
+
 
 def root_name(namespace: Iterable[str]) -> bytes:
     """The parent of a namespace's first pages. Lengths are hashed too, so no two namespaces run together."""
@@ -77,7 +79,9 @@ class PagePool:
         owner.pages += fresh
         self.free_pages -= fresh
         self._rank(owner)
-        pages = [self._blank.pop() if self._blank else self._evict() for _ in range(fresh)]
+        while len(self._blank) < fresh:
+            self._evict(min(fresh - len(self._blank), _EVICTION_RUN))
+        pages = [self._blank.pop() for _ in range(fresh)]
         for page in pages:
             self._references[page], self._owners[page] = 1, owner
         return [*shared, *pages]
@@ -94,8 +98,7 @@ class PagePool:
             if page in self._name_by_page:
                 owner.cached[page] = owners[owner] = None
             else:
-                self._disown(page)
-                self._blank.append(page)
+                self._make_blank(page)
         for owner in owners:
             self._rank(owner)
 
@@ -111,8 +114,7 @@ class PagePool:
             del self._page_by_name[self._name_by_page.pop(page)]
         while owner.cached:
             page, _ = owner.cached.popitem()
-            self._disown(page)
-            self._blank.append(page)
+            self._make_blank(page)
 
     def audit(self, page_tables: Iterable[Sequence[int]]) -> None:
         """Raises unless the pool's counts are exactly what these page tables account for."""
@@ -132,8 +134,9 @@ class PagePool:
         if faults := [fault for fault, passed in checks.items() if not passed]:
             raise RuntimeError(f"page audit failed: {'; '.join(faults)}")
 
-    def _disown(self, page: int) -> None:
+    def _make_blank(self, page: int) -> None:
         self._owners.pop(page).pages -= 1
+        self._blank.append(page)
 
     def _rank(self, owner: Owner) -> None:
         """Called when an owner may have moved up the order of eviction. `_evict` notices moves down."""
@@ -145,7 +148,7 @@ class PagePool:
             heapq.heapify(self._evictable)
             self._compact_at = 2 * len(self._evictable) + 64
 
-    def _evict(self) -> int:
+    def _evict(self, most: int) -> None:
         while True:
             rank, ticket, owner = self._evictable[0]
             if ticket != owner.ticket or not owner.cached:
@@ -153,7 +156,8 @@ class PagePool:
             elif rank != -owner.pages / owner.weight:
                 heapq.heapreplace(self._evictable, (-owner.pages / owner.weight, ticket, owner))
             else:
-                page, _ = owner.cached.popitem(last=False)
-                del self._page_by_name[self._name_by_page.pop(page)]
-                self._disown(page)
-                return page
+                for _ in range(min(most, len(owner.cached))):
+                    page = owner.cached.popitem(last=False)[0]
+                    del self._page_by_name[self._name_by_page.pop(page)]
+                    self._make_blank(page)
+                return

@@ -33,11 +33,11 @@ class Planner:
         crowded = self._grow_running()
         running = self._seats.running.values()
         self._decodes = {s: None for s in running if len(s.tokens) - s.committed_tokens == 1}
-        prefilling = [s for s in running if s not in self._decodes]
+        prefilling = [s for s in running if s not in self._decodes] if len(self._decodes) < len(running) else []
         self._queue.advance_clocks(prefilling)
         self._share_budget(prefilling, admitting=not (crowded and self._seats.running))
         self.planned_tokens = len(self._decodes) + self._prefill_tokens
-        return StepPlan([*(self._chunk(sequence, 1) for sequence in self._decodes), *self._prefills.values()])
+        return StepPlan([self._chunk(sequence, 1) for sequence in self._decodes] + list(self._prefills.values()))
 
     @property
     def _budget(self) -> int:

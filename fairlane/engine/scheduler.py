@@ -124,7 +124,7 @@ class Scheduler:
             if reason:
                 deltas.append(self._finish(sequence, reason, tokens))
             elif tokens:
-                deltas.append(Delta(sequence.request.id, tokens))
+                deltas.append(Delta(sequence.request.id, tokens, None, sequence.cached_tokens or 0))
                 if not sequence.credit_tokens:
                     self._seats.unseat(sequence)
         return deltas

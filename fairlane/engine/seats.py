@@ -36,8 +36,7 @@ class Seats:
         if pages is None:
             return False
         sequence.pages += tuple(pages)
-        sequence.flow.pages += len(pages)
-        sequence.flow.tier.pages += len(pages)
+        sequence.flow.hold(len(pages))
         if hits:
             sequence.commit(len(hits) * self.pool.page_tokens)
         return True
@@ -62,8 +61,7 @@ class Seats:
         self.unseat(sequence)
         self.resting.pop(sequence, None)
         self.pool.release(sequence.pages)
-        sequence.flow.pages -= len(sequence.pages)
-        sequence.flow.tier.pages -= len(sequence.pages)
+        sequence.flow.hold(-len(sequence.pages))
         sequence.pages = ()
         sequence.commit(0)
 

@@ -49,6 +49,8 @@ class TierShare(Share):
         self.rank = TIERS.index(name)
         self.flow_clock = Clock()
         self.flows: dict[Flow, None] = {}  # those with open requests
+        self.flows_weight = 0.0
+        self.page_loads: dict[Flow, float] = {}  # pages over weight, of the flows that hold any
         self.waiting = 0
         # Flows with waiting sequences. Service only grows, so an entry is brought up to date when it comes to the top.
         self.heap: list[tuple[float, int, Flow]] = []
@@ -69,6 +71,14 @@ class Flow(Share):
         """The flow with the least of this goes first."""
         return self.tier.service, self.tier.rank, self.service
 
+    def hold(self, pages: int) -> None:
+        self.pages += pages
+        self.tier.pages += pages
+        if self.pages:
+            self.tier.page_loads[self] = self.pages / self.weight
+        else:
+            self.tier.page_loads.pop(self, None)
+
     def charge(self, service: int) -> None:
         for share in (self, self.tier):
             share.service += service / share.weight
@@ -86,7 +96,9 @@ class Account(Owner):
     def set_weight(self, weight: float) -> None:
         self.weight = weight
         for flow in self.flows:
+            flow.tier.flows_weight += (weight - flow.weight) * bool(flow.open)
             flow.weight = weight
+            flow.hold(0)
 
 
 class FairQueue:
@@ -104,8 +116,10 @@ class FairQueue:
     def open(self, tenant: str, tier: Tier, weight: float) -> Flow:
         """The flow that a new request joins."""
         account = self.accounts.get(tenant) or self.accounts.setdefault(tenant, Account(self.tiers))
-        account.set_weight(weight)
+        if weight != account.weight:
+            account.set_weight(weight)
         flow = account.flows[TIERS.index(tier)]
+        flow.tier.flows_weight += weight * (not flow.open)
         flow.open += 1
         flow.tier.open += 1
         flow.tier.flows[flow] = None
@@ -116,6 +130,7 @@ class FairQueue:
         flow.tier.open -= 1
         if not flow.open:
             del flow.tier.flows[flow]
+            flow.tier.flows_weight = flow.tier.flows_weight - flow.weight if flow.tier.flows else 0
 
     def push(self, sequence: Sequence) -> None:
         flow, tier = sequence.flow, sequence.flow.tier

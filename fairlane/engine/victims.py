@@ -38,29 +38,35 @@ def _newest(sequences: dict[Sequence, None], spared: Container[Sequence]) -> Ite
     return (sequence for sequence in reversed(sequences) if sequence not in spared)
 
 
-def _widest(tier: TierShare) -> Flow | None:
-    return max({sequence.flow: None for sequence in tier.running}, key=_row_load, default=None)
+def _widest(tier: TierShare, least_rows: int) -> Flow | None:
+    return max([s.flow for s in tier.running if len(s.flow.running) >= least_rows], key=_row_load, default=None)
 
 
-def _longest_ahead(flow: Flow, tiers: list[TierShare], spared: Container[Sequence]) -> Sequence | None:
+def _largest(tier: TierShare) -> Flow:
+    return max(tier.page_loads, key=tier.page_loads.__getitem__)
+
+
+def _turn_is_over(flow: Flow, tiers: list[TierShare], spared: Container[Sequence]) -> Sequence | None:
     for tier in reversed(tiers):
         if tier is flow.tier or _lead(tier, flow.tier) > LEAD_SERVICE:
-            due = [s for s in tier.running if len(s.tokens) - s.tokens_when_seated >= TURN_TOKENS and s not in spared]
-            victim = max(reversed(due), key=lambda sequence: sequence.flow.service, default=None)
-            if victim and (tier is not flow.tier or _lead(victim.flow, flow) > LEAD_SERVICE):
-                return victim
+            for sequence in tier.running:  # oldest seat first, so the rest have run still less
+                if _ran(sequence) < TURN_TOKENS:
+                    if sequence.owed_tokens == 1:
+                        break
+                elif sequence not in spared and (tier is not flow.tier or _lead(sequence.flow, flow) > LEAD_SERVICE):
+                    return sequence
     return None
 
 
 def for_row(flow: Flow, tiers: list[TierShare], spared: Container[Sequence]) -> Sequence | None:
     """A running sequence whose row would leave the rows more evenly shared, or whose turn is over."""
     for tier in reversed(tiers):
-        if (widest := _widest(tier)) is None or (tier is flow.tier and len(widest.running) < 2):
+        if (widest := _widest(tier, 2 if tier is flow.tier else 1)) is None:
             continue
         mine, theirs = (flow, widest) if tier is flow.tier else (flow.tier, tier)
         if (len(mine.running) + 1) / mine.weight < _row_load(theirs) and _lead(theirs, mine) >= 0:
             return next(_newest(widest.running, spared), None)
-    return _longest_ahead(flow, tiers, spared)
+    return _turn_is_over(flow, tiers, spared)
 
 
 def for_pages(
@@ -73,18 +79,19 @@ def for_pages(
     tier_part = pool_pages / sum(tier.weight for tier in tiers if tier.open)
     others_hold = sum(tier.pages for tier in tiers if tier is not flow.tier)
     tier_pages = max(pool_pages - others_hold, tier_part * flow.tier.weight)
-    flow_part = tier_pages / sum(other.weight for other in flow.tier.flows)
+    flow_part = tier_pages / flow.tier.flows_weight
     for tier in reversed(tiers):
-        if not tier.pages:
+        mine, part = (flow, flow_part) if tier is flow.tier else (flow.tier, tier_part)
+        if not tier.pages or (mine.pages + wanted) / mine.weight > part:
             continue
-        largest = max(tier.flows, key=_page_load)
-        mine, theirs, part = (flow, largest, flow_part) if tier is flow.tier else (flow.tier, tier, tier_part)
-        if (mine.pages + wanted) / mine.weight <= part < _page_load(theirs) and _lead(theirs, mine) >= 0:
+        largest = _largest(tier)
+        theirs = largest if tier is flow.tier else tier
+        if _page_load(theirs) > part and _lead(theirs, mine) >= 0:
             # A tenant's only sequence keeps its pages for its turn, or a long one would be recomputed at every token.
             victim = next((s for s in _holders(largest, spared) if _ran(s)), None)
             if victim and (tier is not flow.tier or len(victim.pages) < largest.pages):
                 return victim
-    return _longest_ahead(flow, tiers, spared) if overdue else None
+    return _turn_is_over(flow, tiers, spared) if overdue else None
 
 
 def may_overtake(flow: Flow, blocked: Flow, *, overdue: bool) -> bool:
@@ -96,7 +103,7 @@ def may_overtake(flow: Flow, blocked: Flow, *, overdue: bool) -> bool:
 
 def for_growth(tiers: list[TierShare]) -> Sequence:
     """Who loses its pages when a running sequence needs one more and the pool has none."""
-    largest = max(max(tiers, key=_page_load).flows, key=_page_load)
+    largest = _largest(max(tiers, key=_page_load))
     return next(_holders(largest, ()))
 
 

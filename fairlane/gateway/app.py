@@ -12,11 +12,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fairlane.gateway import admin
+from fairlane.gateway.admin import routes as admin
 from fairlane.gateway.completions import Completions, events
-from fairlane.gateway.errors import ApiError, json_response, refuse_query, shorten, store_unavailable
+from fairlane.gateway.errors import ApiError, json_response, shorten, store_unavailable
 from fairlane.gateway.served_model import ServedModel
 from fairlane.gateway.services import Services, services_of
+from fairlane.gateway.usage import USAGE_PARAMETERS, check_query, usage_reply
 from fairlane.tenancy.store import StoreUnavailable
 
 logger = logging.getLogger(__name__)
@@ -64,9 +65,11 @@ def _show_model(model: ServedModel) -> dict[str, Any]:
 
 async def _own_usage(request: Request) -> Response:
     services = services_of(request)
-    key = await services.authenticate(request)
-    refuse_query(request)
-    return json_response(await services.store.usage(key.tenant))
+    _, tenant = await services.authenticate(request)
+    check_query(request, USAGE_PARAMETERS)
+    limits, meter, _ = await services.store.standing(tenant.id)
+    remaining = dict.fromkeys(limits.__struct_fields__) | meter.left(limits)
+    return await usage_reply(request, services, tenant.id, {"limits": limits, "remaining": remaining})
 
 
 async def _health(request: Request) -> Response:
@@ -77,7 +80,7 @@ async def _health(request: Request) -> Response:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = f"{error.detail}: {request.method} {shorten(request.scope['path'])}"
+    message = f"{request.method} {shorten(request.scope['path'])} is not a route of this version of Fairlane"
     code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
     return ApiError(error.status_code, message, code=code, headers=error.headers).response()
 
@@ -89,7 +92,7 @@ class _Envelope:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = scope.setdefault("state", {})["request_id"] = secrets.token_hex(16)
+        request_id = scope.setdefault("state", {})["request_id"] = f"req_{secrets.token_hex(16)}"
         started = False
 
         async def send_with_id(message: Message) -> None:

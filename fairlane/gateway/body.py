@@ -18,24 +18,27 @@ MAX_VALUES = 300_000  # each costs the event loop time to build
 
 Wire = TypeVar("Wire", bound=msgspec.Struct)
 
+_DECODER = msgspec.json.Decoder(float_hook=float)  # 1e999 becomes infinity, which its own field then refuses
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'",[]{}'))
 _PROBLEM = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _FIELD = re.compile(r"Object (?P<kind>contains unknown|missing required) field `(?P<name>.*)`", re.DOTALL)
 
 
-async def read_object(request: Request, settings: Settings) -> dict[str, Any]:
-    """The body's top-level fields, less those that are null. An empty body has none."""
-    data = (await _read(request, settings)).removeprefix(codecs.BOM_UTF8)
+def read_fields(data: bytes, *, keep_nulls: bool = False) -> dict[str, Any]:
+    """A body's top-level fields. An empty body has none."""
+    data = data.removeprefix(codecs.BOM_UTF8)
     _check_nesting(data)
     try:
-        document = msgspec.json.decode(data or b"{}")
-    except msgspec.ValidationError as error:  # a number too large to hold
+        document = _DECODER.decode(data or b"{}")
+    except msgspec.ValidationError as error:  # an integer too long to hold
         raise _name_the_field(error, ()) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}", code="invalid_json") from error
+        hint = "; a \\uD800-\\uDFFF escape must be half of a pair" if _SURROGATE.search(data) else ""
+        raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}{hint}", code="invalid_json") from error
     if not isinstance(document, dict):
         raise ApiError(400, "The body must be a JSON object", code="invalid_json")
-    return without_nulls(document)
+    return document if keep_nulls else without_nulls(document)
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
@@ -49,11 +52,10 @@ def convert(fields: dict[str, Any], wire: type[Wire]) -> Wire:
         raise _name_the_field(error, wire.__struct_fields__) from error
 
 
-async def _read(request: Request, settings: Settings) -> bytes:
+async def read_body(request: Request, settings: Settings) -> bytes:
     limit = settings.max_body_size
-    too_large = ApiError(413, f"The body exceeds this server's limit of {limit} bytes", code="body_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
+        raise _too_large(limit)
     if request.headers.get("content-encoding", "identity") != "identity":
         raise ApiError(
             415, "Content-Encoding is not supported; send the body uncompressed", code="unsupported_encoding"
@@ -64,11 +66,15 @@ async def _read(request: Request, settings: Settings) -> bytes:
             async for piece in request.stream():
                 data += piece
                 if len(data) > limit:
-                    raise too_large
+                    raise _too_large(limit)
     except TimeoutError as error:
         message = f"The body did not arrive within {settings.body_timeout:g} s"
         raise ApiError(408, message, code="request_timeout", headers={"connection": "close"}) from error
     return bytes(data)
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The body exceeds this server's limit of {limit} bytes", code="body_too_large")
 
 
 def _check_nesting(data: bytes) -> None:

@@ -33,23 +33,33 @@ class Choice:
         self.index = index
         self.request = request
         self.finish_reason: FinishReason | None = None  # the text is complete
-        self.usage: Usage | None = None  # the engine is done too
-        self.read_tokens = 0
-        self.granted_tokens = request.credit_tokens
+        self.cut_short = False  # it is being ended for want of credit
+        self.read_tokens = 0  # from the engine
+        self.taken_tokens = 0  # by the client
+        self.granted_tokens = 0
+        self.top_up_at = 0  # taken tokens
+        self._prompt_usage = Usage()
         self._detokenizer = detokenizer
         self._echo = echo
         self._held: deque[Scored] = deque()  # logprobs wait with their text, or they would give a stop string away
 
+    def usage(self) -> Usage:
+        """So far. Tokens that the engine made past a stop string, before it heard of it, are not billed."""
+        return replace(self._prompt_usage, completion_tokens=self.read_tokens)
+
     def absorb(self, delta: Delta) -> Update | None:
-        update = None if self.finish_reason else self._read(delta)
         if delta.finish:
-            # Tokens that the engine made past a stop string, before it heard of it, are not billed.
-            self.usage = replace(delta.finish.usage, completion_tokens=self.read_tokens)
-        return update
+            self._prompt_usage = delta.finish.usage
+        elif not self.read_tokens:
+            self._prompt_usage = Usage(len(self.request.prompt), delta.cached_tokens)
+        return None if self.finish_reason else self._read(delta)
 
     def _read(self, delta: Delta) -> Update | None:
         sampling, detokenizer = self.request.sampling, self._detokenizer
-        update = Update(self.index, self._echo, finish_reason=delta.finish.reason if delta.finish else None)
+        reason = delta.finish.reason if delta.finish else None
+        update = Update(
+            self.index, self._echo, finish_reason="length" if reason == "abort" and self.cut_short else reason
+        )
         self._echo = ""
         for token in delta.tokens:
             self.read_tokens += 1

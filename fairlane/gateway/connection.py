@@ -1,9 +1,13 @@
 """uvicorn's HTTP protocol, with the limits that it lacks: on headers, on unread replies and on pipelining."""
 
 import asyncio
+import math
+import socket
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -11,6 +15,7 @@ from fairlane.config import Settings
 from fairlane.gateway.errors import ApiError
 
 MAX_HEADER_BYTES = 64 << 10
+_UNSENT_BYTES = 16 << 10
 IDLE_TIMEOUT_S = 75  # longer than clients and load balancers keep an idle connection, so they close it first
 
 
@@ -26,6 +31,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        # The kernel would otherwise take megabytes for a slow reader, which are billed, and hide its progress.
+        with suppress(AttributeError, OSError):
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._expect_headers(self._settings.header_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -39,9 +47,27 @@ class Connection(HttpToolsProtocol):
         while data and not self._deaf and not self.transport.is_closing():
             piece, data = data[: self._header_room], data[self._header_room :]
             self._header_room -= len(piece)
-            super().data_received(piece)
+            data = self._feed(piece) + data
             if not self._header_room:
                 self._refuse(431, f"The headers exceed {MAX_HEADER_BYTES} bytes", "headers_too_large")
+
+    def _feed(self, data: bytes) -> bytes:
+        """Returns what must be parsed again."""
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # The parser skips the body of a request that offers another protocol, as Java's client does by default.
+            # A new parser is given the request without the offer.
+            kept = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+            if len(kept) < len(self.headers) and not self._deaf:
+                line = b"%b %b HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+                self.parser, self._header_room = httptools.HttpRequestParser(self), MAX_HEADER_BYTES
+                return b"".join([line, *kept, b"\r\n", data[upgrade.args[0] :]])
+            self._refuse(400, "This server switches to no other protocol", "invalid_http")
+        except httptools.HttpParserError:
+            self._refuse(400, "The request is not valid HTTP", "invalid_http")
+        return b""
 
     def on_message_begin(self) -> None:
         if self.cycle and not self.cycle.response_complete:
@@ -58,7 +84,7 @@ class Connection(HttpToolsProtocol):
             super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        if not self._deaf:
+        if not self._deaf and not self.parser.should_upgrade():
             self._in_headers, self._header_room = False, MAX_HEADER_BYTES
             self._expect_headers(None)
             super().on_headers_complete()
@@ -68,6 +94,10 @@ class Connection(HttpToolsProtocol):
             self._header_room = MAX_HEADER_BYTES
             super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        if not self._in_headers:
+            super().on_message_complete()
+
     def on_response_complete(self) -> None:
         super().on_response_complete()
         # Unlike uvicorn's idle timer, this one is not put off by the rest of a refused body trickling in.
@@ -75,15 +105,18 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._write_timer = self.loop.call_later(self._settings.write_timeout, self.transport.abort)
+        self._expect_reading(math.inf)
 
     def resume_writing(self) -> None:
         super().resume_writing()
         if self._write_timer:
             self._write_timer.cancel()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(400, "The request is not valid HTTP", "invalid_http")
+    def _expect_reading(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._write_timer = self.loop.call_later(self._settings.write_timeout, self._expect_reading, unsent)
+        else:
+            self.transport.abort()
 
     def _expect_headers(self, within_s: float | None) -> None:
         if self._read_timer:
@@ -91,6 +124,9 @@ class Connection(HttpToolsProtocol):
         self._read_timer = None if within_s is None else self.loop.call_later(within_s, self._time_out)
 
     def _time_out(self) -> None:
+        if self.flow.write_paused:  # a long reply is still being read, under the write timer
+            self._expect_headers(IDLE_TIMEOUT_S)
+            return
         if self._in_headers:
             message = f"The headers did not arrive within {self._settings.header_timeout:g} s"
             self._refuse(408, message, "request_timeout")

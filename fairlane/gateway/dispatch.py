@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 
 from fairlane.config import Settings
 from fairlane.gateway.errors import ApiError
+from fairlane.gateway.refusals import retry_headers
 from fairlane.messages import Delta, EnginePort, Request
 
-# Requests that one tenant may have in the tokenizer's pool, which bounds how long another's waits there.
-TOKENIZING_EACH = 4
-
-_RETRY = {"retry-after": "1"}
+# Requests that one tenant may have in the tokenizer's pool. The pool has room for three, so others find a thread.
+TOKENIZING_EACH = 2
 
 
 class Dispatcher:
@@ -21,7 +20,6 @@ class Dispatcher:
         self._settings = settings
         self._readers: dict[str, Callable[[Delta], None]] = {}
         self._open_by_tenant: Counter[str] = Counter()
-        self._open = 0
         self.tokenizing: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(TOKENIZING_EACH))
 
     def start(self) -> None:
@@ -35,19 +33,15 @@ class Dispatcher:
 
     @contextmanager
     def places(self, tenant: str, choices: int) -> Iterator[None]:
-        """Holds room in the queue for this many choices, or refuses."""
+        """Holds room for this many of a tenant's choices, or refuses. The scheduler bounds the queue as a whole."""
         if self._open_by_tenant[tenant] + choices > (limit := self._settings.max_tenant_queue_depth):
             message = f"This tenant would have more than {limit} choices open; wait for some to finish"
-            raise ApiError(429, message, code="rate_limit_exceeded", headers=_RETRY)
-        if self._open + choices > (limit := self._settings.max_queue_depth):
-            raise ApiError(429, f"The queue is full at {limit} choices; try again", code="queue_full", headers=_RETRY)
+            raise ApiError(429, message, code="rate_limit_exceeded", headers=retry_headers(1000))
         self._open_by_tenant[tenant] += choices
-        self._open += choices
         try:
             yield
         finally:
             self._open_by_tenant[tenant] -= choices
-            self._open -= choices
 
     def submit(self, requests: Sequence[Request], reader: Callable[[Delta], None]) -> None:
         self._readers |= {request.id: reader for request in requests}

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from starlette.requests import Request
 from starlette.responses import Response
+
+NO_RETRY = {"x-should-retry": "false"}  # OpenAI's SDK otherwise retries 408, 409, 429 and 5xx
 
 _MOST_QUOTED_CHARS = 80
 
@@ -38,14 +39,10 @@ def unsupported(param: str, remedy: str = "leave it out") -> ApiError:
     return invalid(param, f"{param} is not supported; {remedy}", "unsupported_parameter")
 
 
-def refuse_query(request: Request) -> None:
-    """For routes where an ignored filter would give a wrong answer that looks right."""
-    for name in request.query_params:
-        raise unsupported(shorten(name))
-
-
 def store_unavailable() -> ApiError:
-    return ApiError(503, "The server's store is unavailable; try again", code="store_unavailable")
+    return ApiError(
+        503, "The server's store is unavailable; try again", code="store_unavailable", headers={"retry-after": "1"}
+    )
 
 
 def shorten(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A job's time in the engine: its choices, their credit, and the one ledger record that it ends with."""
+"""A job's time in the engine: its choices, and the one ledger record that it ends with."""
 
 import asyncio
 import logging
@@ -7,49 +7,54 @@ from dataclasses import replace
 
 from starlette.requests import ClientDisconnect
 
+from fairlane.gateway.admission import Terms
 from fairlane.gateway.choice import Choice, Update
-from fairlane.gateway.errors import ApiError, store_unavailable
+from fairlane.gateway.credit import CreditLine
+from fairlane.gateway.errors import NO_RETRY, ApiError, store_unavailable
 from fairlane.gateway.job import Job
+from fairlane.gateway.refusals import retry_headers, suspended
 from fairlane.gateway.services import Services
 from fairlane.messages import Delta, Request, Usage
-from fairlane.tenancy.records import Key, LedgerRecord, Outcome
-from fairlane.tenancy.store import StoreUnavailable
+from fairlane.tenancy.records import Lease, Outcome
 from fairlane.tokenize.detokenizer import Detokenizer
 
 logger = logging.getLogger(__name__)
-
-# How far the engine may run ahead of the client. It bounds what a slow reader costs.
-CREDIT_TOKENS = 128
 
 
 class Generation:
     """Call `start` before anything can `cancel`, then `updates` while `running`, and always `settle`."""
 
-    def __init__(self, services: Services, key: Key, request_id: str, job: Job) -> None:
+    def __init__(self, services: Services, terms: Terms, job: Job, lease: Lease) -> None:
         self._services = services
         self._engine = services.dispatcher.engine
-        self._key = key
-        self._request_id = request_id
+        self._terms = terms
+        self._lease = lease
         self._choices_each = job.choices_each
-        self._started_at = time.time()
-        self._outcome: Outcome = "completed"
-        self._pending: dict[int, Update] = {}
+        self._outcome: Outcome | None = "completed"  # None is a refusal, which leaves no record
+        self._error: Exception | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._pending: dict[Choice, Update] = {}
+        self._being_sent: dict[Choice, int] = {}  # with the tokens read by then
         self._news = asyncio.Event()
         self._choices: dict[str, Choice] = {}
         for prompt in job.prompts:
             for number in range(job.choices_each):
                 index = len(self._choices)
                 request = Request(
-                    id=f"{request_id}/{index}",
-                    tenant=key.tenant,
+                    id=f"{terms.request_id}/{index}",
+                    tenant=terms.tenant.id,
                     prompt=prompt.tokens,
                     sampling=replace(prompt.sampling, choice=number),
-                    cache_namespace=(key.tenant, job.cache_salt),
-                    credit_tokens=CREDIT_TOKENS,
+                    cache_namespace=terms.cache_namespace(job.cache_salt),
+                    credit_tokens=0,
+                    weight=terms.tenant.weight,
+                    tier=terms.tier,
+                    deadline_s=terms.deadline_s,
                 )
                 detokenizer = Detokenizer(services.model.encoder.vocabulary, job.stops, begins_text=job.begins_text)
                 self._choices[request.id] = Choice(index, request, detokenizer, prompt.echo)
         self._in_engine = self._unfinished = len(self._choices)
+        self._credit = CreditLine(services, lease, list(self._choices.values()), self._usage, self._interrupt)
 
     @property
     def choice_count(self) -> int:
@@ -57,55 +62,56 @@ class Generation:
 
     @property
     def running(self) -> bool:
-        return self._unfinished > 0 and self._outcome == "completed"
+        return self._unfinished > 0 and not self._error
 
-    def start(self) -> None:
-        self._services.dispatcher.submit([choice.request for choice in self._choices.values()], self._receive)
+    def start(self, credit_tokens: int) -> None:
+        self._credit.open(credit_tokens)
+        requests = [replace(choice.request, credit_tokens=choice.granted_tokens) for choice in self._choices.values()]
+        self._services.dispatcher.submit(requests, self._receive)
+        # One that has passed already is left to the engine, which refuses it.
+        if self._terms.deadline_s is not None and (left_s := self._terms.deadline_s - time.monotonic()) > 0:
+            self._deadline = asyncio.get_running_loop().call_later(left_s, self._miss_deadline)
 
     def cancel(self) -> None:
-        self._interrupt("cancelled")
+        self._interrupt("cancelled", ClientDisconnect())
 
     async def updates(self, timeout_s: float | None = None) -> list[Update]:
         """What is new, or nothing after `timeout_s`. Asking shows that the client has taken what came before."""
-        for choice in self._choices.values():
-            self._grant(choice)
+        for choice, read_tokens in self._being_sent.items():
+            self._credit.nudge(choice, read_tokens if choice in self._pending else choice.read_tokens)
+        self._being_sent = {}
         if not self._pending and self.running:
             self._news.clear()
             timer = timeout_s and asyncio.get_running_loop().call_later(timeout_s, self._news.set)
             await self._news.wait()
             if timer:
                 timer.cancel()
-        updates, self._pending = list(self._pending.values()), {}
-        self._unfinished -= sum(update.finish_reason is not None for update in updates)
-        return updates
+        pending, self._pending = self._pending, {}
+        for choice, update in pending.items():
+            if update.finish_reason:
+                self._unfinished -= 1
+            else:
+                self._being_sent[choice] = choice.read_tokens
+        return list(pending.values())
 
     async def settle(self) -> Usage:
         """Ends what still runs, and writes the ledger. Raises unless the reply is whole and its record durable."""
         if self._unfinished:
             self.cancel()
+        if self._deadline:
+            self._deadline.cancel()
+        self._credit.close()
         while self._in_engine:
             self._news.clear()
             await self._news.wait()
-        usage = Usage() if self._outcome == "failed" else self._usage()
-        record = LedgerRecord(
-            request_id=self._request_id,
-            tenant=self._key.tenant,
-            key_id=self._key.id,
-            model=self._services.model.name,
-            outcome=self._outcome,
-            usage=usage,
-            started_at=self._started_at,
-            finished_at=time.time(),
-        )
-        try:
-            await self._services.store.record(record)
-        except StoreUnavailable as error:
-            logger.error("Request %s could not be recorded, and is not billed: %s", self._request_id, error)
-            raise store_unavailable() from error
-        if self._outcome == "failed":
-            raise ApiError(500, "The engine could not finish this request, and it is not billed", code="engine_error")
-        if self._outcome == "cancelled":
-            raise ClientDisconnect
+        outcome, error, usage = self._outcome, self._error, self._usage()
+        if outcome is None and usage.completion_tokens:  # one choice was shed while another was being sent
+            outcome = "cancelled"
+        if outcome in (None, "failed"):
+            usage = Usage()
+        recorded = await self._services.bookkeeper.settle(self._lease, outcome, usage)
+        if error or not recorded:
+            raise error or store_unavailable()
         return usage
 
     def _receive(self, delta: Delta) -> None:
@@ -115,44 +121,69 @@ class Generation:
         try:
             self._absorb(delta)
         except Exception:  # other requests' deltas come in the same call, and must still arrive
-            logger.exception("Request %s failed in decoding", self._request_id)
-            self._interrupt("failed")
+            logger.exception("Request %s failed in decoding", self._terms.request_id)
+            self._end_abruptly("error")
 
     def _absorb(self, delta: Delta) -> None:
         choice = self._choices[delta.request_id]
         update = choice.absorb(delta)
+        if delta.finish:
+            self._credit.take_back(choice)
         if update is None:
             # Nothing to send, so nothing will ask for more: a run of silent tokens must not use up the credit.
-            if choice.index not in self._pending:
-                self._grant(choice)
-        elif update.finish_reason in ("error", "abort"):
-            self._interrupt("failed")
+            if not (choice in self._pending or choice in self._being_sent or choice.finish_reason):
+                self._credit.nudge(choice, choice.read_tokens)
+        elif update.finish_reason not in (None, "stop", "length"):
+            self._end_abruptly(update.finish_reason)
         else:
             if update.finish_reason and not delta.finish:
                 self._engine.abort(delta.request_id)
-            if (earlier := self._pending.setdefault(choice.index, update)) is not update:
+            if (earlier := self._pending.setdefault(choice, update)) is not update:
                 earlier.extend(update)
             self._news.set()
 
-    def _interrupt(self, outcome: Outcome) -> None:
-        if self._outcome == "completed":
-            self._outcome = outcome
+    def _end_abruptly(self, reason: str | None) -> None:
+        if reason == "shed":
+            message = "The server is overloaded, and this tenant has the most work waiting; try again"
+            self._interrupt(None, ApiError(429, message, code="queue_full", headers=retry_headers(1000)))
+        elif reason == "late":
+            message = "At this server's speed and load, the request cannot be complete by its deadline"
+            self._interrupt(
+                None, ApiError(429, message, param="deadline_ms", code="deadline_exceeded", headers=NO_RETRY)
+            )
+        elif reason == "abort":  # an abort that this request did not ask for is its tenant's deletion
+            self._interrupt("cancelled", suspended())
+        elif not self._engine.healthy:
+            message = "The server stopped before this request was complete, and it is not billed"
+            self._interrupt("failed", ApiError(503, message, code="engine_unavailable"))
+        else:
+            logger.error("Request %s failed in the engine", self._terms.request_id)
+            message = "The engine could not finish this request, and it is not billed"
+            self._interrupt("failed", ApiError(500, message, code="engine_error"))
+
+    def _miss_deadline(self) -> None:
+        error = ApiError(504, "The deadline passed", param="deadline_ms", code="deadline_exceeded", headers=NO_RETRY)
+        self._interrupt("deadline_exceeded", error)
+
+    def _interrupt(self, outcome: Outcome | None, error: Exception) -> None:
+        if not self._error:
+            self._outcome, self._error = outcome, error
             for request_id in self._choices:
                 self._engine.abort(request_id)
             self._news.set()
 
-    def _grant(self, choice: Choice) -> None:
-        spent = CREDIT_TOKENS - (choice.granted_tokens - choice.read_tokens)
-        if spent >= CREDIT_TOKENS // 2 and not choice.finish_reason:
-            choice.granted_tokens += spent
-            self._engine.grant(choice.request.id, spent)
-
     def _usage(self) -> Usage:
-        """A prompt counts once, however many choices it has, as its first choice found it."""
-        usages = [choice.usage or Usage() for choice in self._choices.values()]
-        firsts = usages[:: self._choices_each]
+        """So far. A prompt counts once, however many choices it has, as the choice that computed the most found it."""
+        usages = [choice.usage() for choice in self._choices.values()]
+        prompts = [
+            max(
+                usages[first : first + self._choices_each],
+                key=lambda usage: (usage.prompt_tokens, -usage.cached_tokens),
+            )
+            for first in range(0, len(usages), self._choices_each)
+        ]
         return Usage(
-            sum(usage.prompt_tokens for usage in firsts),
-            sum(usage.cached_tokens for usage in firsts),
+            sum(usage.prompt_tokens for usage in prompts),
+            sum(usage.cached_tokens for usage in prompts),
             sum(usage.completion_tokens for usage in usages),
         )

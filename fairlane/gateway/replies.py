@@ -17,11 +17,13 @@ Columns = dict[str, list[Any]]  # logprobs: each list has an item for each token
 class ReplyFormat(ABC):
     _LOGPROB_EXTRAS: ClassVar[Document] = {}
 
-    def __init__(self, request_id: str, model: ServedModel, *, logprobs: bool, include_usage: bool) -> None:
+    def __init__(self, request_id: str, model: ServedModel, tier: str, *, logprobs: bool, include_usage: bool) -> None:
         self._vocabulary = model.encoder.vocabulary
         self._logprobs = logprobs
         self._include_usage = include_usage
-        self._whole_head, self._chunk_head = self._heads(request_id, {"created": int(time.time()), "model": model.name})
+        self._whole_head, self._chunk_head = self._heads(
+            request_id, {"created": int(time.time()), "model": model.name, "service_tier": tier}
+        )
         self._collected: dict[int, tuple[Update, Columns]] = {}
 
     def collect(self, update: Update) -> None:
@@ -80,7 +82,7 @@ class ChatFormat(ReplyFormat):
         return [self._chunk_head | {"choices": [{"index": index, **choice}]} for index in range(choice_count)]
 
     def _heads(self, request_id: str, shared: Document) -> tuple[Document, Document]:
-        head = {"id": f"chatcmpl-{request_id}", "object": "chat.completion", **shared, "service_tier": "default"}
+        head = {"id": f"chatcmpl-{request_id}", "object": "chat.completion", **shared}
         return head, head | {"object": "chat.completion.chunk"} | ({"usage": None} if self._include_usage else {})
 
     def _content(self, text: str, *, whole: bool) -> Document:
@@ -105,7 +107,7 @@ class ChatFormat(ReplyFormat):
 
 class TextFormat(ReplyFormat):
     def _heads(self, request_id: str, shared: Document) -> tuple[Document, Document]:
-        head = {"id": f"cmpl-{request_id}", "object": "text_completion", **shared, "service_tier": "default"}
+        head = {"id": f"cmpl-{request_id}", "object": "text_completion", **shared}
         return head, head
 
     def _content(self, text: str, *, whole: bool) -> Document:

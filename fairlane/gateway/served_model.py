@@ -1,5 +1,6 @@
 """What the gateway knows of the model: its name, limits, tokenizer and sampling defaults."""
 
+import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,17 @@ from fairlane.gateway.errors import ApiError, shorten
 from fairlane.gateway.wire import Count, Repetition, Share, TopK
 from fairlane.tokenize.encoder import Encoder
 from fairlane.tokenize.template import read_named_tokens
+
+logger = logging.getLogger(__name__)
+
+# Keys of generation_config.json that would change transformers' text, with the values at which they do nothing.
+_NOT_APPLIED: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"), ()),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
+}
 
 
 class Defaults(msgspec.Struct, frozen=True):
@@ -53,6 +65,12 @@ def describe_model(name: str, folder: Path, encoder: Encoder, *, vocab_size: int
         defaults = msgspec.convert(given, Defaults)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path}: {error}") from error
+    if ignored := [key for key, idle in _NOT_APPLIED.items() if given.get(key, idle) not in (idle, [])]:
+        logger.warning("%s sets %s, which this server does not apply", path, ", ".join(ignored))
+    if (known := encoder.tokenizer.get_vocab_size()) > vocab_size:
+        logger.warning(
+            "The tokenizer has %d tokens and the model %d; a prompt with the rest is refused", known, vocab_size
+        )
     end_tokens = {defaults.eos_token_id} if isinstance(defaults.eos_token_id, int) else set(defaults.eos_token_id)
     # A chat model's end-of-turn token is sometimes named only by its tokenizer.
     if (named := encoder.tokenizer.token_to_id(read_named_tokens(folder).get("eos_token", ""))) is not None:

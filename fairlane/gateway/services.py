@@ -2,44 +2,57 @@
 
 import hmac
 import time
-from dataclasses import dataclass
 
 from starlette.requests import Request
 
 from fairlane.config import Settings
 from fairlane.gateway.dispatch import Dispatcher
 from fairlane.gateway.errors import ApiError
+from fairlane.gateway.refusals import suspended
 from fairlane.gateway.served_model import ServedModel
-from fairlane.tenancy.records import Key, hash_secret
+from fairlane.messages import EnginePort
+from fairlane.tenancy.bookkeeper import Bookkeeper
+from fairlane.tenancy.directory import Directory
+from fairlane.tenancy.records import Key, Tenant, hash_secret
 from fairlane.tenancy.store import Store
 
 
-@dataclass(frozen=True)
 class Services:
-    settings: Settings
-    model: ServedModel
-    dispatcher: Dispatcher
-    store: Store
-    admin_hash: str
-    kv_capacity_tokens: int
+    def __init__(
+        self,
+        settings: Settings,
+        model: ServedModel,
+        engine: EnginePort,
+        store: Store,
+        *,
+        admin_key: str | None,
+        kv_capacity_tokens: int,
+    ) -> None:
+        """An `admin_key` from the environment is not stored, and while it is set the stored one does not work."""
+        self.settings = settings
+        self.model = model
+        self.store = store
+        self.kv_capacity_tokens = kv_capacity_tokens
+        self.fixed_admin_hash = admin_key and hash_secret(admin_key)
+        self.dispatcher = Dispatcher(engine, settings)
+        self.directory = Directory(store)
+        self.bookkeeper = Bookkeeper(store)
 
-    async def authenticate(self, request: Request) -> Key:
-        secret_hash = _bearer_hash(request)
-        key = await self.store.key(secret_hash)
-        if key is None and self._is_admin(secret_hash):
-            raise _unauthorized("This is the admin key; /v1 routes take a tenant's key")
-        if key is None:
-            raise _unauthorized("The API key is not valid")
+    async def authenticate(self, request: Request) -> tuple[Key, Tenant]:
+        key = await self.directory.key(_bearer_hash(request))
+        tenant = await self.directory.tenant(key.tenant) if key else None
+        if key is None or key.revoked_at or tenant is None or tenant.deleted:
+            raise _unauthorized("The API key is not valid; /v1 routes take a tenant's key")
         if key.expires_at is not None and key.expires_at <= time.time():
             raise _unauthorized("The API key has expired")
-        return key
+        if tenant.suspended:
+            raise suspended()
+        return key, tenant
 
-    def require_admin(self, request: Request) -> None:
-        if not self._is_admin(_bearer_hash(request)):
+    async def require_admin(self, request: Request) -> None:
+        given = _bearer_hash(request)
+        if not hmac.compare_digest(given, self.fixed_admin_hash or await self.directory.admin_hash() or ""):
             raise _unauthorized("This route takes the admin key")
-
-    def _is_admin(self, secret_hash: str) -> bool:
-        return hmac.compare_digest(secret_hash, self.admin_hash)
 
 
 def services_of(request: Request) -> Services:

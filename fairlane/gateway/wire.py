@@ -9,6 +9,7 @@ from fairlane.gateway.body import convert, without_nulls
 from fairlane.gateway.errors import invalid, shorten, unsupported
 from fairlane.messages import MAX_TOP_LOGPROBS
 
+MAX_DEADLINE_MS = 10**9
 MAX_MESSAGES = 4096
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
@@ -22,6 +23,7 @@ Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+DeadlineMs = Annotated[float, Meta(gt=0, le=MAX_DEADLINE_MS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
@@ -57,6 +59,7 @@ class Body(Strict, kw_only=True):
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, Meta(max_length=256)] = ""
     service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] = "auto"
+    deadline_ms: DeadlineMs | None = None
     # Labels and hints, which cannot change a reply.
     user: str = ""
     metadata: dict[str, Any] = {}
@@ -114,7 +117,6 @@ class TextBody(Body, kw_only=True):
 # OpenAI's and vLLM's fields that this server does not implement, with the values that ask for nothing.
 _IDLE_VALUES: dict[str, list[Any]] = {
     "audio": [],
-    "deadline_ms": [],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "modalities": [["text"]],
@@ -143,7 +145,7 @@ _IDLE_IN_MESSAGES: dict[str, list[Any]] = {
 
 
 def parse_chat(fields: dict[str, Any]) -> ChatBody:
-    fields = _drop_idle(fields, _IDLE_VALUES)
+    fields = _tidy(fields)
     if isinstance(messages := fields.get("messages"), list) and len(messages) <= MAX_MESSAGES:
         fields["messages"] = [_tidy_message(m, i) if isinstance(m, dict) else m for i, m in enumerate(messages)]
     body = convert(fields, ChatBody)
@@ -156,7 +158,7 @@ def parse_chat(fields: dict[str, Any]) -> ChatBody:
 
 
 def parse_text(fields: dict[str, Any]) -> TextBody:
-    body = convert(_drop_idle(fields, _IDLE_VALUES), TextBody)
+    body = convert(_tidy(fields), TextBody)
     _check_streaming(body)
     if body.best_of not in (None, body.n):
         raise invalid("best_of", "best_of is not supported unless it equals n", "unsupported_parameter")
@@ -165,6 +167,23 @@ def parse_text(fields: dict[str, Any]) -> TextBody:
             "echo", "echo is not supported with logprobs: a prompt's logprobs are not computed", "unsupported_parameter"
         )
     return body
+
+
+def deadline_ms(body: Body, header: str | None) -> float | None:
+    """The sooner of the body's deadline and the header's."""
+    if header is None:
+        return body.deadline_ms
+    try:
+        from_header: float = msgspec.convert(header, DeadlineMs, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid("X-Deadline-Ms", f"X-Deadline-Ms must be a number above 0, up to {MAX_DEADLINE_MS}") from error
+    return min(from_header, body.deadline_ms or from_header)
+
+
+def _tidy(fields: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(options := fields.get("stream_options"), dict):
+        fields["stream_options"] = without_nulls(options)
+    return _drop_idle(fields, _IDLE_VALUES)
 
 
 def _check_streaming(body: Body) -> None:
@@ -189,4 +208,6 @@ def _tidy_message(message: dict[str, Any], index: int) -> dict[str, Any]:
             raise invalid(
                 param, f"{param} {shorten(str(part['type']))!r} is not supported; only text is", "unsupported_parameter"
             )
+        if isinstance(part, dict):
+            message["content"][number] = without_nulls(part)
     return _drop_idle(without_nulls(message), _IDLE_IN_MESSAGES, path)

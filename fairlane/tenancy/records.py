@@ -1,24 +1,48 @@
-"""What a store holds. Times are Unix seconds."""
+"""What a store holds. Times are Unix seconds unless their names say otherwise."""
 
 import hashlib
 import secrets
-import time
-from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from fairlane.messages import Usage
+from msgspec import Meta, Struct, field
 
-Outcome = Literal["completed", "cancelled", "failed"]
+from fairlane.messages import Tier
+from fairlane.prices import Price
+
+Outcome = Literal["completed", "cancelled", "deadline_exceeded", "interrupted", "failed"]
+
+# Redis scripts count in doubles, which are exact to 2^53.
+Rate = Annotated[int, Meta(ge=1, le=10**14)]
+Quota = Annotated[int, Meta(ge=0, le=10**14)]
 
 
-@dataclass(frozen=True, slots=True)
-class Tenant:
+class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+    """None is no limit. Tokens are prompt plus completion; days and months are UTC."""
+
+    requests_per_minute: Rate | None = None
+    tokens_per_minute: Rate | None = None
+    max_concurrent: Rate | None = None
+    tokens_per_day: Quota | None = None
+    tokens_per_month: Quota | None = None
+
+
+class Tenant(Struct, frozen=True, forbid_unknown_fields=True):
     id: str
     created_at: int
+    weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1
+    max_service_tier: Tier = "default"
+    limits: Limits = Limits()
+    suspended: bool = False
+    cache_group: Annotated[str, Meta(min_length=1, max_length=64)] | None = None
+    prices: dict[Tier, Price] = field(default_factory=dict)  # if empty, the server's apply
+    deleted: bool = False  # the record stays, so that its id and ledger never pass to someone else
+
+    @property
+    def active(self) -> bool:
+        return not (self.suspended or self.deleted)
 
 
-@dataclass(frozen=True, slots=True)
-class Key:
+class Key(Struct, frozen=True):
     """An API key, without its secret."""
 
     id: str
@@ -27,28 +51,56 @@ class Key:
     name: str | None
     created_at: int
     expires_at: int | None
+    revoked_at: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class LedgerRecord:
-    """One request that reached the engine."""
+class AuditEntry(Struct, frozen=True):
+    at: float
+    action: str
+    tenant: str | None
+    details: dict[str, Any]
+
+
+class Labels(NamedTuple):
+    """What usage can be grouped by, besides time and outcome."""
+
+    key_id: str
+    model: str
+    tier: str
+    prices: str  # a `Price.stamp`, or empty
+
+
+class Lease(Struct, frozen=True):
+    """An admitted request's hold on a slot and on credit."""
 
     request_id: str
     tenant: str
-    key_id: str
-    model: str
-    outcome: Outcome
-    usage: Usage
-    started_at: float
-    finished_at: float
+    labels: Labels
+    started_ms: int
 
 
-@dataclass(frozen=True, slots=True)
-class UsageTotals:
-    requests: int
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
+class Counts(NamedTuple):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class LedgerRecord(NamedTuple):
+    cursor: str
+    lease: Lease
+    outcome: str
+    counts: Counts
+    finished_ms: int
+
+
+class Tally(NamedTuple):
+    """The sum of records that are alike, and that finished in the hour or day which begins at `start_ms`."""
+
+    start_ms: int
+    labels: Labels
+    outcome: str
+    counts: Counts
 
 
 def hash_secret(secret: str) -> str:
@@ -58,9 +110,3 @@ def hash_secret(secret: str) -> str:
 
 def new_secret(prefix: str) -> str:
     return prefix + secrets.token_hex(32)
-
-
-def new_key(tenant: str, name: str | None = None, expires_at: int | None = None) -> tuple[Key, str]:
-    """A key, and its secret, which is never stored."""
-    secret = new_secret("fl-")
-    return Key(f"key_{secrets.token_hex(8)}", tenant, hash_secret(secret), name, int(time.time()), expires_at), secret

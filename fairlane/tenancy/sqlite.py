@@ -1,146 +1,238 @@
-"""The default store: one SQLite file in the data folder, used from threads of its own."""
+"""The default store: one SQLite file in the data folder.
+
+The folder is locked against a second server, so limits are kept in memory. A start rebuilds them from the ledger.
+"""
 
 import asyncio
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import astuple
+from copy import copy
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import filelock
+import msgspec
 
 from fairlane.errors import StartupError
-from fairlane.tenancy.records import Key, LedgerRecord, Tenant, UsageTotals
-from fairlane.tenancy.schema import migrate
-from fairlane.tenancy.store import StoreUnavailable
+from fairlane.messages import Usage
+from fairlane.tenancy.data_folder import locked
+from fairlane.tenancy.meter import DAY_MS, HOUR_MS, Grant, Meter, Standing, month_start_ms
+from fairlane.tenancy.records import Counts, Labels, Lease, LedgerRecord, Outcome, Tally, Tenant
+from fairlane.tenancy.sqlite_file import RECORD_COLUMNS, Group, SqliteFile
+from fairlane.tenancy.sqlite_format import FILE_NAME, migrate
+from fairlane.tenancy.store import LEASE_S, TENANT, BadCursor, Change, StoreUnavailable
 
-FILE_NAME = "fairlane.db"
-
-_LIVE_KEYS = "SELECT id, tenant, secret_hash, name, created_at, expires_at FROM keys WHERE revoked_at IS NULL"
-_ADD_RECORD = """
-    INSERT INTO ledger (request_id, tenant, key_id, model, outcome, prompt_tokens, cached_tokens, completion_tokens,
-        started_at, finished_at)
-    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (request_id) DO NOTHING
+_REMEMBERED_KINDS = (TENANT, "key")  # every request reads these. Others may be changed by a command on this machine
+_LABELS = "key_id, model, tier, prices, outcome"
+_TALLIES = f"""
+    SELECT start_ms, {_LABELS}, requests, prompt_tokens, cached_tokens, completion_tokens FROM tallies
+    WHERE tenant = ? AND period_ms = ? AND start_ms >= ? AND start_ms < ? AND requests
 """
-_SUM_USAGE = """
-    SELECT count(*), coalesce(sum(prompt_tokens), 0), coalesce(sum(cached_tokens), 0),
-        coalesce(sum(completion_tokens), 0)
-    FROM ledger WHERE tenant = ?
+_SUM_RECORDS = f"""
+    SELECT finished_ms / {HOUR_MS} * {HOUR_MS} AS hour, {_LABELS},
+        count(*), sum(prompt_tokens), sum(cached_tokens), sum(completion_tokens)
+    FROM ledger WHERE tenant = ? AND finished_ms >= ? AND finished_ms < ? GROUP BY hour, {_LABELS}
 """
 
-Result = TypeVar("Result")
 
-
-class _Connection:
-    """A connection, and the one thread that uses it."""
-
-    def __init__(self, path: Path) -> None:
-        self.database = sqlite3.connect(path, check_same_thread=False)
-        self.database.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="fairlane-store")
-
-    async def run(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
-        """Runs `work` as one transaction."""
-
-        def transact() -> Result:
-            with self.database:
-                return work(self.database)
-
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
-        except sqlite3.Error as error:
-            raise StoreUnavailable(str(error)) from error
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self.database.close()
+@dataclass
+class _Open:
+    lease: Lease
+    held_tokens: int
+    expires_ms: float
+    used: Usage = field(default_factory=Usage)
+    settling: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class SqliteStore:
-    """The folder is locked against a second server, so keys can be looked up in memory."""
-
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, clock: Callable[[], float] = time.time, *, beside_server: bool = False) -> None:
+        """`beside_server` takes no lock and leaves leases alone. It is only for documents that no server remembers."""
+        self._clock = clock
+        self._meters: defaultdict[str, Meter] = defaultdict(Meter)
+        self._open: dict[str, _Open] = {}
+        self._remembered: dict[tuple[str, str], str] = {}
         path = folder / FILE_NAME
         with ExitStack() as resources:
+            if not beside_server:
+                resources.enter_context(locked(folder))
+            elif not path.exists():
+                raise StartupError(f"{path} does not exist; check --data-dir")
             try:
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                resources.enter_context(filelock.FileLock(folder / "lock", blocking=False, thread_local=False))
                 migrate(path)
-                self._writer = _Connection(path)
-                resources.callback(self._writer.close)
-                self._reader = _Connection(path)  # so that a long usage query delays no reply
-                resources.callback(self._reader.close)
-                keys = [Key(*row) for row in self._reader.database.execute(_LIVE_KEYS)]
-            except filelock.Timeout as error:
-                raise StartupError(f"another server is using {folder}; stop it or choose another --data-dir") from error
+                self._file = SqliteFile(path)
+                resources.callback(self._file.close)
+                if not beside_server:
+                    self._recover(self._file.writer)
             except (OSError, sqlite3.Error) as error:
                 raise StartupError(f"cannot open {path}: {error}; check --data-dir") from error
             self._resources = resources.pop_all()
-        self._keys = {key.secret_hash: key for key in keys}
-        self._unwritten: list[LedgerRecord] = []
-        self._next_commit: asyncio.Task[None] | None = None
-        self._committing = asyncio.Lock()
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         self._resources.close()
 
-    async def add_tenant(self, tenant: Tenant) -> bool:
-        return await self._write("INSERT INTO tenants VALUES (?, ?) ON CONFLICT (id) DO NOTHING", astuple(tenant))
-
-    async def tenant(self, tenant_id: str) -> Tenant | None:
-        rows = await self._read("SELECT id, created_at FROM tenants WHERE id = ?", tenant_id)
-        return Tenant(*rows[0]) if rows else None
-
-    async def tenants(self) -> list[Tenant]:
-        return [Tenant(*row) for row in await self._read("SELECT id, created_at FROM tenants ORDER BY id")]
-
-    async def add_key(self, key: Key) -> None:
-        await self._write("INSERT INTO keys VALUES (?, ?, ?, ?, ?, ?, NULL)", astuple(key))
-        self._keys[key.secret_hash] = key
-
-    async def key(self, secret_hash: str) -> Key | None:
-        return self._keys.get(secret_hash)
-
-    async def keys(self, tenant_id: str) -> list[Key]:
-        return [key for key in self._keys.values() if key.tenant == tenant_id]
-
-    async def revoke_key(self, tenant_id: str, key_id: str) -> bool:
-        key = next((key for key in await self.keys(tenant_id) if key.id == key_id), None)
-        if key:
-            await self._write("UPDATE keys SET revoked_at = ? WHERE id = ?", (int(time.time()), key_id))
-            self._keys.pop(key.secret_hash, None)
-        return key is not None
-
-    async def record(self, record: LedgerRecord) -> None:
-        """Records that arrive during one commit share the next."""
-        self._unwritten.append(record)
-        self._next_commit = self._next_commit or asyncio.create_task(self._commit())
-        await asyncio.shield(self._next_commit)
-
-    async def usage(self, tenant_id: str) -> UsageTotals:
-        return UsageTotals(*(await self._read(_SUM_USAGE, tenant_id))[0])
-
-    async def setting(self, name: str) -> str | None:
-        rows = await self._read("SELECT value FROM settings WHERE name = ?", name)
+    async def get(self, kind: str, name: str) -> str | None:
+        if kind in _REMEMBERED_KINDS:
+            return self._remembered.get((kind, name))
+        rows = await self._file.read("SELECT body FROM documents WHERE kind = ? AND name = ?", kind, name)
         return rows[0][0] if rows else None
 
-    async def put_setting(self, name: str, value: str) -> None:
-        await self._write("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, value))
+    async def scan(self, kind: str) -> list[str]:
+        return [body for (body,) in await self._file.read("SELECT body FROM documents WHERE kind = ?", kind)]
 
-    async def _commit(self) -> None:
-        async with self._committing:
-            records, self._unwritten, self._next_commit = self._unwritten, [], None
-            rows = [
-                (r.request_id, r.tenant, r.key_id, r.model, r.outcome, *astuple(r.usage), r.started_at, r.finished_at)
-                for r in records
-            ]
-            await self._writer.run(lambda database: database.executemany(_ADD_RECORD, rows).rowcount)
+    async def swap(self, changes: Sequence[Change], audit_entry: str) -> bool:
+        def work(database: sqlite3.Connection) -> bool:
+            database.execute("BEGIN IMMEDIATE")
+            for kind, name, old, _ in changes:
+                row = database.execute(
+                    "SELECT body FROM documents WHERE kind = ? AND name = ?", (kind, name)
+                ).fetchone()
+                if (row and row[0]) != old:
+                    return False
+            database.executemany("REPLACE INTO documents VALUES (?, ?, ?)", [(c.kind, c.name, c.new) for c in changes])
+            database.execute("INSERT INTO audit (entry) VALUES (?)", [audit_entry])
+            return True
 
-    async def _write(self, statement: str, values: Sequence[object]) -> bool:
-        return await self._writer.run(lambda database: database.execute(statement, values).rowcount > 0)
+        if swapped := await self._file.transact(work):
+            self._remembered |= {(c.kind, c.name): c.new for c in changes if c.kind in _REMEMBERED_KINDS}
+        return swapped
 
-    async def _read(self, query: str, *values: object) -> list[Any]:
-        return await self._reader.run(lambda database: database.execute(query, values).fetchall())
+    async def audit_log(self, after: str | None, limit: int) -> list[tuple[str, str]]:
+        query = "SELECT position, entry FROM audit WHERE position > ? ORDER BY position LIMIT ?"
+        return [(str(position), entry) for position, entry in await self._file.read(query, _position(after), limit)]
+
+    async def standing(self, tenant: str) -> Standing:
+        return _snapshot(self._standing(tenant))
+
+    async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
+        limits, meter, active = standing = self._standing(lease.tenant)
+        if not active or meter.exceeded(limits, prompt_tokens):
+            return Grant(0, _snapshot(standing))
+        meter.open += 1
+        meter.request_debt += 1
+        meter.hold(prompt_tokens)
+        meter.hold(tokens := meter.slice(limits, wanted_tokens))
+        self._open[lease.request_id] = _Open(lease, prompt_tokens + tokens, meter.at_ms + 1000 * LEASE_S)
+        grant = Grant(tokens, _snapshot(standing))
+        # Nothing is owed yet, so this need not reach the disk. It does show that the store can be written.
+        self._file.group.leases[lease.request_id] = (lease, Usage())
+        try:
+            await self._file.commit(synced=False)
+        except StoreUnavailable:
+            meter.release(self._open.pop(lease.request_id).held_tokens, 0, counts_as_request=False)
+            raise
+        return grant
+
+    async def renew(self, lease: Lease, used: Usage, wanted_tokens: int) -> Grant | None:
+        held = self._open.get(lease.request_id)
+        if held is None or held.settling.locked():
+            return None
+        limits, meter, active = standing = self._standing(lease.tenant)
+        held.expires_ms = meter.at_ms + 1000 * LEASE_S
+        if used != held.used:
+            self._file.group.leases[lease.request_id] = (lease, used)
+            await self._file.commit(synced=True)
+            held.used = used
+            return await self.renew(lease, used, wanted_tokens)
+        meter.hold(tokens := meter.slice(limits, wanted_tokens) if active else 0)
+        held.held_tokens += tokens
+        return Grant(tokens, _snapshot(standing))
+
+    async def settle(self, lease: Lease, outcome: Outcome | None, used: Usage) -> bool:
+        if held := self._open.get(lease.request_id):
+            async with held.settling:
+                if lease.request_id in self._open:
+                    await self._close(held, outcome, used)
+                    return True
+        return await self._settle_again(lease, outcome)
+
+    async def reap(self) -> None:
+        now_ms = self._now_ms()
+        expired = [held for held in self._open.values() if held.expires_ms <= now_ms]
+        await asyncio.gather(*(self.settle(held.lease, "interrupted", held.used) for held in expired))
+
+    async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
+        of_tenant = "?1 IS NULL" if tenant is None else "tenant = ?1"
+        query = f"SELECT position, {RECORD_COLUMNS} FROM ledger WHERE {of_tenant} AND position > ?2 ORDER BY 1 LIMIT ?3"
+        return [
+            LedgerRecord(str(r[0]), Lease(r[1], r[2], Labels(*r[3:7]), r[11]), r[7], Counts(1, *r[8:11]), r[12])
+            for r in await self._file.read(query, tenant, _position(after), limit)
+        ]
+
+    async def tallies(self, tenant: str, period_ms: int | None, start_ms: int, end_ms: int) -> list[Tally]:
+        query = (_TALLIES, tenant, period_ms) if period_ms else (_SUM_RECORDS, tenant)
+        rows = await self._file.read(*query, start_ms, end_ms)
+        return [Tally(row[0], Labels(*row[1:5]), row[5], Counts(*row[6:])) for row in rows]
+
+    def _now_ms(self) -> int:
+        return int(self._clock() * 1000)
+
+    def _standing(self, tenant_id: str) -> Standing:
+        body = self._remembered.get((TENANT, tenant_id))
+        standing = Standing.of(msgspec.json.decode(body, type=Tenant) if body else None, self._meters[tenant_id])
+        standing.meter.advance(standing.limits, self._now_ms())
+        return standing
+
+    async def _close(self, held: _Open, outcome: Outcome | None, used: Usage) -> None:
+        lease, meter = held.lease, self._standing(held.lease.tenant).meter
+        finished_ms, tokens = meter.at_ms, used.prompt_tokens + used.completion_tokens
+        if outcome:
+            self._file.group.records.append(_row(lease, outcome, used, finished_ms))
+        self._file.group.ended.append(lease.request_id)
+        await self._file.commit(synced=outcome is not None)
+        del self._open[lease.request_id]
+        meter.release(held.held_tokens, tokens, counts_as_request=outcome is not None)
+        meter.book(tokens, finished_ms)
+
+    async def _settle_again(self, lease: Lease, outcome: Outcome | None) -> bool:
+        meter = self._standing(lease.tenant).meter
+        void = Group(records=[_row(lease, "failed", Usage(), meter.at_ms)])
+
+        def work(database: sqlite3.Connection) -> Any:
+            query = "SELECT outcome, prompt_tokens + completion_tokens, finished_ms FROM ledger WHERE request_id = ?"
+            row = database.execute(query, [lease.request_id]).fetchone()
+            if row and outcome == "failed" != row[0]:
+                database.execute("DELETE FROM ledger WHERE request_id = ?", [lease.request_id])
+                void.write(database)
+            return row
+
+        recorded, tokens, finished_ms = await self._file.transact(work) or (None, 0, 0)
+        if outcome == "failed":
+            meter.book(-tokens, finished_ms)
+        return outcome in (recorded, "failed")
+
+    def _recover(self, database: sqlite3.Connection) -> None:
+        """Holding the lock proves that whoever took the leases in the file is dead."""
+        now_ms = self._now_ms()
+        with database:
+            bodies = database.execute("SELECT body FROM leases").fetchall()
+            leases = [msgspec.json.decode(body, type=tuple[Lease, Usage]) for (body,) in bodies]
+            rows = [_row(lease, "interrupted", used, now_ms) for lease, used in leases]
+            Group(records=rows, ended=[lease.request_id for lease, _ in leases]).write(database)
+        for kind in _REMEMBERED_KINDS:
+            documents = database.execute("SELECT name, body FROM documents WHERE kind = ?", [kind])
+            self._remembered |= {(kind, name): body for name, body in documents}
+        for (tenant,) in database.execute("SELECT name FROM documents WHERE kind = ?", [TENANT]).fetchall():
+            meter = self._meters[tenant] = Meter(now_ms)
+            for row in database.execute(_TALLIES, (tenant, DAY_MS, month_start_ms(now_ms), now_ms + 1)):
+                meter.book(row[-3] + row[-1], row[0])
+            for row in database.execute(_SUM_RECORDS, (tenant, now_ms - 60_000, now_ms + 1)):
+                meter.request_debt += row[-4]
+                meter.token_debt += row[-3] + row[-1]
+
+
+def _snapshot(standing: Standing) -> Standing:
+    return standing._replace(meter=copy(standing.meter))
+
+
+def _row(lease: Lease, outcome: Outcome, used: Usage, finished_ms: int) -> Sequence[object]:
+    counts = (used.prompt_tokens, used.cached_tokens, used.completion_tokens)
+    return (lease.request_id, lease.tenant, *lease.labels, outcome, *counts, lease.started_ms, finished_ms)
+
+
+def _position(cursor: str | None) -> int:
+    if cursor is not None and not (cursor.isascii() and cursor.isdigit() and len(cursor) <= 18):
+        raise BadCursor
+    return int(cursor or 0)

@@ -1,39 +1,67 @@
-"""What the gateway needs of a store."""
+"""What the gateway needs of a store. One contract test suite holds SQLite and Redis to it."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Final, NamedTuple, Protocol
 
-from fairlane.tenancy.records import Key, LedgerRecord, Tenant, UsageTotals
+from fairlane.messages import Usage
+from fairlane.tenancy.meter import Grant, Standing
+from fairlane.tenancy.records import Lease, LedgerRecord, Outcome, Tally
+
+LEASE_S: Final = 30.0
+TENANT: Final = "tenant"  # the kind of document from which a store reads limits
 
 
 class StoreUnavailable(Exception):
-    """The store could not do it, and changed nothing."""
+    """The store did not confirm the call. It may still have carried it out."""
+
+
+class BadCursor(Exception):
+    """Not a cursor that this store gave."""
+
+
+class Change(NamedTuple):
+    kind: str
+    name: str
+    old: str | None
+    new: str
 
 
 class Store(Protocol):
-    """A write is durable when its call returns. Any call may raise StoreUnavailable."""
+    """Documents, limits and the ledger. Each call is atomic, and any may raise StoreUnavailable."""
 
-    async def add_tenant(self, tenant: Tenant) -> bool:
-        """False if the id is taken."""
+    async def get(self, kind: str, name: str) -> str | None: ...
 
-    async def tenant(self, tenant_id: str) -> Tenant | None: ...
+    async def scan(self, kind: str) -> list[str]:
+        """Every document of a kind."""
 
-    async def tenants(self) -> list[Tenant]: ...
+    async def swap(self, changes: Sequence[Change], audit_entry: str) -> bool:
+        """Makes all the changes and logs the entry, durably, unless some document is not as its `old` says."""
 
-    async def add_key(self, key: Key) -> None: ...
+    async def audit_log(self, after: str | None, limit: int) -> list[tuple[str, str]]:
+        """(cursor, entry), oldest first."""
 
-    async def key(self, secret_hash: str) -> Key | None:
-        """The key with this secret, unless it was revoked. Every request calls this."""
+    async def standing(self, tenant: str) -> Standing: ...
 
-    async def keys(self, tenant_id: str) -> list[Key]: ...
+    async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
+        """Takes a slot, a request, the prompt and a first slice of output from every limit, or nothing from any."""
 
-    async def revoke_key(self, tenant_id: str, key_id: str) -> bool:
-        """False if the tenant has no such key."""
+    async def renew(self, lease: Lease, used: Usage, wanted_tokens: int) -> Grant | None:
+        """Durably notes what is used, extends the lease by LEASE_S, and takes a slice. None if the lease is gone."""
 
-    async def record(self, record: LedgerRecord) -> None:
-        """Adds to the ledger. A request id is recorded once, however often it is given."""
+    async def settle(self, lease: Lease, outcome: Outcome | None, used: Usage) -> bool:
+        """Durably writes the request's record, and returns its slot and unused credit, once however often called.
 
-    async def usage(self, tenant_id: str) -> UsageTotals: ...
+        With no outcome, the request is treated as never admitted. False if its record says otherwise already, except
+        that `failed` replaces any record: what the client was told is an error costs nothing.
+        """
 
-    async def setting(self, name: str) -> str | None: ...
+    async def reap(self) -> None:
+        """Settles leases that have run out, as `interrupted`, for what they last noted."""
 
-    async def put_setting(self, name: str, value: str) -> None: ...
+    async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
+        """In the order written."""
+
+    async def tallies(self, tenant: str, period_ms: int | None, start_ms: int, end_ms: int) -> list[Tally]:
+        """Sums kept by hour or by day, for a range of whole periods. With no period, sums of the records themselves."""
+
+    async def aclose(self) -> None: ...

@@ -1,19 +1,18 @@
 """Prompts to token ids, on a thread pool."""
 
-import asyncio
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from fairlane.errors import StartupError
 from fairlane.files import read_text
-from fairlane.tokenize.guard import Guard
-from fairlane.tokenize.pieces import PieceEncoder, TooLong, is_phrase
+from fairlane.tokenize.guard import Guard, Rendering
+from fairlane.tokenize.pieces import PIECE_CHARS, PieceEncoder, TooLong, is_phrase
 from fairlane.tokenize.template import ChatTemplate, Message, TemplateRefusal, read_template
 from fairlane.tokenize.vocabulary import Vocabulary
+from fairlane.workers import Workers
 
 
 class Encoder:
@@ -26,8 +25,8 @@ class Encoder:
         tokenizer.no_truncation()
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer)
-        # Twice the pieces that one text may have in hand, so that a short prompt finds a free thread.
-        self._pool = ThreadPoolExecutor(2 * threads, thread_name_prefix="fairlane-tokenize")
+        # One text has at most `threads` pieces in hand, so three texts never wait for each other.
+        self._pool = Workers(3 * threads, "fairlane-tokenize")
         phrases = any(is_phrase(self.vocabulary.spelling(i)) for i in range(tokenizer.get_vocab_size()))
         self._plain = PieceEncoder(tokenizer, self._pool, threads, has_phrase_tokens=phrases)
         self._guard = None
@@ -48,18 +47,24 @@ class Encoder:
         """Messages through the chat template. Only the template can put a special token in the result."""
         if (guard := self._guard) is None:
             raise TemplateRefusal("this model has no chat template; use /v1/completions")
-        loop = asyncio.get_running_loop()
-        rendering = await loop.run_in_executor(self._pool, guard.render, messages)
+
+        def render() -> tuple[Rendering, list[int] | None]:
+            """A short prompt is encoded in the same trip to the pool."""
+            rendering = guard.render(messages)
+            text = rendering.text
+            return rendering, self._plain.encode_whole(text) if text and len(text) < 2 * PIECE_CHARS else None
+
+        rendering, ids = await self._pool.run(render)
         self._check_size(rendering.masked, limit)
         if rendering.text is not None:
-            ids = await self._plain.encode(rendering.text, limit)
+            ids = ids or await self._plain.encode(rendering.text, limit)
             if guard.is_clean(ids, rendering):
                 return ids
-        aliased = await loop.run_in_executor(self._pool, guard.aliased, rendering)
+        aliased = await self._pool.run(guard.aliased, rendering)
         return guard.real_ids(await self._guarded.encode(aliased, limit))
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.close()
 
     def _check_size(self, text: str, limit: int) -> None:
         if len(text) > limit * self.vocabulary.longest_token_bytes:

@@ -5,15 +5,17 @@ tokens left in that rendering are the template's own. If the real rendering has 
 renamed to secret aliases, and the text goes to a copy of the tokenizer that knows only the aliases.
 """
 
+import logging
 import re
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
 from fairlane.tokenize.template import ChatTemplate, Message, TemplateRefusal
+
+logger = logging.getLogger(__name__)
 
 _PROBE = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
 _FIRST_SURROGATE = 0xD800  # masks are lone surrogates, which no JSON body that we accept can hold
@@ -32,8 +34,11 @@ class Guard:
         # Some models mark turns with added tokens that are not flagged as special.
         markup = ""
         for messages in (_PROBE, _PROBE[1:]):
-            with suppress(TemplateRefusal):
+            try:
                 markup += template.render(messages)
+            except TemplateRefusal as error:
+                if not markup and messages is not _PROBE:
+                    logger.warning("The chat template fails on a plain conversation, so chat will too: %s", error)
         controls = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in markup)}
         self._control_ids = controls.keys() - {unknown_id}  # which a tokenizer also gives for plain text
         spellings = sorted((token.content for token in controls.values()), key=len, reverse=True)

@@ -6,12 +6,14 @@ tokenizer must also show that it restarts there: on a sample when it is loaded, 
 
 import asyncio
 import re
-from concurrent.futures import Executor
 
 from tokenizers import Tokenizer
 
+from fairlane.workers import Workers
+
 PIECE_CHARS = 4096
 _CHECK_CHARS = 128
+_ROUGH_CUT_TOKENS = 64  # more than a cut at a careless place can add
 _CUT = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 _SAMPLE = "It's a plain test: we've 12345 words, or so.\n\n  Some are Indented, and über naïve ones come at the end too"
 
@@ -21,7 +23,7 @@ class TooLong(Exception):
 
 
 class PieceEncoder:
-    def __init__(self, tokenizer: Tokenizer, pool: Executor, width: int, *, has_phrase_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, pool: Workers, width: int, *, has_phrase_tokens: bool) -> None:
         """`width` is how many pieces of one text are in the pool at a time; other texts get a turn between."""
         self._tokenizer = tokenizer
         self._pool = pool
@@ -33,16 +35,28 @@ class PieceEncoder:
                 self._skip = skip
 
     async def encode(self, text: str, limit: int) -> list[int]:
-        loop = asyncio.get_running_loop()
-        pieces = [text] if len(text) < 2 * PIECE_CHARS else await loop.run_in_executor(self._pool, self.split, text)
+        if len(text) < 2 * PIECE_CHARS:
+            return await self._pool.run(self.encode_whole, text)
+        pieces = await self._pool.run(self.split, text)
+        if max(map(len, pieces)) > max(limit, 2 * PIECE_CHARS):
+            await self._refuse_if_hopeless(text, limit)
         ids: list[int] = []
         for first in range(0, len(pieces), self._width):
             if len(ids) > limit:
                 raise TooLong
-            wave = [loop.run_in_executor(self._pool, self.encode_whole, p) for p in pieces[first : first + self._width]]
+            wave = [self._pool.run(self.encode_whole, p) for p in pieces[first : first + self._width]]
             for piece_ids in await asyncio.gather(*wave):
                 ids += piece_ids
         return ids
+
+    async def _refuse_if_hopeless(self, text: str, limit: int) -> None:
+        """Encoding takes some 200 bytes for each token, so a long text that cannot be cut is first counted roughly."""
+        least_tokens = 0
+        for start in range(0, len(text), PIECE_CHARS):
+            ids = await self._pool.run(self.encode_whole, text[start : start + PIECE_CHARS])
+            least_tokens += len(ids) - _ROUGH_CUT_TOKENS
+            if least_tokens > limit:
+                raise TooLong
 
     def encode_whole(self, text: str) -> list[int]:
         # The batch call releases the GIL; `encode` does not.

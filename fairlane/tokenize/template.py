@@ -55,6 +55,7 @@ class ChatTemplate:
         }
         try:
             self._template = environment.from_string(source)
+            self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy for each rendering
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template has an error on line {error.lineno}: {error}") from error
 
@@ -79,5 +80,7 @@ def read_template(folder: Path) -> ChatTemplate | None:
     else:
         source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template", "")
     if isinstance(source, list):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), "")
+        source = next((e.get("template") for e in source if isinstance(e, dict) and e.get("name") == "default"), "")
+    if source and not isinstance(source, str):
+        raise StartupError(f"{folder / 'tokenizer_config.json'}: chat_template must be text, or a list of named ones")
     return ChatTemplate(source, read_named_tokens(folder)) if source else None

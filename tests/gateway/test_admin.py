@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import wait_until
 from tests.support.contract import error_of
-from tests.support.live import ADMIN_KEY, CHAT, TEXT
+from tests.support.live import ADMIN_KEY, CHAT, TEXT, read_until, serving
 
 TENANT_ROUTES = [("POST", CHAT), ("POST", TEXT), ("GET", "/v1/models"), ("GET", "/v1/models/x"), ("GET", "/v1/usage")]
 ADMIN_ROUTES = [
@@ -17,6 +17,12 @@ ADMIN_ROUTES = [
     ("POST", "/admin/tenants/default/keys"),
     ("DELETE", "/admin/tenants/default/keys/x"),
     ("GET", "/admin/tenants/default/usage"),
+    ("PATCH", "/admin/tenants/default"),
+    ("DELETE", "/admin/tenants/default"),
+    ("POST", "/admin/tenants/default/keys/x/rotate"),
+    ("POST", "/admin/key/rotate"),
+    ("GET", "/admin/ledger"),
+    ("GET", "/admin/audit"),
 ]
 
 
@@ -39,11 +45,12 @@ def test_usage_is_the_sum_of_what_the_tenants_replies_said(live):
     expected = {name: sum(usage[name] for usage in seen) for name in ("prompt_tokens", "completion_tokens")}
     expected |= {"requests": 24, "cached_tokens": sum(u["prompt_tokens_details"]["cached_tokens"] for u in seen)}
     assert expected["cached_tokens"]
-    assert live.admin("GET", "/tenants/acme/usage").json == live.call("GET", "/v1/usage", key=key).json == expected
+    assert live.admin("GET", "/tenants/acme/usage").json == expected | {"cost": None}
+    assert live.call("GET", "/v1/usage", key=key).json.items() >= expected.items()
     assert live.call("GET", "/v1/usage").json["requests"] == 1
 
 
-def test_a_key_is_shown_once_and_stops_working_when_revoked(live):
+def test_a_key_is_shown_once_and_stops_working_when_revoked(redis_url, live):
     made = live.admin("POST", "/tenants/default/keys", {"name": "<b>ci</b>"}).json
     listed = live.admin("GET", "/tenants/default/keys")
     assert (listed.json["data"][-1]["name"], made["key"] in listed.text) == ("<b>ci</b>", False)
@@ -64,13 +71,18 @@ def test_a_key_expires(live):
     ("body", "param"),
     [
         *(({"id": bad}, "id") for bad in ["", "a" * 65, "a b", "../a", "-a", "é", "a\n", 5, None]),
-        ({"id": "a", "limits": {"tokens_per_day": 5}}, "limits.tokens_per_day"),
-        ({"id": "a", "weight": 2}, "weight"),
-        ({"id": "a", "max_service_tier": "priority"}, "max_service_tier"),
+        ({"id": "a", "limits": {"tokens_per_day": -5}}, "limits.tokens_per_day"),
+        ({"id": "a", "limits": {"tokens_per_hour": 5}}, "limits.tokens_per_hour"),
+        ({"id": "a", "limits": {"max_concurrent": 0}}, "limits.max_concurrent"),
+        ({"id": "a", "weight": 0}, "weight"),
+        ({"id": "a", "deleted": True}, "deleted"),
+        ({"id": "a", "prices": {"default": {"input": "NaN", "output": 1}}}, "prices"),
+        ({"id": "a", "prices": {"gold": {"input": 1, "output": 1}}}, "prices"),
+        ({"id": "a", "max_service_tier": "gold"}, "max_service_tier"),
         ({"id": "a", "colour": "red"}, "colour"),
     ],
 )
-def test_a_bad_tenant_or_a_limit_that_would_not_be_enforced_is_refused(live, body, param):
+def test_a_bad_tenant_is_refused(live, body, param):
     assert error_of(live.admin("POST", "/tenants", body), 400)["param"] == param
     assert [tenant["id"] for tenant in live.admin("GET", "/tenants").json["data"]] == ["default"]
 
@@ -83,6 +95,106 @@ def test_a_tenant_is_made_once_and_an_unknown_one_is_not_found(live):
         assert error_of(live.admin(method, f"/tenants/nobody{path}"), 404)["code"] == "tenant_not_found"
 
 
-def test_a_usage_filter_is_refused_and_not_ignored(live):
-    assert error_of(live.admin("GET", "/tenants/default/usage?from=2026-01-01"), 400)["param"] == "from"
-    assert error_of(live.call("GET", "/v1/usage?group_by=day"), 400)["param"] == "group_by"
+def test_new_tenants_take_the_default_limits_and_a_patch_changes_only_what_it_names(start):
+    live = start(default_requests_per_minute=7, default_tokens_per_day=900)
+    made = live.admin(
+        "POST", "/tenants", {"id": "a", "weight": 2, "limits": {"max_concurrent": 3, "tokens_per_day": None}}
+    )
+    unset = dict.fromkeys(["tokens_per_minute", "tokens_per_day", "tokens_per_month"])
+    assert made.json["limits"] == unset | {"requests_per_minute": 7, "max_concurrent": 3}
+    patched = live.admin("PATCH", "/tenants/a", {"limits": {"max_concurrent": None}, "max_service_tier": "fast"}).json
+    assert patched == made.json | {
+        "limits": made.json["limits"] | {"max_concurrent": None},
+        "max_service_tier": "priority",
+    }
+    assert live.admin("PATCH", "/tenants/a", patched).json == patched
+    assert error_of(live.admin("PATCH", "/tenants/a", {"id": "b"}), 400)["param"] == "id"
+
+
+def test_concurrent_patches_all_take_effect(redis_url, live):
+    names = list(live.admin("GET", "/tenants/default").json["limits"])
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(lambda name: live.admin("PATCH", "/tenants/default", {"limits": {name: 99}}), names))
+    assert live.admin("GET", "/tenants/default").json["limits"] == dict.fromkeys(names, 99)
+
+
+@pytest.mark.parametrize("change", [("PATCH", {"suspended": True}), ("DELETE", None)], ids=["suspend", "delete"])
+def test_suspending_or_deleting_a_tenant_ends_its_open_streams(redis_url, live, change):
+    with live.connect(
+        live.raw_request(CHAT, stream=True, ignore_eos=True, logprobs=True, top_logprobs=20)
+    ) as connection:
+        wait_until(lambda: live.engine.load.parked)
+        assert live.admin(change[0], "/tenants/default", change[1]).status == 200
+        assert b"[DONE]" not in read_until(connection, b"tenant_suspended")
+    assert live.post(CHAT).status == (403 if change[1] else 401)
+    assert [outcome for outcome, *_ in live.ledger()] == ["cancelled"]
+    live.admin("PATCH", "/tenants/default", {"suspended": False})
+    assert live.post(CHAT).status == (200 if change[1] else 401)
+
+
+def test_tenants_share_a_cache_only_in_a_group_and_deleting_one_keeps_its_ledger_and_retires_its_id(live):
+    keys = {
+        name: live.new_tenant(name, cache_group=group)
+        for name, group in zip("abcg", ["g", "g", "h", None], strict=True)
+    }
+
+    def cached(name):
+        return live.post(TEXT, key=keys[name], prompt=[7] * 40).json["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(name) for name in "abcg"] == [0, 32, 0, 0]
+    assert live.admin("DELETE", "/tenants/a").status == 200
+    assert [cached(name) for name in "bcg"] == [0, 32, 32]
+    assert live.admin("GET", "/tenants/a/usage").json["prompt_tokens"] == 40
+    assert [live.admin(*call).status for call in [("GET", "/tenants/a"), ("POST", "/tenants", {"id": "a"})]] == [
+        404,
+        409,
+    ]
+    assert [len(live.admin("GET", f"/tenants{query}").json["data"]) for query in ("", "?deleted=true")] == [4, 5]
+
+
+def test_a_rotated_key_works_for_its_grace_and_every_change_is_audited_without_secrets(redis_url, live):
+    first = live.admin("POST", "/tenants/default/keys", {"name": "ci"}).json
+    second = live.admin("POST", f"/tenants/default/keys/{first['id']}/rotate", {"grace_seconds": 600}).json
+    third = live.admin("POST", f"/tenants/default/keys/{second['id']}/rotate", {}).json
+    assert [live.post(TEXT, key=made["key"]).status for made in (first, second, third)] == [200, 401, 200]
+    assert third["name"] == "ci"
+    live.admin("PATCH", "/tenants/default", {"weight": 3})
+    page = live.admin("GET", "/audit?limit=2").json
+    rest = live.admin("GET", f"/audit?after={page['next']}").json
+    entries = page["data"] + rest["data"]
+    assert [e["action"] for e in entries] == [
+        "tenant.create",
+        "key.create",
+        "key.rotate",
+        "key.rotate",
+        "tenant.update",
+    ]
+    assert (entries[-1]["details"], page["has_more"], rest["has_more"]) == (
+        {"weight": {"from": 1, "to": 3}},
+        True,
+        False,
+    )
+    assert "fl-" not in str(entries)
+
+
+def test_the_admin_key_can_be_rotated_unless_the_environment_sets_it(start, tmp_path_factory, smollm_encoder):
+    assert "FAIRLANE_ADMIN_KEY" in error_of(start().admin("POST", "/key/rotate"), 409)["message"]
+    with serving(tmp_path_factory.mktemp("data"), smollm_encoder, admin_key=None) as live:
+        new_key = live.admin("POST", "/key/rotate").json["key"]
+        assert [live.call("GET", "/admin/status", key=key).status for key in (live.admin_key, new_key)] == [401, 200]
+
+
+def test_the_status_does_not_show_the_redis_url(redis_server, start):
+    assert redis_server.url not in start(redis_url=redis_server.url).admin("GET", "/status").text
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        *(f"/tenants/default/usage?{q}" for q in ["from=soon", "to=2026", "from=2026-02-01&to=2026-01-01", "to=-1"]),
+        *(f"/tenants/default/usage?{q}" for q in ["group_by=colour", "format=xml", "since=1", "to=1&to=2"]),
+        *(f"/ledger?{q}" for q in ["after=x", "limit=0", "limit=1001"]),
+    ],
+)
+def test_a_bad_query_is_refused_and_not_ignored(redis_url, live, query):
+    assert error_of(live.admin("GET", query), 400)["param"] == query.partition("?")[2].partition("=")[0]

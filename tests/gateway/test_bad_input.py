@@ -29,6 +29,7 @@ OUT_OF_RANGE = {
     "logit_bias": [{"x": 1}, {"-1": 1}, {"²": 1}, {"49152": 1}, {"1": 101}, {"9" * 5000: 1}, [1]],
     "stop": ["", "x" * 257, ["x"] * 17, 5],
     "stop_token_ids": [[-1], [49152], [1] * 1025],
+    "deadline_ms": [0, -1, 10**10, "soon"],
     "stream": ["yes"],
     "service_tier": ["gold"],
     "model": [None, 5],
@@ -38,7 +39,6 @@ NOT_HONOURED = {
     "tool_choice": "required",
     "response_format": {"type": "json_object"},
     "structured_outputs": {"regex": "a"},
-    "deadline_ms": 100,
     "store": True,
     "modalities": ["audio"],
     "reasoning_effort": "high",
@@ -95,16 +95,24 @@ def test_a_misspelt_field_gets_a_suggestion(live):
     assert "did you mean temperature?" in error_of(live.post(CHAT, temprature=1), 400)["message"]
 
 
-def test_a_deadline_header_is_refused_like_the_field(live):
-    reply = live.call("POST", CHAT, live.body(CHAT), headers={"x-deadline-ms": "5"})
-    assert error_of(reply, 400)["code"] == "unsupported_parameter"
+@pytest.mark.parametrize("value", ["0", "soon", "nan", ""])
+def test_a_bad_deadline_header_is_named(live, value):
+    reply = live.call("POST", CHAT, live.body(CHAT), headers={"x-deadline-ms": value})
+    assert error_of(reply, 400)["param"] == "X-Deadline-Ms"
 
 
 def test_harmless_fields_and_nulls_pass(live):
     nulls = dict.fromkeys([*OUT_OF_RANGE.keys() - {"model"}, *NOT_HONOURED, "never_heard_of"])
     harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "tools": [], "response_format": {"type": "text"}}
-    parts = [{"role": "developer", "name": "Zoë", "content": [{"type": "text", "text": "hi"}], "tool_calls": None}]
-    for fields in (nulls, harmless, {"messages": parts}, {"service_tier": "priority"}):
+    parts = [
+        {
+            "role": "developer",
+            "name": "Zoë",
+            "content": [{"type": "text", "text": "hi", "cache_control": None}],
+            "tool_calls": None,
+        }
+    ]
+    for fields in (nulls, harmless, {"messages": parts}, {"service_tier": "priority"}, {"stream_options": {"x": None}}):
         assert live.post(CHAT, **fields).json["service_tier"] == "default"
 
 
@@ -128,7 +136,7 @@ def test_the_longest_prompt_and_reply_that_fit_are_served(live):
         (b"{", "invalid_json"),
         (b"[]", "invalid_json"),
         (b'{"temperature": NaN}', "invalid_json"),
-        (b'{"temperature": 1e999}', "invalid_value"),
+        (b'{"model": "test-model", "prompt": "a", "temperature": 1e999}', "invalid_value"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "invalid_value"),
         (b'{"prompt": "\xff"}', "invalid_json"),
         (b'{"prompt": "\\ud800"}', "invalid_json"),
@@ -192,6 +200,6 @@ def test_no_mix_of_odd_values_is_a_server_error(live):
     for _ in range(1000):
         path, fields = rng.choice([CHAT, TEXT]), {rng.choice(names): value(4) for _ in range(rng.randint(1, 2))}
         reply = live.call("POST", path, live.body(path, **fields))
-        assert reply.status in (200, 400, 404), fields
+        assert reply.status in (200, 400, 404) or "deadline_exceeded" in reply.text, fields
         statuses.add(reply.status)
     assert {200, 400} <= statuses

@@ -3,14 +3,15 @@
 import asyncio
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
 from fairlane import server
+from fairlane.gateway.credit import SLICE_TOKENS
 from fairlane.gateway.dispatch import TOKENIZING_EACH
-from fairlane.gateway.generation import CREDIT_TOKENS
 from fairlane.tokenize.pieces import PieceEncoder
 from tests.support import wait_until
 from tests.support.contract import error_of
@@ -130,7 +131,7 @@ def test_a_slow_reader_is_parked_delays_no_one_and_loses_nothing(start):
         wait_until(lambda: live.engine.load.parked)
         assert live.post(CHAT, key=live.new_tenant("other")).status == 200
         wait_until(lambda: live.engine.load.parked and not live.engine.load.running)
-        assert live.engine.load.steps < 3 * CREDIT_TOKENS
+        assert live.engine.load.steps < 3 * SLICE_TOKENS
         data = read_until(connection, b"[DONE]")
     assert "".join(re.findall(r'"delta":{"content":"(.*?)"', data.decode())) == "Hello there, world!" * 250
 
@@ -139,7 +140,7 @@ def test_a_reader_that_never_reads_is_dropped(start):
     live = start(write_timeout=0.2)
     with live.connect(live.raw_request(CHAT, **BULKY)):
         ((outcome, _, completion_tokens),) = wait_until(live.ledger)
-    assert (outcome, completion_tokens < 3 * CREDIT_TOKENS) == ("cancelled", True)
+    assert (outcome, completion_tokens < 3 * SLICE_TOKENS) == ("cancelled", True)
     live.wait_for_idle()
 
 
@@ -201,17 +202,34 @@ def test_a_tenants_flood_of_long_prompts_does_not_hold_up_anothers_tokenizing(st
         proceed.set()
 
 
-def test_a_full_queue_refuses_at_once_and_one_tenant_cannot_fill_it(start):
-    live = start(max_queue_depth=5, max_tenant_queue_depth=3)
-    other = live.new_tenant("other")
+def test_a_tenant_with_too_many_choices_open_is_refused_at_once(start):
+    live = start(max_tenant_queue_depth=3)
     live.runner.hold()
-    with ExitStack() as open_streams:
-        read_until(open_streams.enter_context(live.connect(live.raw_request(CHAT, n=3, stream=True))), b"data:")
+    with live.connect(live.raw_request(CHAT, n=3, stream=True)):
+        step_to(live, 1)
         refused = live.post(CHAT)
         assert (error_of(refused, 429)["code"], refused.headers["retry-after"]) == ("rate_limit_exceeded", "1")
-        assert error_of(live.post(CHAT, key=other, n=3), 429)["code"] == "queue_full"
         live.runner.let_go()
-        assert live.post(CHAT, key=other, n=2).status == 200
+        assert live.post(CHAT, key=live.new_tenant("other"), n=3).status == 200
+    assert error_of(live.post(CHAT, n=4), 400)["param"] == "n"
+
+
+def test_an_offer_to_switch_protocols_is_ignored(live):
+    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhost:"
+    with live.connect() as connection:
+        for _ in range(2):
+            connection.sendall(live.raw_request(TEXT).replace(b"host:", offer))
+            assert b"Hello there" in read_until(connection, b"}}")
+
+
+def test_a_reader_that_is_slow_but_steady_is_not_dropped(start):
+    live = start(write_timeout=1)
+    with live.connect(live.raw_request(CHAT, **BULKY | {"max_tokens": 200, "stream": False})) as connection:
+        data = b""
+        while b"cached_tokens" not in data and (piece := connection.recv(4096)):
+            data += piece
+            time.sleep(0.02)
+    assert b"cached_tokens" in data
 
 
 def test_shutdown_ends_what_outlasts_the_grace_with_an_error(live, monkeypatch):
@@ -223,4 +241,5 @@ def test_shutdown_ends_what_outlasts_the_grace_with_an_error(live, monkeypatch):
         wait_until(lambda: not live.engine.healthy)
         live.runner.let_go()
         data = read_until(connection)
-    assert (b"engine_error" in data, b"[DONE]" in data, live.ledger()) == (True, False, [("failed", 0, 0)])
+    ledger = live.execute("SELECT outcome, prompt_tokens, completion_tokens FROM ledger")
+    assert (b"engine_unavailable" in data, b"[DONE]" in data, ledger) == (True, False, [("failed", 0, 0)])

@@ -190,14 +190,6 @@ def test_a_fault_in_decoding_one_reply_harms_no_other_in_the_same_step(live):
         assert [reply.status for reply in replies] == [200, 500, 200]
 
 
-def test_a_reply_that_cannot_be_recorded_ends_with_an_error_and_not_with_stop(live):
-    live.execute("CREATE TRIGGER fault BEFORE INSERT ON ledger BEGIN SELECT RAISE(ABORT, 'disk full'); END")
-    assert error_of(live.post(CHAT), 503)["code"] == "store_unavailable"
-    *chunks, last = live.post(CHAT, stream=True).events
-    assert check("ErrorResponse", last)["error"]["code"] == "store_unavailable"
-    assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
-
-
 def test_health_fails_and_requests_are_refused_once_the_engine_has_stopped(live):
     assert [live.call("GET", path, key="").status for path in ("/health", "/ready")] == [200, 200]
     live.engine.stop()

@@ -22,6 +22,11 @@ def test_defaults_and_end_tokens_come_from_the_models_files(tmp_path, smollm_enc
     assert model.end_tokens == {2, 7, 8}
 
 
+def test_a_default_that_is_not_applied_is_pointed_out(tmp_path, smollm_encoder, caplog):
+    describe(tmp_path, smollm_encoder, generation_config={"num_beams": 4, "typical_p": 1.0, "suppress_tokens": [5]})
+    assert "sets num_beams, suppress_tokens, which this server does not apply" in caplog.text
+
+
 def test_a_default_out_of_range_is_refused_at_start(tmp_path, smollm_encoder):
     with pytest.raises(StartupError, match=r"generation_config\.json.*top_p"):
         describe(tmp_path, smollm_encoder, generation_config={"top_p": 7})

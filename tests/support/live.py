@@ -1,6 +1,5 @@
 """The real gateway, engine loop and store on a loopback socket, with a scripted runner in place of the model."""
 
-import asyncio
 import http.client
 import json
 import socket
@@ -16,13 +15,12 @@ from fairlane.config import Settings
 from fairlane.engine.loop import Engine
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
-from fairlane.gateway.dispatch import Dispatcher
 from fairlane.gateway.served_model import Defaults, ServedModel
 from fairlane.gateway.services import Services
 from fairlane.messages import Load
 from fairlane.server import HttpServer, bind
-from fairlane.tenancy.first_start import establish
-from fairlane.tenancy.sqlite import FILE_NAME, SqliteStore
+from fairlane.tenancy.opening import make_first_keys, open_store
+from fairlane.tenancy.sqlite_format import FILE_NAME
 from tests.support import wait_until
 from tests.support.fake_runner import ScriptedRunner
 
@@ -53,6 +51,7 @@ class Http:
 
     def __init__(self, port, key, model="test-model"):
         self.port, self.key, self.model = port, key, model
+        self.admin_key = ADMIN_KEY
         self.url = f"http://127.0.0.1:{port}/v1"
 
     def call(self, method, path, body=None, *, key=None, headers=None):
@@ -69,10 +68,13 @@ class Http:
         return self.call("POST", path, self.body(path, **fields), key=key)
 
     def admin(self, method, path, body=None):
-        return self.call(method, f"/admin{path}", body, key=ADMIN_KEY)
+        return self.call(method, f"/admin{path}", body, key=self.admin_key)
 
-    def new_tenant(self, name):
-        assert self.admin("POST", "/tenants", {"id": name}).status == 201
+    def records(self):
+        return self.admin("GET", "/ledger").json["data"]
+
+    def new_tenant(self, name, **fields):
+        assert self.admin("POST", "/tenants", {"id": name, **fields}).status == 201
         return self.admin("POST", f"/tenants/{name}/keys", {}).json["key"]
 
     def sdk(self, key=None):
@@ -101,15 +103,9 @@ def read_until(connection, marker=None):
 
 
 class Live(Http):
-    def __init__(self, port, key, services, runner, scheduler, server, folder):
+    def __init__(self, port, key, services, runner, server, folder):
         super().__init__(port, key)
-        self.services, self.runner, self.scheduler, self.server, self.folder = (
-            services,
-            runner,
-            scheduler,
-            server,
-            folder,
-        )
+        self.services, self.runner, self.server, self.folder = services, runner, server, folder
         self.engine = services.dispatcher.engine
 
     def say(self, text):
@@ -122,30 +118,38 @@ class Live(Http):
             return database.execute(statement).fetchall()
 
     def ledger(self):
-        return self.execute("SELECT outcome, prompt_tokens, completion_tokens FROM ledger")
+        return [(r["outcome"], r["prompt_tokens"], r["completion_tokens"]) for r in self.records()]
 
     def wait_for_idle(self):
         wait_until(lambda: replace(self.engine.load, steps=0, preemptions=0, displacements=0) == Load())
 
 
 @contextmanager
-def serving(folder, encoder, *, rows=4, context_tokens=2048, defaults=None, **settings):
-    settings = Settings(**settings)
-    runner = ScriptedRunner()
-    scheduler = Scheduler(PagePool(1024, 16), rows=rows, budget_tokens=64, context_tokens=context_tokens)
-    engine = Engine(scheduler, runner)
+def serving(folder, encoder, *, rows=4, context_tokens=2048, defaults=None, admin_key=ADMIN_KEY, **settings):
+    settings, runner = Settings(data_dir=str(folder), **settings), ScriptedRunner()
+    limits = {"rows": rows, "context_tokens": context_tokens, "queue_depth": settings.max_queue_depth}
+    scheduler = Scheduler(PagePool(1024, 16), budget_tokens=64, **limits)
+    engine, store = Engine(scheduler, runner), open_store(settings)
     model = ServedModel("test-model", 1, 49152, context_tokens, encoder, defaults or Defaults(), frozenset([END]))
-    with closing(SqliteStore(folder)) as store, bind("127.0.0.1", 0) as listener:
+    services = Services(settings, model, engine, store, admin_key=admin_key, kv_capacity_tokens=16384)
+    server, keys = HttpServer(services, engine), []
+
+    async def run():
+        try:
+            keys.extend(await make_first_keys(services.directory, settings, has_admin_key=bool(admin_key)))
+            await server.serve([listener])
+        finally:
+            await store.aclose()
+
+    with bind("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a slow reader is felt at once
-        credentials = asyncio.run(establish(store, ADMIN_KEY))
-        services = Services(settings, model, Dispatcher(engine, settings), store, credentials.admin_hash, 16384)
-        server = HttpServer(services, engine)
-        live = Live(listener.getsockname()[1], credentials.new_tenant_key, services, runner, scheduler, server, folder)
-        live.say("Hello there, world!")
-        thread = threading.Thread(target=lambda: uvloop.run(server.serve([listener])))
+        thread = threading.Thread(target=lambda: uvloop.run(run()))
         thread.start()
         try:
             wait_until(lambda: server.started)
+            live = Live(listener.getsockname()[1], keys[1], services, runner, server, folder)
+            live.admin_key = admin_key or keys[0]
+            live.say("Hello there, world!")
             yield live
         finally:
             runner.let_go()

@@ -63,6 +63,14 @@ def test_counting_stops_soon_after_the_limit(smollm_encoder, encoded_pieces):
     assert sum(len(piece) for _, piece in encoded_pieces) < 70_000
 
 
+def test_a_hopeless_text_with_no_cut_is_never_encoded_whole(smollm_encoder, encoded_pieces):
+    with pytest.raises(pieces.TooLong):
+        encode(smollm_encoder, "日本語" * 100_000, limit=8192)
+    assert sum(len(piece) for _, piece in encoded_pieces) < 20_000
+    fits = "=" * 50_000
+    assert encode(smollm_encoder, fits, limit=8192) == smollm_encoder.tokenizer.encode(fits).ids
+
+
 def test_padding_and_truncation_in_the_tokenizer_file_are_ignored(make_encoder):
     tokenizer = tiny_tokenizer("byte-level")
     expected = tokenizer.encode("the big ball is over the wall").ids

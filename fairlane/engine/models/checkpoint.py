@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from fairlane.errors import StartupError
-from fairlane.model_folder import weight_files
+from fairlane.model_folder import WEIGHTS_FILE, weight_files
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -77,7 +77,9 @@ class SafetensorsCheckpoint:
 
 def _open(path: Path) -> Any:
     if not path.exists():
-        raise StartupError(f"{path} is missing; weights must be in safetensors format")
+        raise StartupError(
+            f"{path} is missing" + "; weights must be in safetensors format" * (path.name == WEIGHTS_FILE)
+        )
     try:
         return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:

@@ -1,0 +1,34 @@
+"""The `fairlane` command."""
+
+import logging
+from typing import Any
+
+import click
+
+from fairlane import __version__
+from fairlane.cli.data import backup, restore
+from fairlane.cli.keys import keys
+from fairlane.cli.serve import serve
+from fairlane.cli.tenants import tenants
+from fairlane.cli.usage import usage
+from fairlane.errors import StartupError
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except StartupError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[serve, tenants, keys, usage, backup, restore],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+@click.version_option(__version__, prog_name="fairlane")
+def main() -> None:
+    """An OpenAI-compatible LLM server for many tenants."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("fairlane").setLevel(logging.INFO)

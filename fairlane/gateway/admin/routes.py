@@ -1,0 +1,42 @@
+"""The admin routes, each behind the admin key."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from fairlane.gateway.admin import keys, records, tenants
+from fairlane.gateway.errors import invalid
+from fairlane.gateway.services import Services, services_of
+from fairlane.gateway.usage import USAGE_PARAMETERS, check_query
+from fairlane.tenancy.store import BadCursor
+
+
+def _route(
+    path: str, query: Sequence[str] = (), **handlers: Callable[[Request, Services], Awaitable[Response]]
+) -> Route:
+    async def endpoint(request: Request) -> Response:
+        services = services_of(request)
+        await services.require_admin(request)
+        check_query(request, query)
+        try:
+            return await handlers["GET" if request.method == "HEAD" else request.method](request, services)
+        except BadCursor as error:
+            raise invalid("after", "after must be a cursor from an earlier reply") from error
+
+    return Route(f"/admin{path}", endpoint, methods=list(handlers))
+
+
+ROUTES = [
+    _route("/tenants", ("deleted",), POST=tenants.create, GET=tenants.list_all),
+    _route("/tenants/{tenant_id}", GET=tenants.get, PATCH=tenants.update, DELETE=tenants.delete),
+    _route("/tenants/{tenant_id}/keys", POST=keys.create, GET=keys.list_all),
+    _route("/tenants/{tenant_id}/keys/{key_id}", DELETE=keys.revoke),
+    _route("/tenants/{tenant_id}/keys/{key_id}/rotate", POST=keys.rotate),
+    _route("/tenants/{tenant_id}/usage", USAGE_PARAMETERS, GET=records.usage),
+    _route("/key/rotate", POST=keys.rotate_admin),
+    _route("/ledger", ("tenant", "after", "limit", "format"), GET=records.ledger),
+    _route("/audit", ("after", "limit"), GET=records.audit),
+    _route("/status", GET=records.status),
+]

@@ -1,0 +1,60 @@
+"""Who is asking and on what terms, and their admission against the tenant's limits."""
+
+from dataclasses import dataclass
+
+from fairlane.gateway.credit import window_tokens
+from fairlane.gateway.job import Job
+from fairlane.gateway.refusals import refusal
+from fairlane.gateway.services import Services
+from fairlane.messages import TIERS, Tier, Usage
+from fairlane.tenancy.meter import Grant
+from fairlane.tenancy.records import Key, Labels, Lease, Limits, Tenant
+from fairlane.tenancy.store import StoreUnavailable
+
+
+@dataclass(frozen=True)
+class Terms:
+    request_id: str
+    key: Key
+    tenant: Tenant
+    tier: Tier
+    arrived_at: float
+    deadline_s: float | None  # on the monotonic clock
+
+    def cache_namespace(self, salt: str) -> tuple[str, ...]:
+        group = self.tenant.cache_group
+        return ("group", group, salt) if group else ("tenant", self.tenant.id, salt)
+
+
+def choose_tier(asked: str, tenant: Tenant) -> Tier:
+    tier: Tier = "priority" if asked in ("priority", "fast") else "flex" if asked == "flex" else "default"
+    return max(tier, tenant.max_service_tier, key=TIERS.index)
+
+
+async def refuse_early(services: Services, tenant: Tenant) -> None:
+    """Refuses before tokenizing if no prompt at all would be admitted.
+
+    The token bucket alone does not refuse here: when to retry, or whether to at all, depends on the prompt's length.
+    """
+    if tenant.limits != Limits():
+        limits, meter, _ = standing = await services.store.standing(tenant.id)
+        if set(meter.exceeded(limits, 1)) - {"tokens_per_minute"}:
+            raise refusal(standing, None)
+
+
+async def admit(services: Services, terms: Terms, job: Job) -> tuple[Lease, Grant]:
+    prices = terms.tenant.prices or services.settings.prices or {}
+    price = prices.get(terms.tier) or prices.get("default")
+    labels = Labels(terms.key.id, services.model.name, terms.tier, price.stamp() if price else "")
+    lease = Lease(terms.request_id, terms.tenant.id, labels, int(terms.arrived_at * 1000))
+    window = window_tokens(len(job.prompts) * job.choices_each)
+    prompt_tokens = sum(len(prompt.tokens) for prompt in job.prompts)
+    wanted_tokens = job.choices_each * sum(min(window, prompt.sampling.max_tokens) for prompt in job.prompts)
+    try:
+        grant = await services.store.admit(lease, prompt_tokens, wanted_tokens)
+    except StoreUnavailable:
+        services.bookkeeper.owe(lease, None, Usage())  # the store may have admitted it after all
+        raise
+    if not grant.tokens:
+        raise refusal(grant.standing, prompt_tokens)
+    return lease, grant

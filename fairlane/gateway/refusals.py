@@ -1,0 +1,74 @@
+"""A tenant's standing as OpenAI's rate-limit headers, and as a 429 that says which limit and when to retry."""
+
+import math
+
+from fairlane.gateway.errors import NO_RETRY, ApiError
+from fairlane.tenancy.meter import DAY_MS, Standing, month_start_ms
+
+_BUSY_RETRY_MS = 1000  # when room depends on other requests ending
+
+
+def suspended() -> ApiError:
+    return ApiError(403, "This tenant is suspended or deleted", code="tenant_suspended")
+
+
+def rate_headers(standing: Standing) -> dict[str, str]:
+    limits, meter, _ = standing
+    left, headers = meter.left(limits), {}
+    for unit, debt in (("requests", meter.request_debt), ("tokens", meter.token_debt)):
+        if per_minute := getattr(limits, f"{unit}_per_minute"):
+            headers[f"x-ratelimit-limit-{unit}"] = str(per_minute)
+            headers[f"x-ratelimit-remaining-{unit}"] = str(left[f"{unit}_per_minute"])
+            headers[f"x-ratelimit-reset-{unit}"] = _duration(math.ceil(60_000 * debt / per_minute))
+    return headers
+
+
+def retry_headers(wait_ms: int) -> dict[str, str]:
+    return {"retry-after": str(max(1, math.ceil(wait_ms / 1000))), "retry-after-ms": str(max(1, wait_ms))}
+
+
+def refusal(standing: Standing, prompt_tokens: int | None) -> ApiError:
+    """For a standing that has no room. `prompt_tokens` is None before the prompt is tokenized."""
+    limits, meter, active = standing
+    if not active:
+        return suspended()
+    headers, needed = rate_headers(standing), (prompt_tokens or 1) + 1
+    names = meter.exceeded(limits, needed - 1)
+    asked = f"the prompt's {prompt_tokens} tokens and a reply" if prompt_tokens else "a request"
+    if "tokens_per_minute" in names and needed > (limits.tokens_per_minute or 0):
+        message = (
+            f"Request too large: tokens_per_minute is {limits.tokens_per_minute}, which can never hold {asked}; "
+            "shorten the prompt or have the limit raised"
+        )
+        return ApiError(429, message, code="rate_limit_exceeded", headers=headers | NO_RETRY)
+    waits_ms = {name: _wait_ms(name, standing, needed) for name in names}
+    name = max(waits_ms, key=waits_ms.__getitem__)
+    is_quota = name in ("tokens_per_day", "tokens_per_month")
+    headers |= retry_headers(waits_ms[name]) | (NO_RETRY if is_quota and waits_ms[name] > _BUSY_RETRY_MS else {})
+    message = (
+        f"{name} is {getattr(limits, name)} and has {meter.left(limits)[name]} left, which is too few for {asked}; "
+        f"there may be room in {_duration(waits_ms[name])}"
+    )
+    return ApiError(429, message, code="insufficient_quota" if is_quota else "rate_limit_exceeded", headers=headers)
+
+
+def _wait_ms(name: str, standing: Standing, needed_tokens: int) -> int:
+    meter = standing.meter
+    limit: int = getattr(standing.limits, name)
+    if name == "requests_per_minute":
+        return math.ceil(60_000 * (meter.request_debt + 1 - limit) / limit) + 1
+    if name == "tokens_per_minute":
+        return math.ceil(60_000 * (meter.token_debt + needed_tokens - limit) / limit) + 1
+    if name == "tokens_per_day" and meter.day_tokens + needed_tokens > limit:
+        return DAY_MS - meter.at_ms % DAY_MS
+    if name == "tokens_per_month" and meter.month_tokens + needed_tokens > limit:
+        return month_start_ms(meter.at_ms, 1) - meter.at_ms
+    return _BUSY_RETRY_MS
+
+
+def _duration(ms: int) -> str:
+    """As Go writes it, and so OpenAI: 12ms, 1.5s, 6m0s."""
+    if ms < 1000:
+        return f"{ms}ms" if ms else "0s"
+    hours, minutes, seconds = ms // 3_600_000, ms // 60_000 % 60, ms % 60_000 / 1000
+    return f"{hours}h" * bool(hours) + f"{minutes}m" * bool(hours or minutes) + f"{seconds:g}s"

@@ -1,0 +1,67 @@
+"""The data folder: its lock, and backing up and restoring its one file."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import filelock
+
+from fairlane.errors import StartupError
+from fairlane.tenancy.sqlite_format import FILE_NAME, read_version
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Path]:
+    """Yields the database's path, while no other server may use the folder."""
+    lock = filelock.FileLock(folder / "lock", blocking=False, thread_local=False)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise StartupError(f"another server is using {folder}; stop it or choose another --data-dir") from error
+    except OSError as error:
+        raise StartupError(f"cannot use {folder}: {error}; check --data-dir") from error
+    try:
+        yield folder / FILE_NAME
+    finally:
+        lock.release()
+
+
+def backup(folder: Path, target: Path) -> None:
+    """A consistent copy, while the server runs or not."""
+    if target.exists():
+        raise StartupError(f"{target} exists already; choose another name")
+    _copy(folder / FILE_NAME, target)
+
+
+def restore(source: Path, folder: Path) -> Path | None:
+    """Puts a backup in place. What the folder held is kept beside it, and its new name is returned."""
+    with locked(folder) as path:
+        _copy(source, incoming := path.with_name("restoring.db"))
+        kept = path.with_name(f"before-restore-{time.time_ns()}.db") if path.exists() else None
+        for suffix in ("", "-wal", "-shm"):
+            if (old := path.with_name(path.name + suffix)).exists():
+                old.rename(f"{kept}{suffix}") if kept else old.unlink()
+        incoming.rename(path)
+        return kept
+
+
+def _copy(source: Path, target: Path) -> None:
+    partial = target.with_name(target.name + ".partial")
+    try:
+        with closing(sqlite3.connect(f"{source.resolve().as_uri()}?mode=rw", uri=True)) as database:
+            if not read_version(database, source):
+                raise StartupError(f"{source} is empty")
+            partial.unlink(missing_ok=True)
+            partial.touch(mode=0o600)
+            with closing(sqlite3.connect(partial)) as copy:
+                database.backup(copy)
+                if (verdict := copy.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
+                    raise sqlite3.DatabaseError(verdict)
+        os.replace(partial, target)
+    except (OSError, sqlite3.Error) as error:
+        partial.unlink(missing_ok=True)
+        raise StartupError(f"cannot copy {source} to {target}: {error}") from error

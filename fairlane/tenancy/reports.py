@@ -1,0 +1,87 @@
+"""Usage and ledger records as rows for an invoice."""
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+
+from fairlane.prices import add_cost, plain
+from fairlane.tenancy.meter import DAY_MS, HOUR_MS
+from fairlane.tenancy.records import Counts, LedgerRecord, Tally
+from fairlane.tenancy.store import Store
+
+Row = dict[str, Any]
+
+END_OF_TIME_MS = 2_932_896 * DAY_MS  # the last day of the year 9999
+
+
+def _iso(at_ms: int) -> str:
+    return datetime.fromtimestamp(at_ms // 1000, UTC).isoformat()[:19] + f".{at_ms % 1000:03}Z"
+
+
+GROUPS: dict[str, Callable[[Tally], str]] = {
+    "month": lambda tally: _iso(tally.start_ms)[:7],
+    "day": lambda tally: _iso(tally.start_ms)[:10],
+    "hour": lambda tally: _iso(tally.start_ms)[:13] + ":00Z",
+    "key": lambda tally: tally.labels.key_id,
+    "model": lambda tally: tally.labels.model,
+    "tier": lambda tally: tally.labels.tier,
+    "outcome": lambda tally: tally.outcome,
+}
+USAGE_COLUMNS = (*Counts._fields, "cost")
+RECORD_COLUMNS = (
+    *("cursor", "request_id", "tenant", "key", "model", "tier", "outcome", *Counts._fields[1:]),
+    *("started_at", "finished_at", "input_price", "cached_price", "output_price", "cost"),
+)
+
+
+def _spans(start_ms: int, end_ms: int, periods_ms: Sequence[int]) -> Iterator[tuple[int | None, int, int]]:
+    """Covers a range with the longest whole periods that fit, so that records are read only for two part hours."""
+    if start_ms >= end_ms:
+        return
+    if not periods_ms:
+        yield None, start_ms, end_ms
+        return
+    period, *shorter = periods_ms
+    first, last = -(-start_ms // period) * period, end_ms // period * period
+    if first >= last:
+        yield from _spans(start_ms, end_ms, shorter)
+    else:
+        yield from (*_spans(start_ms, first, shorter), (period, first, last), *_spans(last, end_ms, shorter))
+
+
+async def usage(
+    store: Store, tenant: str, start_ms: int = 0, end_ms: int = END_OF_TIME_MS, group_by: Sequence[str] = ()
+) -> tuple[Row, list[Row]]:
+    """The total, and a row for each group, of requests that finished from `start_ms` up to `end_ms`."""
+    periods_ms = (HOUR_MS,) if "hour" in group_by else (DAY_MS, HOUR_MS)
+    tallies = [tally for span in _spans(start_ms, end_ms, periods_ms) for tally in await store.tallies(tenant, *span)]
+    groups: dict[tuple[str, ...], list[Tally]] = {}
+    for tally in tallies if group_by else ():
+        groups.setdefault(tuple(GROUPS[name](tally) for name in group_by), []).append(tally)
+    return _sum(tallies), [dict(zip(group_by, group, strict=True)) | _sum(groups[group]) for group in sorted(groups)]
+
+
+def _sum(tallies: Sequence[Tally]) -> Row:
+    by_prices: dict[str, list[Counts]] = {}
+    for tally in tallies:
+        by_prices.setdefault(tally.labels.prices, []).append(tally.counts)
+    sums = {prices: _add(counts) for prices, counts in by_prices.items()}
+    cost = None
+    for prices, counts in sums.items():
+        if prices:
+            cost = add_cost(cost or Decimal(0), prices, *counts[1:])
+    return _add(list(sums.values()))._asdict() | {"cost": None if cost is None else plain(cost)}
+
+
+def _add(counts: Sequence[Counts]) -> Counts:
+    return Counts(*map(sum, zip(*counts, strict=True)))
+
+
+def record_row(record: LedgerRecord) -> Row:
+    lease, tokens = record.lease, record.counts[1:]
+    *labels, stamp = lease.labels
+    priced = [*stamp.split("/"), plain(add_cost(Decimal(0), stamp, *tokens))] if stamp else [None] * 4
+    times = (_iso(lease.started_ms), _iso(record.finished_ms))
+    values = (record.cursor, lease.request_id, lease.tenant, *labels, record.outcome, *tokens, *times, *priced)
+    return dict(zip(RECORD_COLUMNS, values, strict=True))

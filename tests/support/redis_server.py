@@ -1,0 +1,35 @@
+"""A real redis-server on loopback."""
+
+import socket
+import subprocess
+from contextlib import suppress
+
+import redis
+
+from tests.support import wait_until
+
+
+class RedisServer:
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url, self._folder = f"redis://127.0.0.1:{self.port}", folder
+        self.start()
+
+    def start(self):
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", self._folder, "--save", ""]
+        durable = ["--appendonly", "yes", "--appendfsync", "always"]
+        self.process = subprocess.Popen(["redis-server", *options, *durable], stdout=subprocess.DEVNULL)
+        wait_until(self._answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def command(self, *words):
+        with redis.Redis.from_url(self.url, retry=None) as client:
+            return client.execute_command(*words)
+
+    def _answers(self):
+        with suppress(redis.ConnectionError):
+            return self.command("PING")
