@@ -37,9 +37,9 @@ class Client:
         """One round. The same seed gives the same prompts and arrival times."""
         rng = random.Random(seed)
         bodies = [workload.body(self._model, prompt, chat=self._chat) for prompt in workload.prompts(rng)]
-        if workload.rate:
+        if workload.rate or workload.interval_s:
             began = time.perf_counter()
-            gaps = [0.0, *(rng.expovariate(workload.rate) for _ in bodies[1:])]
+            gaps = [0.0, *(workload.interval_s or rng.expovariate(workload.rate or 1) for _ in bodies[1:])]
             arrivals = zip(bodies, itertools.accumulate(gaps), strict=True)
             return await asyncio.gather(*(self._send(body, began + offset) for body, offset in arrivals))
         queue = iter(bodies)

@@ -41,7 +41,7 @@ def measure(rounds: Sequence[Sequence[Trace]], slo: Slo) -> Figures:
     traces = list(itertools.chain(*rounds))
     done = [trace for trace in traces if trace.error is None]
     output_tokens = sum(map(_output_tokens, done))
-    good = [t for t in done if _ttft_ms(t) <= slo.ttft_ms and (_tpot_ms(t) or 0) <= slo.tpot_ms]
+    good = [t for t in done if ttft_ms(t) <= slo.ttft_ms and (_tpot_ms(t) or 0) <= slo.tpot_ms]
     return Figures(
         completed=len(done),
         errors=dict(Counter(trace.error for trace in traces if trace.error)),
@@ -51,7 +51,7 @@ def measure(rounds: Sequence[Sequence[Trace]], slo: Slo) -> Figures:
         output_tokens_per_s=output_tokens / duration_s,
         requests_per_s=len(done) / duration_s,
         goodput_per_s=len(good) / duration_s,
-        ttft_ms=_percentiles([_ttft_ms(trace) for trace in done]),
+        ttft_ms=_percentiles([ttft_ms(trace) for trace in done]),
         tpot_ms=_percentiles([tpot for trace in done if (tpot := _tpot_ms(trace)) is not None]),
         itl_ms=_percentiles([1000 * (b - a) for trace in done for a, b in itertools.pairwise(trace.arrivals_s)]),
     )
@@ -61,7 +61,7 @@ def _output_tokens(trace: Trace) -> int:
     return len(trace.arrivals_s) if trace.output_tokens is None else trace.output_tokens
 
 
-def _ttft_ms(trace: Trace) -> float:
+def ttft_ms(trace: Trace) -> float:
     return 1000 * ((trace.arrivals_s[0] if trace.arrivals_s else trace.ended_s) - trace.sent_s)
 
 

@@ -26,6 +26,7 @@ class Target:
     source: str  # the URL or command, as given
     url: str  # ends in /v1
     key: str | None = None
+    quiet_key: str | None = None  # a second tenant's
     admin_key: str | None = None
     process: subprocess.Popen[bytes] | None = None
     log: IO[bytes] | None = field(default=None, repr=False)
@@ -44,11 +45,11 @@ def _bearer(key: str | None) -> dict[str, str]:
 
 
 @contextmanager
-def open_target(name: str, source: str, key: str | None) -> Iterator[Target]:
+def open_target(name: str, source: str, key: str | None, quiet_key: str | None) -> Iterator[Target]:
     """A command has `{port}` where its port goes. Its process is ended on the way out."""
     if source.startswith(("http://", "https://")):
         url = source.rstrip("/")
-        yield Target(name, source, url if url.endswith("/v1") else f"{url}/v1", key)
+        yield Target(name, source, url if url.endswith("/v1") else f"{url}/v1", key, quiet_key)
         return
     if "{port}" not in source:
         raise click.UsageError(f"{name}: give a URL that starts with http://, or a command with {{port}} in it")
@@ -64,7 +65,7 @@ def open_target(name: str, source: str, key: str | None) -> Iterator[Target]:
         except (OSError, ValueError) as error:
             raise click.ClickException(f"{name}: cannot run its command: {error}") from error
         try:
-            yield Target(name, source, f"http://127.0.0.1:{port}/v1", key, admin_key, process, log)
+            yield Target(name, source, f"http://127.0.0.1:{port}/v1", key, quiet_key, admin_key, process, log)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -81,8 +82,11 @@ async def prepare(session: aiohttp.ClientSession, target: Target, model: str | N
     admin = _bearer(target.admin_key)
     if admin and (status := await _ask(session, "GET", f"{target.root}/admin/status", admin)):
         facts |= {"version": f"Fairlane {status['version']}", "settings": status["settings"]}
-        await _ask(session, "POST", f"{target.root}/admin/tenants", admin, {"id": "loadtest"})
-        target.key = (await _ask(session, "POST", f"{target.root}/admin/tenants/loadtest/keys", admin, {}))["key"]
+        keys = []
+        for tenant in ("loadtest", "loadtest-quiet"):
+            await _ask(session, "POST", f"{target.root}/admin/tenants", admin, {"id": tenant})
+            keys.append((await _ask(session, "POST", f"{target.root}/admin/tenants/{tenant}/keys", admin, {}))["key"])
+        target.key, target.quiet_key = keys
     else:
         for path, name in (("/version", "version"), ("/props", "build_info")):  # vLLM's, and llama.cpp's
             if version := (await _ask(session, "GET", target.root + path, target.headers)).get(name):

@@ -18,6 +18,7 @@ class Workload:
     output_tokens: int
     shared_tokens: int = 0  # a prefix that all of a round's prompts begin with, before their own input
     rate: float | None = None  # Poisson arrivals a second, in place of the closed loop of clients
+    interval_s: float | None = None  # or one arrival each time this has passed
 
     def prompts(self, rng: random.Random) -> list[str]:
         def words(count: int) -> str:

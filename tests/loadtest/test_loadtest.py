@@ -1,32 +1,27 @@
 import json
 import random
 import sys
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
+from loadtest import neighbour
 from loadtest.__main__ import main
 from loadtest.client import Trace
 from loadtest.metrics import Slo, measure
 from loadtest.words import WORDS
 from loadtest.workloads import WORKLOADS
 from tests.support import SMOLLM
-from tests.support.live import serving
 
 SMALL = ["--rounds", "2", "--requests", "5", "--clients", "2", "--input-tokens", "7", "--output-tokens", "4"]
-
-
-@pytest.fixture
-def live(tmp_path, smollm_encoder):
-    with serving(tmp_path, smollm_encoder) as live:
-        yield live
 
 
 def run(tmp_path, *arguments):
     result = CliRunner().invoke(
         main, [*SMALL, *arguments, "--json", str(tmp_path / "report.json")], catch_exceptions=False
     )
-    return result, json.loads((tmp_path / "report.json").read_text() or "null")
+    return result, json.loads(path.read_text()) if (path := tmp_path / "report.json").exists() else None
 
 
 def test_figures_from_known_traces():
@@ -55,6 +50,17 @@ def test_two_targets_are_compared_in_one_run(tmp_path, live, mode):
     assert f"a over the fastest other: **{comparison['ratio']:.2f}x**" in result.output
     assert [(r["overall"]["completed"], r["overall"]["output_tokens"]) for r in comparison["results"]] == [(10, 40)] * 2
     assert live.key not in result.output + json.dumps(report)
+
+
+def test_neighbour_times_a_second_tenant_alone_and_under_a_flood(tmp_path, live, monkeypatch):
+    monkeypatch.setattr(neighbour, "QUIET", replace(neighbour.QUIET, interval_s=0.01))
+    result, report = run(
+        tmp_path, live.url, "-w", "neighbour", "--key", live.key, "--quiet-key", live.new_tenant("quiet")
+    )
+    (figures,) = report["neighbour"]
+    assert (result.exit_code, f"{figures['worst_ratio']:.2f}x" in result.output) == (0, True)
+    assert 0 < figures["median_ratio"] <= figures["worst_ratio"]
+    assert live.admin("GET", "/tenants/quiet/usage").json["requests"] == 2 * (8 + 8)
 
 
 def test_failures_are_reported_and_give_no_ratio(tmp_path, live):

@@ -1,0 +1,97 @@
+"""The real scheduler, with many backlogged tenants whose request sizes come from a trace."""
+
+import csv
+import gc
+import itertools
+import random
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+import numpy as np
+
+from fairlane.engine.pages import PagePool
+from fairlane.engine.scheduler import Scheduler
+from fairlane.files import read_text
+from fairlane.messages import Delta, Request, Sampling
+from loadtest.inside.runner import EmptyRunner
+
+WEIGHTS = (1, 2, 4)
+_PAGE_TOKENS = 16
+_BACKLOG = 6  # open requests of each tenant
+
+
+def _read_sizes(trace: Path) -> list[tuple[int, int]]:
+    try:
+        rows = csv.DictReader(read_text(trace).splitlines())
+        sizes = [(max(1, int(row["ContextTokens"])), max(1, int(row["GeneratedTokens"]))) for row in rows]
+        max(sizes)
+    except (KeyError, ValueError, TypeError) as error:
+        raise click.ClickException(f"{trace} needs rows of whole ContextTokens and GeneratedTokens: {error}") from error
+    return sizes
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("trace", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--tenants", type=click.IntRange(min=3), default=1000)
+@click.option("--steps", type=click.IntRange(min=1), default=100_000)
+@click.option("--rows", type=click.IntRange(min=1), default=256)
+@click.option("--budget-tokens", type=click.IntRange(min=1), default=4096)
+@click.option("--pool-tokens", type=click.IntRange(min=32_768), default=1 << 20)
+def fairness(trace: Path, tenants: int, steps: int, rows: int, budget_tokens: int, pool_tokens: int) -> None:
+    """Shares of service and planning time. TRACE is an Azure LLM inference trace, which each tenant loops over."""
+    sizes, rng, numbers = _read_sizes(trace), random.Random(0), itertools.count()
+    pool, runner = PagePool(pool_tokens // _PAGE_TOKENS, _PAGE_TOKENS), EmptyRunner()
+    scheduler = Scheduler(pool, rows=rows, budget_tokens=budget_tokens, context_tokens=pool_tokens)
+    places = [rng.randrange(len(sizes)) for _ in range(tenants)]
+    owners: dict[str, int] = {}
+    service: Counter[int] = Counter()
+
+    def send(tenant: int) -> None:
+        places[tenant] += 1
+        (prompt_tokens, output_tokens), number = sizes[places[tenant] % len(sizes)], next(numbers)
+        owners[str(number)] = tenant
+        prompt, weight = [number, *[0] * (prompt_tokens - 1)], WEIGHTS[tenant % len(WEIGHTS)]
+        scheduler.add(Request(str(number), str(tenant), prompt, Sampling(output_tokens), (), output_tokens, weight))
+
+    def count(delta: Delta) -> int:
+        assert delta.finish
+        tenant, usage = owners.pop(delta.request_id), delta.finish.usage
+        service[tenant] += usage.prompt_tokens - usage.cached_tokens + 2 * usage.completion_tokens
+        return tenant
+
+    for tenant in [*range(tenants)] * _BACKLOG:
+        send(tenant)
+    gc.freeze()  # as the server does
+    plan_ms, commit_ms, chunks, computed_tokens = [], [], 0, 0
+    for _ in range(steps):
+        began = time.perf_counter()
+        plan = scheduler.plan()
+        plan_ms.append(1000 * (time.perf_counter() - began))
+        runner.forward(plan)
+        result, began = runner.sample(), time.perf_counter()
+        deltas = scheduler.commit(plan, result)
+        commit_ms.append(1000 * (time.perf_counter() - began))
+        chunks += len(plan.chunks)
+        computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
+        for delta in deltas:
+            if delta.finish:
+                send(count(delta))
+    load = scheduler.load()
+    for request_id in list(owners):
+        count(*scheduler.abort(request_id))
+    scheduler.audit()
+
+    due = service.total() / sum(WEIGHTS[tenant % len(WEIGHTS)] for tenant in range(tenants))
+    click.echo(f"{tenants} tenants, {steps} steps, {next(numbers)} requests, {computed_tokens} tokens computed")
+    click.echo(f"{chunks / steps:.1f} rows a step; {load.displacements} displacements, {load.preemptions} preemptions")
+    for index, weight in enumerate(WEIGHTS):
+        shares = [service[tenant] / weight / due for tenant in range(index, tenants, len(WEIGHTS))]
+        click.echo(
+            f"weight {weight}: service over due {np.mean(shares):.3f}, from {min(shares):.3f} to {max(shares):.3f}"
+        )
+    for name, times in (("plan", plan_ms), ("commit", commit_ms)):
+        click.echo(
+            f"{name}: mean {np.mean(times):.3f} ms, p50 {np.median(times):.3f}, p99 {np.percentile(times, 99):.3f}"
+        )

@@ -1,0 +1,134 @@
+"""What the gateway adds to a request, and how many streams it holds, with no model behind it."""
+
+import asyncio
+import http.client
+import json
+import os
+import resource
+import statistics
+import sys
+import time
+from contextlib import closing
+from typing import Any
+
+import aiohttp
+import click
+import psutil
+import uvloop
+
+from fairlane import server
+from fairlane.config import load_settings
+from fairlane.engine.loop import Engine
+from fairlane.engine.pages import PagePool
+from fairlane.engine.scheduler import Scheduler
+from fairlane.gateway.served_model import Defaults, ServedModel
+from fairlane.gateway.services import Services
+from fairlane.model_folder import find_model
+from fairlane.tenancy.opening import open_store
+from fairlane.tokenize.encoder import load_encoder
+from loadtest.client import Client
+from loadtest.inside.runner import EmptyRunner
+from loadtest.metrics import Slo, measure
+from loadtest.targets import Target, open_target, prepare
+from loadtest.workloads import Workload
+
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@click.command(hidden=True)
+@click.argument("port")
+@click.argument("step_s", type=float)
+def fake_server(port: str, step_s: float) -> None:
+    """The real server but for the model. At the end it prints how long each ledger write took."""
+    settings = load_settings({"port": port}, os.environ, None)
+    encoder = load_encoder(find_model(_TOKENIZER, weights=False), 2)
+    scheduler = Scheduler(PagePool(1 << 16, 16), rows=1024, budget_tokens=1 << 16, context_tokens=8192)
+    engine = Engine(scheduler, EmptyRunner(encoder.tokenizer.encode("a").ids[0], step_s))
+    model = ServedModel("fake", 0, encoder.tokenizer.get_vocab_size(), 8192, encoder, Defaults(), frozenset())
+    store: Any = open_store(settings)
+    settle, flush_ms = store.settle, []
+
+    async def timed_settle(*arguments: Any) -> Any:
+        began = time.perf_counter()
+        try:
+            return await settle(*arguments)
+        finally:
+            flush_ms.append(1000 * (time.perf_counter() - began))
+
+    store.settle = timed_settle
+    services = Services(
+        settings, model, engine, store, admin_key=os.environ["FAIRLANE_ADMIN_KEY"], kv_capacity_tokens=0
+    )
+    uvloop.run(server.run(services, engine, server.bind("127.0.0.1", settings.port)))
+    print(json.dumps(flush_ms))
+
+
+def _command(step_s: float) -> str:
+    return f"{sys.executable} -m loadtest.inside fake-server {{port}} {step_s}"
+
+
+def _round_trips_ms(target: Target, count: int, method: str, path: str, body: object = None) -> list[float]:
+    data, times = body and json.dumps(body).encode(), []
+    with closing(http.client.HTTPConnection(target.root.removeprefix("http://"))) as connection:
+        for _ in range(count):
+            began = time.perf_counter()
+            connection.request(method, path, data, target.headers)  # type: ignore[arg-type]
+            response = connection.getresponse()
+            reply = response.read()
+            times.append(1000 * (time.perf_counter() - began))
+            if response.status != 200:
+                raise click.ClickException(f"{path} answered {response.status}: {reply!r}")
+    return times
+
+
+async def _ready(target: Target) -> None:
+    async with aiohttp.ClientSession() as session:
+        await prepare(session, target, None)
+
+
+def _overhead(requests: int) -> None:
+    body = {"model": "fake", "messages": [{"role": "user", "content": "Why is the sky blue? " * 5}], "max_tokens": 1}
+    with open_target("fake", _command(0), None, None) as target:
+        asyncio.run(_ready(target))
+        floor_ms = statistics.median(_round_trips_ms(target, requests, "GET", "/health"))
+        total_ms = _round_trips_ms(target, requests, "POST", "/v1/chat/completions", body)
+        assert target.process
+        assert target.log
+        target.process.terminate()
+        target.process.wait()
+        target.log.seek(0)
+        flush_ms = json.loads(target.log.readlines()[-1])
+    added_ms = statistics.median(total - flush for total, flush in zip(total_ms, flush_ms, strict=True))
+    click.echo(f"one-token chat requests, one at a time, medians of {requests}:")
+    click.echo(f"  round trip {statistics.median(total_ms):.3f} ms; ledger flush {statistics.median(flush_ms):.3f} ms")
+    click.echo(f"  round trip less flush {added_ms:.3f} ms; a round trip to /health {floor_ms:.3f} ms")
+
+
+async def _streams(count: int) -> None:
+    workload = Workload("streams", clients=count, requests=count, input_tokens=32, output_tokens=200)
+    with open_target("fake", _command(0.05), None, None) as target:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            await prepare(session, target, None)
+            traces = await Client(session, target, "fake", chat=True).run(workload, "streams")
+        assert target.process
+        resident_mib = psutil.Process(target.process.pid).memory_info().rss >> 20
+    figures, first_end_s = measure([traces], Slo(0, 0)), min(trace.ended_s for trace in traces)
+    at_once = sum(bool(trace.arrivals_s) and trace.arrivals_s[0] < first_end_s for trace in traces)
+    click.echo(
+        f"{at_once} streams open at once, with 50 ms steps: {figures.completed} completed, errors {figures.errors}"
+    )
+    click.echo(
+        f"  {figures.output_tokens_per_s:.0f} tokens/s; token gap p50 {figures.itl_ms['p50']:.0f} ms, "
+        f"p99 {figures.itl_ms['p99']:.0f} ms; {resident_mib} MiB resident"
+    )
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--requests", type=click.IntRange(min=1), default=3000)
+@click.option("--streams", type=click.IntRange(1, 1024), default=1000)
+def gateway(requests: int, streams: int) -> None:
+    """The gateway's own time, and many open streams."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _overhead(requests)
+    uvloop.run(_streams(streams))

@@ -1,0 +1,75 @@
+"""The `neighbour` workload: what one tenant's flood costs another, and what protecting it costs in throughput."""
+
+import asyncio
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import click
+
+from loadtest.client import Client, Trace
+from loadtest.metrics import Slo, measure, ttft_ms
+from loadtest.workloads import Workload
+
+NAME = "neighbour"
+FLOOD = Workload(NAME, clients=48, requests=48, input_tokens=384, output_tokens=64)
+QUIET = Workload("quiet", clients=1, requests=8, input_tokens=64, output_tokens=8, interval_s=3)
+
+_NO_SLO = Slo(math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Isolation:
+    """Ratios are to the quiet tenant's median time to first token alone, over all rounds."""
+
+    target: str
+    alone_ttft_ms: float
+    median_ratio: float
+    worst_ratio: float
+    probes_in_flood: int  # only these count: one sent after the flood has ended shows nothing
+    flood_alone_tokens_per_s: float
+    together_tokens_per_s: float  # of both tenants, until the flood ends
+    errors: int
+
+
+async def run(target: str, flooder: Client, quiet: Client, flood: Workload, rounds: int, seed: str) -> Isolation:
+    async def probe(number: int) -> list[Trace]:
+        await asyncio.sleep((QUIET.interval_s or 0) / 6)  # so that the flood is in the queue first
+        return await quiet.run(QUIET, f"{seed} probes {number}")
+
+    alone, probes, floods, together = [], [], [], []
+    for number in range(1, rounds + 1):
+        click.echo(f"{NAME}: round {number} of {rounds} on {target}", err=True)
+        alone += await quiet.run(replace(QUIET, interval_s=None), f"{seed} alone {number}")
+        floods.append(await flooder.run(flood, f"{seed} flood alone {number}"))
+        flooded, probed = await asyncio.gather(flooder.run(flood, f"{seed} flood {number}"), probe(number))
+        flood_end_s = max(trace.ended_s for trace in flooded)
+        probes += [trace for trace in probed if trace.sent_s < flood_end_s]
+        together.append(flooded + [trace for trace in probed if trace.ended_s <= flood_end_s])
+    alone_ms, flooded_ms = statistics.median(map(ttft_ms, alone)), [ttft_ms(trace) for trace in probes] or [math.nan]
+    return Isolation(
+        target=target,
+        alone_ttft_ms=alone_ms,
+        median_ratio=statistics.median(flooded_ms) / alone_ms,
+        worst_ratio=max(flooded_ms) / alone_ms,
+        probes_in_flood=len(probes),
+        flood_alone_tokens_per_s=measure(floods, _NO_SLO).output_tokens_per_s,
+        together_tokens_per_s=measure(together, _NO_SLO).output_tokens_per_s,
+        errors=len({id(t) for traces in (alone, probes, *floods, *together) for t in traces if t.error}),
+    )
+
+
+def render(results: Sequence[Isolation]) -> str:
+    lines = [
+        f"\n\n## {NAME}: a quiet tenant's time to first token under another's flood",
+        "",
+        "| Target | Alone, ms | Flooded, median | Worst | Probes | Flood alone, tokens/s | Together | Failed |",
+        "|---" * 8 + "|",
+    ]
+    lines += [
+        f"| {r.target} | {r.alone_ttft_ms:.1f} | {r.median_ratio:.2f}x | {r.worst_ratio:.2f}x | {r.probes_in_flood} "
+        f"| {r.flood_alone_tokens_per_s:.1f} | {r.together_tokens_per_s:.1f} | {r.errors} |"
+        for r in results
+    ]
+    return "\n".join(lines) if results else ""
