@@ -136,6 +136,8 @@ def _greeting(services: Services, keys: FirstKeys, listener: socket.socket) -> s
     lines = []
     if keys.admin:
         lines.append(f"Admin key, shown only this once: {keys.admin}")
+    if services.fixed_admin_hash:
+        lines.append("The admin key is FAIRLANE_ADMIN_KEY's; no stored one works while that is set")
     if keys.tenant:
         body = {"model": services.model.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
         lines += [

@@ -37,8 +37,8 @@ def test_a_tenants_whole_life(live, fairlane):
     fairlane("tenants", "delete", "acme", "--yes")
     assert [tenant["id"] for tenant in json.loads(fairlane("tenants", "list"))["data"]] == ["default"]
     assert fairlane("usage", "--csv", "--group-by", "tier").splitlines() == [
-        "tenant,tier,requests,prompt_tokens,cached_tokens,completion_tokens,cost",
-        "acme,default,1,1,0,6,0.0000019",
+        "tenant,tier,requests,prompt_tokens,cached_tokens,completion_tokens,cost,unpriced_requests",
+        "acme,default,1,1,0,6,0.0000019,0",
     ]
     assert json.loads(fairlane("usage", "acme", "--records"))["key"] == new["id"]
     assert json.loads(fairlane("tenants", "audit").splitlines()[-1])["action"] == "tenant.delete"
@@ -63,6 +63,7 @@ def test_a_backup_of_a_running_server_restores_whole(tmp_path_factory, smollm_en
     copy, folder = tmp_path_factory.mktemp("backups") / "copy.db", tmp_path_factory.mktemp("restored")
     live.post(TEXT)
     assert invoke("backup", copy, "--data-dir", live.folder).exit_code == 0
+    live.post(TEXT)
     assert "exists already" in invoke("backup", copy, "--data-dir", live.folder).output
     assert "another server" in invoke("restore", copy, "--data-dir", live.folder).output
     with serving(folder, smollm_encoder):
@@ -71,5 +72,8 @@ def test_a_backup_of_a_running_server_restores_whole(tmp_path_factory, smollm_en
     (damaged := copy.with_name("cut.db")).write_bytes(copy.read_bytes()[:9000])
     assert "cannot copy" in invoke("restore", damaged, "--data-dir", folder).output
     with serving(folder, smollm_encoder) as restored:
-        assert restored.records() == live.records()
-        assert restored.post(TEXT, key=live.key).status == 200
+        assert restored.records() == live.records()[:1]
+        reply = restored.post(TEXT, key=live.key)
+        exported = restored.admin("GET", f"/ledger?after={live.records()[-1]['cursor']}").json["data"]
+        assert [record["request_id"] for record in exported] == [reply.headers["x-request-id"]]
+        assert restored.admin("GET", "/audit").json["data"][-1]["action"] == "restore"

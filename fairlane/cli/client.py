@@ -20,6 +20,8 @@ class Admin:
     key: str
 
     def text(self, method: str, *path: str, body: object = None, query: dict[str, Any] | None = None) -> str:
+        if odd := next((part for part in path if "/" in part), None):
+            raise click.ClickException(f"{odd!r} is not an id")
         url = "/".join([self.url.rstrip("/").removesuffix("/v1"), "admin", *(quote(part, safe="") for part in path)])
         if given := {name: value for name, value in (query or {}).items() if value is not None}:
             url += "?" + urlencode(given)

@@ -37,3 +37,4 @@ def restore(file: Path, data_dir: str | None, config: Path | None) -> None:
     """Put the backup FILE in the data folder. Stop the server first."""
     kept = data_folder.restore(file, _folder(data_dir, config))
     click.echo(f"Restored {file}" + (f"; what the folder held is now {kept}" if kept else ""))
+    click.echo("Keys revoked and tenants deleted or suspended since the backup work again: repeat those changes")

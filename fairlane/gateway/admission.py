@@ -43,8 +43,8 @@ async def refuse_early(services: Services, tenant: Tenant) -> None:
 
 
 async def admit(services: Services, terms: Terms, job: Job) -> tuple[Lease, Grant]:
-    prices = terms.tenant.prices or services.settings.prices or {}
-    price = prices.get(terms.tier) or prices.get("default")
+    tables = filter(None, (terms.tenant.prices, services.settings.prices))
+    price = next(filter(None, (table.get(terms.tier) or table.get("default") for table in tables)), None)
     labels = Labels(terms.key.id, services.model.name, terms.tier, price.stamp() if price else "")
     lease = Lease(terms.request_id, terms.tenant.id, labels, int(terms.arrived_at * 1000))
     window = window_tokens(len(job.prompts) * job.choices_each)

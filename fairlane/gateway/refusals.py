@@ -5,6 +5,7 @@ import math
 from fairlane.gateway.errors import NO_RETRY, ApiError
 from fairlane.tenancy.meter import DAY_MS, Standing, month_start_ms
 
+_QUOTAS = ("tokens_per_day", "tokens_per_month")
 _BUSY_RETRY_MS = 1000  # when room depends on other requests ending
 
 
@@ -35,21 +36,27 @@ def refusal(standing: Standing, prompt_tokens: int | None) -> ApiError:
     headers, needed = rate_headers(standing), (prompt_tokens or 1) + 1
     names = meter.exceeded(limits, needed - 1)
     asked = f"the prompt's {prompt_tokens} tokens and a reply" if prompt_tokens else "a request"
-    if "tokens_per_minute" in names and needed > (limits.tokens_per_minute or 0):
-        message = (
-            f"Request too large: tokens_per_minute is {limits.tokens_per_minute}, which can never hold {asked}; "
-            "shorten the prompt or have the limit raised"
-        )
-        return ApiError(429, message, code="rate_limit_exceeded", headers=headers | NO_RETRY)
+    for name in names:
+        if name.startswith("tokens") and needed > getattr(limits, name):
+            message = (
+                f"Request too large: {name} is {getattr(limits, name)}, which can never hold {asked}; "
+                "shorten the prompt or have the limit raised"
+            )
+            return ApiError(429, message, code=_code(name), headers=headers | NO_RETRY)
     waits_ms = {name: _wait_ms(name, standing, needed) for name in names}
     name = max(waits_ms, key=waits_ms.__getitem__)
-    is_quota = name in ("tokens_per_day", "tokens_per_month")
-    headers |= retry_headers(waits_ms[name]) | (NO_RETRY if is_quota and waits_ms[name] > _BUSY_RETRY_MS else {})
+    headers |= retry_headers(waits_ms[name]) | (NO_RETRY if name in _QUOTAS and waits_ms[name] > _BUSY_RETRY_MS else {})
     message = (
         f"{name} is {getattr(limits, name)} and has {meter.left(limits)[name]} left, which is too few for {asked}; "
         f"there may be room in {_duration(waits_ms[name])}"
     )
-    return ApiError(429, message, code="insufficient_quota" if is_quota else "rate_limit_exceeded", headers=headers)
+    if name == "tokens_per_minute" and meter.open:
+        message += ", or later if this tenant's open replies use the refill"
+    return ApiError(429, message, code=_code(name), headers=headers)
+
+
+def _code(limit_name: str) -> str:
+    return "insufficient_quota" if limit_name in _QUOTAS else "rate_limit_exceeded"
 
 
 def _wait_ms(name: str, standing: Standing, needed_tokens: int) -> int:

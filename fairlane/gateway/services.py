@@ -52,7 +52,7 @@ class Services:
     async def require_admin(self, request: Request) -> None:
         given = _bearer_hash(request)
         if not hmac.compare_digest(given, self.fixed_admin_hash or await self.directory.admin_hash() or ""):
-            raise _unauthorized("This route takes the admin key")
+            raise _unauthorized("The key is not the admin key, which this route takes")
 
 
 def services_of(request: Request) -> Services:

@@ -8,9 +8,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import filelock
+import msgspec
 
 from fairlane.errors import StartupError
-from fairlane.tenancy.sqlite_format import FILE_NAME, read_version
+from fairlane.tenancy.records import AuditEntry
+from fairlane.tenancy.sqlite_format import FILE_NAME, migrate, read_version
 
 
 @contextmanager
@@ -41,6 +43,7 @@ def restore(source: Path, folder: Path) -> Path | None:
     """Puts a backup in place. What the folder held is kept beside it, and its new name is returned."""
     with locked(folder) as path:
         _copy(source, incoming := path.with_name("restoring.db"))
+        _mark_restored(incoming, source.name)
         kept = path.with_name(f"before-restore-{time.time_ns()}.db") if path.exists() else None
         for suffix in ("", "-wal", "-shm"):
             if (old := path.with_name(path.name + suffix)).exists():
@@ -49,7 +52,19 @@ def restore(source: Path, folder: Path) -> Path | None:
         return kept
 
 
+def _mark_restored(path: Path, backup_name: str) -> None:
+    """Cursors jump to the time in microseconds, past any that was given out since the backup, so no export skips."""
+    migrate(path)
+    position, entry = time.time_ns() // 1000, AuditEntry(round(time.time(), 3), "restore", None, {"file": backup_name})
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("DELETE FROM sqlite_sequence WHERE name = 'ledger'")
+        database.execute("INSERT INTO sqlite_sequence VALUES ('ledger', ?)", [position])
+        database.execute("INSERT INTO audit VALUES (?, ?)", [position, msgspec.json.encode(entry).decode()])
+
+
 def _copy(source: Path, target: Path) -> None:
+    if not source.is_file():
+        raise StartupError(f"there is no file {source}")
     partial = target.with_name(target.name + ".partial")
     try:
         with closing(sqlite3.connect(f"{source.resolve().as_uri()}?mode=rw", uri=True)) as database:

@@ -28,6 +28,10 @@ def _keys_of(tenant_id: str) -> str:
     return f"keys-of:{tenant_id}"
 
 
+class CannotRotate(Exception):
+    """The old key's expiry is no guide to the new one's."""
+
+
 def _new_key(tenant_id: str, name: str | None, expires_at: int | None) -> tuple[Key, str, list[Change]]:
     secret = new_secret("fl-")
     key_id = f"key_{time.time_ns():016x}{secrets.token_hex(4)}"  # so that keys list in the order they were made
@@ -99,10 +103,13 @@ class Directory:
         """A new key with the old one's name. The old one works for `grace_s` more, at most."""
         while found := await self._live_key(tenant_id, key_id):
             (body, old), now = found, int(time.time())
-            inherited = old.expires_at if old.expires_at and old.expires_at > now else None
-            key, secret, changes = _new_key(tenant_id, old.name, expires_at or inherited)
+            if old.replaced_by:
+                raise CannotRotate(f"The key has been rotated already; rotate {old.replaced_by}, which replaced it")
+            if not expires_at and old.expires_at and old.expires_at <= now:
+                raise CannotRotate("The key has expired; give the new one an expiry, or create a key")
+            key, secret, changes = _new_key(tenant_id, old.name, expires_at or old.expires_at)
             ending = min(now + grace_s, old.expires_at or now + grace_s)
-            retired = replace(old, expires_at=ending) if grace_s else replace(old, revoked_at=now)
+            retired = replace(old, expires_at=ending, replaced_by=key.id) if grace_s else replace(old, revoked_at=now)
             details = {"key_id": key_id, "new_key_id": key.id, "grace_seconds": grace_s}
             if await self._write(
                 "key.rotate", tenant_id, details, Change(_KEY, old.secret_hash, body, _encode(retired)), *changes

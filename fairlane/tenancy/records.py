@@ -52,6 +52,7 @@ class Key(Struct, frozen=True):
     created_at: int
     expires_at: int | None
     revoked_at: int | None = None
+    replaced_by: str | None = None
 
 
 class AuditEntry(Struct, frozen=True):

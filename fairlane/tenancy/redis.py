@@ -1,5 +1,6 @@
 """The store for several replicas: the same state in Redis 7 or later, changed only by one atomic script."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,6 +19,8 @@ from fairlane.messages import Usage
 from fairlane.tenancy.meter import HOUR_MS, LEAST_SLICE, SLICE_DIVISOR, Grant, Meter, Standing
 from fairlane.tenancy.records import Counts, Labels, Lease, LedgerRecord, Outcome, Tally, Tenant
 from fairlane.tenancy.store import LEASE_S, BadCursor, Change, StoreUnavailable
+
+logger = logging.getLogger(__name__)
 
 PREFIX = "{fairlane}:"
 
@@ -50,6 +53,8 @@ class RedisStore:
 
     async def get(self, kind: str, name: str) -> str | None:
         body: str | None = await _guarded(self._redis.hget(f"{PREFIX}documents:{kind}", name))
+        if body is None:
+            await self._call("standing", "")  # raises if everything is gone, which must not look like a wrong key
         return body
 
     async def scan(self, kind: str) -> list[str]:
@@ -106,7 +111,7 @@ class RedisStore:
 
     async def _call(self, operation: str, *arguments: Any) -> Any:
         now_ms = int(self._clock() * 1000) if self._clock else ""
-        return await _guarded(self._script([PREFIX], [operation, now_ms, *arguments]))
+        return await _guarded(self._script([PREFIX], [operation, now_ms, len(MIGRATIONS), *arguments]))
 
     async def _range(self, stream: str, first: str, last: str, limit: int) -> Any:
         return await _guarded(self._redis.xrange(PREFIX + stream, first, last, limit))
@@ -127,6 +132,8 @@ def _migrate(url: str) -> None:
                 raise StartupError(f"--redis-url is Redis {release}; Fairlane needs 7.0 or later")
             if (policy := client.info("memory").get("maxmemory_policy", "noeviction")) != "noeviction":
                 raise StartupError(f"Redis has maxmemory-policy {policy}, which can erase bills; set it to noeviction")
+            if not client.info("persistence").get("aof_enabled"):
+                logger.warning("Redis has appendonly off, so a restart of it loses keys and bills; turn that on")
             version = int(client.get(PREFIX + "format") or 0)
             if version > len(MIGRATIONS):
                 raise StartupError(

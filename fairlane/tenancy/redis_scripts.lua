@@ -1,9 +1,13 @@
 #!lua
--- Every write to the Redis store: ARGV is an operation, a time for tests (or ""), and the operation's arguments.
+-- Every write to the Redis store: ARGV is an operation, a time for tests (or ""), the format, and the arguments.
 -- The limits' arithmetic is meter.py's. A script is not undone if it fails, so each reads and decides before it writes.
 -- All keys begin with KEYS[1], which is one hash tag.
 
 local P = KEYS[1]
+if redis.call('GET', P .. 'format') ~= ARGV[3] then
+  return redis.error_reply('Redis has lost the data, or holds a newer format; restore it, or restart this server')
+end
+
 local HOUR, DAY = 3600000, 86400000
 local LEASE_MS, SLICE_DIVISOR, LEAST_SLICE = $LEASE_MS, $SLICE_DIVISOR, $LEAST_SLICE
 local RETRY_WINDOW_S = 7 * 86400  -- for which a settled request's id is remembered
@@ -189,4 +193,4 @@ function operations.swap(changes, entry)
   return true
 end
 
-return operations[ARGV[1]](unpack(ARGV, 3))
+return operations[ARGV[1]](unpack(ARGV, 4))

@@ -28,7 +28,7 @@ GROUPS: dict[str, Callable[[Tally], str]] = {
     "tier": lambda tally: tally.labels.tier,
     "outcome": lambda tally: tally.outcome,
 }
-USAGE_COLUMNS = (*Counts._fields, "cost")
+USAGE_COLUMNS = (*Counts._fields, "cost", "unpriced_requests")
 RECORD_COLUMNS = (
     *("cursor", "request_id", "tenant", "key", "model", "tier", "outcome", *Counts._fields[1:]),
     *("started_at", "finished_at", "input_price", "cached_price", "output_price", "cost"),
@@ -71,7 +71,8 @@ def _sum(tallies: Sequence[Tally]) -> Row:
     for prices, counts in sums.items():
         if prices:
             cost = add_cost(cost or Decimal(0), prices, *counts[1:])
-    return _add(list(sums.values()))._asdict() | {"cost": None if cost is None else plain(cost)}
+    priced = {"cost": None if cost is None else plain(cost), "unpriced_requests": sums.get("", Counts()).requests}
+    return _add(list(sums.values()))._asdict() | priced
 
 
 def _add(counts: Sequence[Counts]) -> Counts:

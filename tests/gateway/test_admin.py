@@ -45,7 +45,7 @@ def test_usage_is_the_sum_of_what_the_tenants_replies_said(live):
     expected = {name: sum(usage[name] for usage in seen) for name in ("prompt_tokens", "completion_tokens")}
     expected |= {"requests": 24, "cached_tokens": sum(u["prompt_tokens_details"]["cached_tokens"] for u in seen)}
     assert expected["cached_tokens"]
-    assert live.admin("GET", "/tenants/acme/usage").json == expected | {"cost": None}
+    assert live.admin("GET", "/tenants/acme/usage").json == expected | {"cost": None, "unpriced_requests": 24}
     assert live.call("GET", "/v1/usage", key=key).json.items() >= expected.items()
     assert live.call("GET", "/v1/usage").json["requests"] == 1
 
@@ -175,6 +175,19 @@ def test_a_rotated_key_works_for_its_grace_and_every_change_is_audited_without_s
         False,
     )
     assert "fl-" not in str(entries)
+
+
+def test_rotation_never_takes_its_expiry_from_a_lapsed_or_replaced_key(live):
+    def rotate(key, **body):
+        return live.admin("POST", f"/tenants/default/keys/{key['id']}/rotate", body)
+
+    lapsing = live.admin("POST", "/tenants/default/keys", {"expires_at": int(time.time()) + 2}).json
+    first = live.admin("POST", "/tenants/default/keys", {}).json
+    second = rotate(first, grace_seconds=600).json
+    assert second["id"] in error_of(rotate(first, grace_seconds=600), 409)["message"]
+    wait_until(lambda: live.post(CHAT, key=lapsing["key"]).status == 401)
+    assert "expired" in error_of(rotate(lapsing), 409)["message"]
+    assert rotate(lapsing, expires_at=4 * 10**9).json["expires_at"] == 4 * 10**9
 
 
 def test_the_admin_key_can_be_rotated_unless_the_environment_sets_it(start, tmp_path_factory, smollm_encoder):

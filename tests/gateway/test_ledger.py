@@ -166,3 +166,17 @@ def test_a_request_that_cannot_renew_stops_within_its_slice_and_before_its_lease
             live.runner.let_go()
             assert error_of(reply.result(), 503)["code"] == "store_unavailable"
     assert (live.runner.computed_tokens, wait_until(live.ledger)) == (credit.SLICE_TOKENS, [("failed", 0, 0)])
+
+
+def test_a_tier_that_a_tenants_prices_leave_out_takes_the_servers(start):
+    live = start(prices={"default": Price(Decimal(10**6), Decimal(0))})
+    key = live.new_tenant("acme", prices={"flex": {"input": 0, "output": 0}})
+    for tier in ("default", "flex"):
+        live.post(TEXT, key=key, prompt=[5, 6, 7], service_tier=tier)
+    assert [record["cost"] for record in live.records()] == ["3", "0"]
+
+
+def test_a_redis_that_lost_its_data_is_an_outage_and_not_a_wrong_key(redis_server, start):
+    live = start(redis_url=redis_server.url)
+    redis_server.command("FLUSHALL")
+    assert (live.post(TEXT).status, live.admin("POST", "/tenants", {"id": "new"}).status) == (503, 503)

@@ -202,3 +202,11 @@ def test_two_replicas_on_one_redis_share_a_quota(redis_server, start):
     with ThreadPoolExecutor() as pool:
         batches = list(pool.map(lambda live: together(live, 5, max_tokens=600, ignore_eos=True), (one, two)))
     assert sum(r.json["usage"]["total_tokens"] for batch in batches for r in batch if r.status == 200) == 1500
+
+
+@pytest.mark.parametrize("quota", ["tokens_per_day", "tokens_per_month"])
+def test_a_prompt_larger_than_a_whole_quota_is_not_told_to_wait(live, quota):
+    limit(live, **{quota: 200})
+    reply = live.post(TEXT, prompt=[5] * 300)
+    assert "can never hold" in error_of(reply, 429)["message"]
+    assert ("retry-after" in reply.headers, reply.headers["x-should-retry"]) == (False, "false")

@@ -12,6 +12,7 @@ from fairlane.gateway.body import convert, read_body, read_fields
 from fairlane.gateway.errors import NO_RETRY, ApiError, invalid, json_response
 from fairlane.gateway.services import Services
 from fairlane.gateway.wire import Strict
+from fairlane.tenancy.directory import CannotRotate
 from fairlane.tenancy.records import Key
 
 _LAST_SECOND = 253_402_300_799  # of the year 9999
@@ -58,7 +59,11 @@ async def rotate(request: Request, services: Services) -> Response:
     tenant, key_id = await tenants.find(request.path_params["tenant_id"], services), request.path_params["key_id"]
     body = convert(read_fields(await read_body(request, services.settings)), _Rotation)
     body.check()
-    if not (made := await services.directory.rotate_key(tenant.id, key_id, body.grace_seconds, body.expires_at)):
+    try:
+        made = await services.directory.rotate_key(tenant.id, key_id, body.grace_seconds, body.expires_at)
+    except CannotRotate as error:
+        raise ApiError(409, str(error), code="key_not_current", headers=NO_RETRY) from error
+    if not made:
         raise _not_found(tenant.id)
     return json_response(_show(made[0]) | {"key": made[1]}, 201, _SECRET)
 
