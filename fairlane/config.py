@@ -75,6 +75,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     park_timeout: Annotated[Seconds, _help("Seconds that a reply may wait for the minute's bucket.")] = 120.0
 
+    grammar_timeout: Annotated[Seconds, _help("Seconds of processor time in which a schema must compile.")] = 5.0
+    candidate_pruning: Annotated[bool, _help("Compute logits only for legal tokens when they are few.")] = True
+    forced_text: Annotated[bool, _help("Append the text that a grammar forces, without sampling it.")] = True
+
     default_requests_per_minute: Annotated[Limit | None, _help("A new tenant's limit.")] = None
     default_tokens_per_minute: Annotated[Limit | None, _help("A new tenant's limit.")] = None
     default_max_concurrent: Annotated[Limit | None, _help("A new tenant's limit.")] = None

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 # "shed": dropped from a full queue. "late": it could not have met its deadline. Neither has computed anything.
-FinishReason = Literal["stop", "length", "abort", "error", "shed", "late"]
+# "stuck": its grammar reached a limit or a dead end.
+FinishReason = Literal["stop", "length", "abort", "error", "shed", "late", "stuck"]
 Tier = Literal["priority", "default", "flex"]
 
 TIERS: tuple[Tier, ...] = ("priority", "default", "flex")  # highest first
@@ -33,6 +34,24 @@ class Sampling:
     stop_tokens: frozenset[int] = frozenset()
 
 
+class GuideFailed(Exception):
+    pass
+
+
+class Guide(Protocol):
+    """Holds one choice to a grammar. Once the request is submitted, only the engine's thread may use it."""
+
+    @property
+    def forced_token(self) -> int | None:
+        """The next token, if there is no choice of it."""
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, lowest first, in whole 32-bit words."""
+
+    def advance(self, token: int) -> bool:
+        """Takes the token if it is legal. Raises GuideFailed if it then cannot go on."""
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One choice of one prompt. A call with `n` choices is `n` requests, which share the prompt's pages."""
@@ -46,6 +65,7 @@ class Request:
     weight: float = 1.0  # the tenant's
     tier: Tier = "default"
     deadline_s: float | None = None  # on the monotonic clock. The engine plans by it; the gateway enforces it
+    guide: Guide | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +104,17 @@ class Delta:
     cached_tokens: int = 0  # of its prompt
 
 
+@dataclass(slots=True)
+class Guidance:
+    """Totals over the requests that have had a guide."""
+
+    sampled_rows: int = 0
+    pruned_rows: int = 0  # of those: the output head was computed only for their candidates
+    tokens: int = 0
+    forced_tokens: int = 0  # of those: appended without sampling
+    seconds: float = 0.0  # in guides
+
+
 @dataclass(frozen=True, slots=True)
 class Load:
     """The engine's state between two steps."""
@@ -95,6 +126,7 @@ class Load:
     preemptions: int = 0  # sequences that lost their pages
     displacements: int = 0  # sequences that lost only their row
     kv_used_tokens: int = 0
+    guidance: Guidance = field(default_factory=Guidance, compare=False)
 
 
 Deliver = Callable[[list[Delta]], object]

@@ -8,6 +8,7 @@ import shlex
 import signal
 import socket
 import sys
+import threading
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
@@ -25,6 +26,8 @@ from fairlane.gateway.app import create_app
 from fairlane.gateway.connection import IDLE_TIMEOUT_S, Connection
 from fairlane.gateway.served_model import describe_model
 from fairlane.gateway.services import Services
+from fairlane.grammar.pool import SERVER_STACK_BYTES
+from fairlane.grammar.toolkit import Toolkit
 from fairlane.model_folder import find_model
 from fairlane.tenancy.directory import DEFAULT_TENANT
 from fairlane.tenancy.opening import FirstKeys, make_first_keys, open_store
@@ -38,6 +41,7 @@ _SWITCH_INTERVAL_S = 0.001  # the longest that the engine waits for a busy event
 
 def serve(settings: Settings, admin_key: str | None) -> None:
     """Runs until SIGINT or SIGTERM. What is quick to check is checked before the weights are fetched."""
+    threading.stack_size(SERVER_STACK_BYTES)
     with ExitStack() as resources:
         listener = resources.enter_context(bind(settings.host, settings.port))
         loop = resources.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
@@ -52,9 +56,18 @@ def serve(settings: Settings, admin_key: str | None) -> None:
         model = describe_model(
             settings.model_name, folder, encoder, vocab_size=spec.vocab_size, context_tokens=parts.context_tokens
         )
-        engine = Engine(parts.scheduler, parts.runner)
+        engine, toolkit = Engine(parts.scheduler, parts.runner), None
+        if model.end_tokens:
+            toolkit = Toolkit(encoder.tokenizer, encoder.vocabulary, model.vocab_size, model.end_tokens)
+            resources.callback(toolkit.close)
         services = Services(
-            parts.settings, model, engine, store, admin_key=admin_key, kv_capacity_tokens=parts.kv_capacity_tokens
+            parts.settings,
+            model,
+            engine,
+            store,
+            admin_key=admin_key,
+            kv_capacity_tokens=parts.kv_capacity_tokens,
+            toolkit=toolkit,
         )
         loop.run(run(services, engine, listener))
 
@@ -110,6 +123,8 @@ class HttpServer(uvicorn.Server):
         await asyncio.to_thread(self._engine.join, _LAST_WORDS_S)
         self._bookkeeping.cancel()
         await self._services.bookkeeper.catch_up()
+        if self._services.grammars:
+            await asyncio.to_thread(self._services.grammars.close)
 
 
 async def run(services: Services, engine: Engine, listener: socket.socket) -> None:

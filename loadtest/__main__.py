@@ -14,13 +14,14 @@ import click
 import msgspec
 import uvloop
 
-from loadtest import neighbour
+from loadtest import beside, neighbour
 from loadtest.client import Client, Trace
 from loadtest.metrics import Slo, measure
 from loadtest.report import Comparison, Result, describe_machine, render
 from loadtest.targets import Target, open_target, prepare
 from loadtest.workloads import WORKLOADS, Workload
 
+_TWO_TENANTS = {neighbour.NAME: neighbour.FLOOD, beside.NAME: beside.NEIGHBOURS}
 _COUNT = click.IntRange(min=1)
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 
@@ -28,7 +29,7 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
 @click.argument("targets", nargs=-1, required=True, metavar="[NAME=]TARGET...")
 @click.option(
-    "-w", "--workload", "names", type=click.Choice([*WORKLOADS, neighbour.NAME]), multiple=True, default=["chat"]
+    "-w", "--workload", "names", type=click.Choice([*WORKLOADS, *_TWO_TENANTS]), multiple=True, default=["chat"]
 )
 @click.option("--rounds", type=_COUNT, default=3, help="Rounds of each workload on each target.")
 @click.option("--rate", type=_POSITIVE, help="Poisson arrivals a second, in place of the closed loop.")
@@ -40,7 +41,11 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
 @click.option("--model", help="The model to ask for. Without it, the first that each target lists.")
 @click.option("--key", "keys", multiple=True, metavar="[NAME=]KEY", help="A bearer key, for all targets or for one.")
 @click.option(
-    "--quiet-key", "quiet_keys", multiple=True, metavar="[NAME=]KEY", help="The other tenant's, for neighbour."
+    "--quiet-key",
+    "quiet_keys",
+    multiple=True,
+    metavar="[NAME=]KEY",
+    help="The other tenant's, for neighbour and beside.",
 )
 @click.option("--slo-ttft-ms", type=_POSITIVE, default=2000.0, help="Goodput's limit on the time to first token.")
 @click.option("--slo-tpot-ms", type=_POSITIVE, default=100.0, help="Goodput's limit on the time per output token.")
@@ -68,7 +73,7 @@ def main(
     """
     overridable = ("rate", "clients", "requests", "input_tokens", "output_tokens")
     overrides = {name: value for name in overridable if (value := options.pop(name))}
-    workloads = [replace(WORKLOADS.get(name, neighbour.FLOOD), **overrides) for name in names]
+    workloads = [replace((WORKLOADS | _TWO_TENANTS)[name], **overrides) for name in names]
     if json_file and not json_file.parent.is_dir():
         raise click.BadParameter(f"{json_file.parent} is not a folder", param_hint="--json")
     slo, machine = Slo(slo_ttft_ms, slo_tpot_ms), describe_machine()
@@ -76,8 +81,9 @@ def main(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that started servers are ended too
     with ExitStack() as running:
         opened = [running.enter_context(open_target(*target)) for target in _name_targets(targets, keys, quiet_keys)]
-        facts, comparisons, isolation = uvloop.run(_run(opened, workloads, slo, **options))
-    click.echo(render(machine, facts, slo, comparisons) + neighbour.render(isolation))
+        facts, comparisons, paired = uvloop.run(_run(opened, workloads, slo, **options))
+    pairs = neighbour.render(paired[neighbour.NAME]) + beside.render(paired[beside.NAME])
+    click.echo(render(machine, facts, slo, comparisons) + pairs)
     if json_file:
         workload_reports = [msgspec.to_builtins(comparison) | {"ratio": comparison.ratio} for comparison in comparisons]
         report = {
@@ -86,11 +92,11 @@ def main(
             "slo": slo,
             "targets": facts,
             "workloads": workload_reports,
-            "neighbour": isolation,
+            **paired,
         }
         json_file.write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     failed = any(result.overall.errors for comparison in comparisons for result in comparison.results)
-    sys.exit(failed or any(result.errors for result in isolation))
+    sys.exit(failed or any(result.errors for results in paired.values() for result in results))
 
 
 def _name_targets(
@@ -123,28 +129,23 @@ async def _run(
     model: str | None,
     timeout: float,
     seed: str,
-) -> tuple[dict[str, Any], list[Comparison], list[neighbour.Isolation]]:
+) -> tuple[dict[str, Any], list[Comparison], dict[str, list[Any]]]:
     # A connection for each request: one that a server closes while idle would be counted as its failure.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(timeout)) as session:
         facts = {target.name: await prepare(session, target, model) for target in targets}
         clients = {target.name: Client(session, target, facts[target.name]["model"], chat=chat) for target in targets}
-        comparisons, isolation = [], []
+        comparisons, paired = [], {name: list[Any]() for name in _TWO_TENANTS}
         for workload in workloads:
             warm_up = replace(workload, requests=workload.clients, output_tokens=8, shared_tokens=0, rate=None)
             for client in clients.values():
                 await client.run(warm_up, f"{seed} {workload.name} warm-up")
-            if workload.name == neighbour.NAME:
+            if workload.name in _TWO_TENANTS:
                 for target in targets:
-                    quiet = Client(
-                        session,
-                        replace(target, key=target.quiet_key or target.key),
-                        facts[target.name]["model"],
-                        chat=chat,
-                    )
-                    isolation.append(
-                        await neighbour.run(target.name, clients[target.name], quiet, workload, rounds, seed)
-                    )
+                    second = replace(target, key=target.quiet_key or target.key)
+                    pair = clients[target.name], Client(session, second, facts[target.name]["model"], chat=chat)
+                    run = neighbour.run if workload.name == neighbour.NAME else beside.run
+                    paired[workload.name].append(await run(target.name, *pair, workload, rounds, seed))
                 continue
             traces: dict[str, list[list[Trace]]] = {name: [] for name in clients}
             for number in range(1, rounds + 1):
@@ -155,7 +156,7 @@ async def _run(
                 Result(name, [measure([r], slo) for r in ran], measure(ran, slo)) for name, ran in traces.items()
             ]
             comparisons.append(Comparison(workload, results))
-        return facts, comparisons, isolation
+        return facts, comparisons, paired
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ class Trace:
     arrivals_s: list[float] = field(default_factory=list)
     prompt_tokens: int | None = None
     output_tokens: int | None = None  # the server's own count, if it gave one
+    text: str = ""  # kept only where a document was asked for
     error: str | None = None
 
 
@@ -33,10 +34,12 @@ class Client:
         self._model = model
         self._chat = chat
 
-    async def run(self, workload: Workload, seed: str) -> list[Trace]:
-        """One round. The same seed gives the same prompts and arrival times."""
-        rng = random.Random(seed)
-        bodies = [workload.body(self._model, prompt, chat=self._chat) for prompt in workload.prompts(rng)]
+    async def run(self, workload: Workload, seed: str, ended: list[Trace] | None = None) -> list[Trace]:
+        """One round. The same seed gives the same prompts and times. A closed loop adds to `ended` as it goes."""
+        rng, traces = random.Random(seed), [] if ended is None else ended
+        bodies = [
+            workload.body(self._model, prompt, chat=self._chat or workload.notes) for prompt in workload.prompts(rng)
+        ]
         if workload.rate or workload.interval_s:
             began = time.perf_counter()
             gaps = [0.0, *(workload.interval_s or rng.expovariate(workload.rate or 1) for _ in bodies[1:])]
@@ -44,21 +47,22 @@ class Client:
             return await asyncio.gather(*(self._send(body, began + offset) for body, offset in arrivals))
         queue = iter(bodies)
 
-        async def one_client() -> list[Trace]:
-            return [await self._send(body, time.perf_counter()) for body in queue]
+        async def one_client() -> None:
+            for body in queue:
+                traces.append(await self._send(body, time.perf_counter()))
 
-        by_client = await asyncio.gather(*(one_client() for _ in range(workload.clients)))
-        return [trace for traces in by_client for trace in traces]
+        await asyncio.gather(*(one_client() for _ in range(workload.clients)))
+        return traces
 
     async def _send(self, body: dict[str, Any], due_s: float) -> Trace:
         # Timed from when it was due, so a generator that falls behind cannot hide a slow server.
         await asyncio.sleep(max(0.0, due_s - time.perf_counter()))
         trace = Trace(due_s)
-        url = self._target.url + ("/chat/completions" if self._chat else "/completions")
+        url = self._target.url + ("/chat/completions" if "messages" in body else "/completions")
         try:
             async with self._session.post(url, json=body, headers=self._target.headers) as response:
                 if response.status == 200:
-                    trace.error = await _read_stream(response, trace)
+                    trace.error = await _read_stream(response, trace, keep_text="response_format" in body)
                 else:
                     trace.error = f"HTTP {response.status}: {(await response.text(errors='replace'))[:200]}"
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
@@ -67,7 +71,7 @@ class Client:
         return trace
 
 
-async def _read_stream(response: aiohttp.ClientResponse, trace: Trace) -> str | None:
+async def _read_stream(response: aiohttp.ClientResponse, trace: Trace, *, keep_text: bool) -> str | None:
     """Fills in the trace, and returns what went wrong, if anything did."""
     finished = False
     async for line in response.content:
@@ -79,7 +83,8 @@ async def _read_stream(response: aiohttp.ClientResponse, trace: Trace) -> str | 
             return f"error event: {str(event['error'])[:200]}"
         for choice in event.get("choices") or ():
             finished = finished or bool(choice.get("finish_reason"))
-            if choice.get("text") or (choice.get("delta") or {}).get("content"):
+            if text := choice.get("text") or (choice.get("delta") or {}).get("content"):
+                trace.text += text * keep_text
                 trace.arrivals_s.append(time.perf_counter())
         if usage := event.get("usage"):
             trace.prompt_tokens, trace.output_tokens = usage.get("prompt_tokens"), usage.get("completion_tokens")

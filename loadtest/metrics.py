@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loadtest.client import Trace
+from loadtest.documents import is_valid
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Figures:
     output_tokens_per_s: float
     requests_per_s: float
     goodput_per_s: float
+    valid_documents: int
     ttft_ms: dict[str, float]  # from sending to the first text
     tpot_ms: dict[str, float]  # for each request, from its first text to its last, over its tokens after the first
     itl_ms: dict[str, float]  # every gap between two pieces of text
@@ -51,6 +53,7 @@ def measure(rounds: Sequence[Sequence[Trace]], slo: Slo) -> Figures:
         output_tokens_per_s=output_tokens / duration_s,
         requests_per_s=len(done) / duration_s,
         goodput_per_s=len(good) / duration_s,
+        valid_documents=sum(is_valid(trace.text) for trace in done if trace.text),
         ttft_ms=_percentiles([ttft_ms(trace) for trace in done]),
         tpot_ms=_percentiles([tpot for trace in done if (tpot := _tpot_ms(trace)) is not None]),
         itl_ms=_percentiles([1000 * (b - a) for trace in done for a, b in itertools.pairwise(trace.arrivals_s)]),

@@ -26,9 +26,11 @@ class Result:
     rounds: Sequence[Figures]
     overall: Figures
 
-    @property
-    def median_tokens_per_s(self) -> float:
-        return statistics.median(figures.output_tokens_per_s for figures in self.rounds)
+    def rates(self, workload: Workload) -> list[float]:
+        """Each round's valid documents a second where those are asked for, and otherwise its output tokens."""
+        return [
+            f.valid_documents / f.duration_s if workload.constrained else f.output_tokens_per_s for f in self.rounds
+        ]
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,11 @@ class Comparison:
     @property
     def ratio(self) -> float | None:
         """The first target's throughput over the fastest other's. None if any request failed."""
-        first, *others = self.results
-        fastest = max((other.median_tokens_per_s for other in others), default=0)
+        first, *others = (statistics.median(result.rates(self.workload)) for result in self.results)
+        fastest = max(others, default=0)
         if not fastest or any(result.overall.errors for result in self.results):
             return None
-        return first.median_tokens_per_s / fastest
+        return first / fastest
 
 
 def describe_machine() -> dict[str, Any]:
@@ -76,7 +78,7 @@ def render(machine: dict[str, Any], targets: dict[str, Any], slo: Slo, compariso
         f"- Hardware: {machine['processor']} ({', '.join(machine['vector_units'])}), {machine['cores']} cores, "
         f"{machine['memory_gib']} GiB, {machine['system']}",
         f"- Versions here: {_pairs(machine['versions'])}",
-        f"- Sampling: {_pairs(SAMPLING)}",
+        f"- Sampling: {_pairs(SAMPLING)}; order notes are greedy",
         f"- Goodput counts requests with TTFT within {slo.ttft_ms:g} ms and TPOT within {slo.tpot_ms:g} ms",
     ]
     for name, facts in targets.items():
@@ -94,21 +96,23 @@ def _section(comparison: Comparison) -> list[str]:
     load = comparison.workload
     arrivals = f"Poisson arrivals at {load.rate:g} a second" if load.rate else f"closed loop of {load.clients}"
     shared = f"{load.shared_tokens} shared + " if load.shared_tokens else ""
+    sizes = "order notes" if load.notes else f"{shared}{load.input_tokens} in, {load.output_tokens} out"
+    unit = "Valid documents/s" if load.constrained else "Tokens/s"
     lines = [
-        f"## {load.name}: {load.requests} requests, {arrivals}, "
-        f"{shared}{load.input_tokens} in, {load.output_tokens} out",
+        f"## {load.name}: {load.requests} requests, {arrivals}, {sizes}",
         "",
-        "| Target | Tokens/s, median (rounds) | Requests/s | Goodput/s | TTFT ms, p50 / p90 / p99 | TPOT ms | ITL ms "
+        f"| Target | {unit}, median (rounds) | Requests/s | Goodput/s | TTFT ms, p50 / p90 / p99 | TPOT ms | ITL ms "
         "| Tokens in / out | Failed |",
         "|---" * 9 + "|",
     ]
     for result in comparison.results:
         overall = result.overall
-        rounds = ", ".join(f"{figures.output_tokens_per_s:.1f}" for figures in result.rounds)
+        rates, places = result.rates(load), 2 if load.constrained else 1
+        rounds = ", ".join(f"{rate:.{places}f}" for rate in rates)
         spreads = (overall.ttft_ms, overall.tpot_ms, overall.itl_ms)
         cells = [
             result.target,
-            f"{result.median_tokens_per_s:.1f} ({rounds})",
+            f"{statistics.median(rates):.{places}f} ({rounds})",
             f"{overall.requests_per_s:.2f}",
             f"{overall.goodput_per_s:.2f}",
             *(" / ".join(f"{value:.1f}" for value in spread.values()) or "-" for spread in spreads),

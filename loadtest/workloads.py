@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from loadtest import documents
 from loadtest.words import WORDS
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
@@ -19,18 +20,24 @@ class Workload:
     shared_tokens: int = 0  # a prefix that all of a round's prompts begin with, before their own input
     rate: float | None = None  # Poisson arrivals a second, in place of the closed loop of clients
     interval_s: float | None = None  # or one arrival each time this has passed
+    notes: bool = False  # greedy chat requests that each hold an order note, in place of random words
+    constrained: bool = False  # by the order's strict schema
 
     def prompts(self, rng: random.Random) -> list[str]:
         def words(count: int) -> str:
             return "".join(" " + word for word in rng.choices(WORDS, k=count))
 
+        if self.notes:
+            return [documents.order_note(rng) for _ in range(self.requests)]
         shared = words(self.shared_tokens)
         return [shared + words(self.input_tokens) for _ in range(self.requests)]
 
     def body(self, model: str, prompt: str, *, chat: bool) -> dict[str, Any]:
         text = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        return {"model": model, **text, "max_tokens": self.output_tokens, **SAMPLING, **streaming}
+        ending = {"response_format": documents.RESPONSE_FORMAT} if self.constrained else {"ignore_eos": True}
+        sampling = {"temperature": 0, **ending} if self.notes else SAMPLING
+        return {"model": model, **text, "max_tokens": self.output_tokens, **sampling, **streaming}
 
 
 WORKLOADS = {
@@ -39,5 +46,6 @@ WORKLOADS = {
         Workload("solo", clients=1, requests=4, input_tokens=32, output_tokens=128),
         Workload("chat", clients=16, requests=32, input_tokens=128, output_tokens=128),
         Workload("prefix", clients=16, requests=48, input_tokens=32, output_tokens=64, shared_tokens=1024),
+        Workload("documents", clients=16, requests=48, input_tokens=0, output_tokens=128, notes=True, constrained=True),
     )
 }

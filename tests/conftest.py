@@ -1,13 +1,14 @@
 import os
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
+from fairlane.grammar.toolkit import Toolkit
 from fairlane.model_folder import find_model
 from fairlane.tokenize.encoder import load_encoder
 from tests.support import SMOLLM
-from tests.support.live import serving
+from tests.support.live import END, serving
 from tests.support.redis_server import RedisServer
 
 
@@ -21,6 +22,12 @@ def smollm_encoder(smollm_folder):
     encoder = load_encoder(smollm_folder, threads=2)
     yield encoder
     encoder.close()
+
+
+@pytest.fixture(scope="session")
+def toolkit(smollm_encoder):
+    with closing(Toolkit(smollm_encoder.tokenizer, smollm_encoder.vocabulary, 49152, [END])) as made:
+        yield made
 
 
 @pytest.fixture
@@ -39,11 +46,13 @@ def redis_url(request):
 
 
 @pytest.fixture
-def start(request, tmp_path, smollm_encoder):
+def start(request, tmp_path, smollm_encoder, toolkit):
     """Starts servers with a scripted model, on each store if the test also asks for `redis_url`."""
     url = request.getfixturevalue("redis_url") if "redis_url" in request.fixturenames else None
     with ExitStack() as servers:
-        yield lambda **given: servers.enter_context(serving(tmp_path, smollm_encoder, **{"redis_url": url} | given))
+        yield lambda **given: servers.enter_context(
+            serving(tmp_path, smollm_encoder, toolkit, **{"redis_url": url} | given)
+        )
 
 
 @pytest.fixture

@@ -13,10 +13,13 @@ class Batch:
         self.max_rows = max_rows
         self.token_count = 0
         self.output_count = 0
+        self.full_count = 0  # of the outputs, those that need the whole output head
         self.tokens = torch.zeros(max_tokens, dtype=torch.int32)
         self.positions = torch.zeros(max_tokens, dtype=torch.int32)
         self.token_rows = torch.zeros(max_tokens, dtype=torch.int32)
         self.output_tokens = torch.zeros(max_rows, dtype=torch.int32)  # indexes into `tokens`
+        self.full_outputs = torch.zeros(max_rows, dtype=torch.int32)  # indexes into the outputs
+        self._full_outputs = self.full_outputs.numpy()
         self.page_tables = torch.zeros(max_rows, max_pages, dtype=torch.int32)
         self._known_pages = [0] * max_rows
         # Small writes through numpy cost a tenth of what they cost through torch, and keep the GIL.
@@ -41,3 +44,7 @@ class Batch:
                 output_tokens[outputs] = end - 1
                 outputs += 1
         self.token_count, self.output_count = end, outputs
+
+    def choose_full(self, outputs: list[int]) -> None:
+        self.full_count = len(outputs)
+        self._full_outputs[: len(outputs)] = outputs

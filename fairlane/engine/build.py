@@ -67,7 +67,7 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
         max_rows=settings.max_num_seqs,
         max_pages=pool.pages_for(context_tokens),
     )
-    runner = Runner(decoder, batch)
+    runner = Runner(decoder, batch, pruning=settings.candidate_pruning)
     probe_tokens = min(_PROBE_TOKENS, batch.max_tokens, context_tokens)
     token_s = _time_step(runner, pool, probe_tokens, spec.vocab_size) / probe_tokens
     budget_tokens = settings.max_num_batched_tokens or min(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 
-from fairlane.engine.plan import StepPlan, StepResult, StepRunner
+from fairlane.engine.plan import Masks, StepPlan, StepResult, StepRunner
 from fairlane.engine.scheduler import Scheduler
 from fairlane.messages import Deliver, Delta, Finish, Load, Request, Usage
 
@@ -89,7 +89,7 @@ class Engine:
         if self._scheduler.has_work:
             self._step_began = time.monotonic()
             plan = self._scheduler.plan()
-            result = self._compute(plan)
+            result = self._compute(plan, self._scheduler.masks(plan))
             deltas += self._scheduler.commit(plan, result)
             self._step_began = None
         self.load = self._scheduler.load()
@@ -97,11 +97,11 @@ class Engine:
             self._unanswered.difference_update([delta.request_id for delta in deltas if delta.finish])
             self._deliver(deltas)
 
-    def _compute(self, plan: StepPlan) -> StepResult:
+    def _compute(self, plan: StepPlan, masks: Masks) -> StepResult:
         """Runs a plan. If that raises, runs it in halves, so that only the chunks at fault fail."""
         try:
             self._runner.forward(plan)
-            result = self._runner.sample()
+            result = self._runner.sample(masks)
             if result.failed_rows:
                 logger.error("The model's logits are not finite for %d requests", len(result.failed_rows))
             return result
@@ -110,7 +110,8 @@ class Engine:
                 logger.exception("A request failed in the model runner")
                 return StepResult(failed_rows={plan.chunks[0].row})
         middle = len(plan.chunks) // 2
-        first, second = (self._compute(StepPlan(half)) for half in (plan.chunks[:middle], plan.chunks[middle:]))
+        halves = plan.chunks[:middle], plan.chunks[middle:]
+        first, second = (self._compute(StepPlan(half), masks) for half in halves)
         return StepResult(first.tokens | second.tokens, first.failed_rows | second.failed_rows)
 
 

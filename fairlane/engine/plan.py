@@ -1,6 +1,6 @@
 """What the scheduler asks of a runner, and what it gets back. Plain data, with no tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,6 +16,7 @@ class History:
     sampling: Sampling
     prompt: Sequence[int]
     output: Sequence[int]
+    guided: bool = False  # its chunks may hold output tokens that were forced, and never sampled
 
 
 class Chunk(msgspec.Struct, frozen=True, gc=False):
@@ -42,6 +43,10 @@ class StepResult:
 
     tokens: dict[int, list[Token]] = field(default_factory=dict)
     failed_rows: set[int] = field(default_factory=set)
+    pruned_rows: int = 0
+
+
+Masks = Mapping[int, bytes]  # by row, as `Guide.mask` gives them. A row without one may sample any token
 
 
 class StepRunner(Protocol):
@@ -49,4 +54,4 @@ class StepRunner(Protocol):
 
     def forward(self, plan: StepPlan) -> None: ...
 
-    def sample(self) -> StepResult: ...
+    def sample(self, masks: Masks | None = None) -> StepResult: ...

@@ -3,6 +3,7 @@
 from typing import Final
 
 from fairlane.engine import victims
+from fairlane.engine.pacing import Pacer
 from fairlane.engine.plan import Chunk, StepPlan
 from fairlane.engine.seats import Seats
 from fairlane.engine.sequence import Sequence
@@ -13,16 +14,18 @@ _MOST_PASSES: Final = 3  # flows of one tier that a step passes over before it g
 
 
 class Planner:
-    def __init__(self, queue: FairQueue, seats: Seats, budget_tokens: int) -> None:
+    def __init__(self, queue: FairQueue, seats: Seats, budget_tokens: int, pacer: Pacer) -> None:
         self.steps = 0
         self.preemptions = 0
         self.displacements = 0
         self.planned_tokens = 0
         self._queue = queue
         self._seats = seats
+        self._pacer = pacer
         self._budget_tokens = budget_tokens
         # The step that is being planned.
-        self._decodes: dict[Sequence, None] = {}
+        self._decodes: dict[Sequence, int] = {}  # with the tokens that each is given
+        self._forced_tokens = 0  # of those, beyond one each
         self._prefills: dict[Sequence, Chunk] = {}
         self._prefill_tokens = 0
         self._underway: set[bytes] = set()  # names of the pages that it fills
@@ -32,16 +35,39 @@ class Planner:
         self._prefills, self._prefill_tokens, self._underway = {}, 0, set()
         crowded = self._grow_running()
         running = self._seats.running.values()
-        self._decodes = {s: None for s in running if len(s.tokens) - s.committed_tokens == 1}
+        self._decodes = {s: 1 for s in running if len(s.tokens) - s.committed_tokens <= s.run_tokens}
         prefilling = [s for s in running if s not in self._decodes] if len(self._decodes) < len(running) else []
         self._queue.advance_clocks(prefilling)
+        guided, forced_tokens = self._pace_guided()
+        # Forced text has first call on half of what is left, and then on what prompts did not use.
+        self._forced_tokens = min(forced_tokens, self._budget // 2)
         self._share_budget(prefilling, admitting=not (crowded and self._seats.running))
-        self.planned_tokens = len(self._decodes) + self._prefill_tokens
-        return StepPlan([self._chunk(sequence, 1) for sequence in self._decodes] + list(self._prefills.values()))
+        self._give_forced(guided, forced_tokens)
+        self.planned_tokens = self._budget_tokens - self._budget
+        return StepPlan([*map(self._chunk, self._decodes, self._decodes.values()), *self._prefills.values()])
 
     @property
     def _budget(self) -> int:
-        return self._budget_tokens - len(self._decodes) - self._prefill_tokens
+        return self._budget_tokens - len(self._decodes) - self._forced_tokens - self._prefill_tokens
+
+    def _pace_guided(self) -> tuple[list[Sequence], int]:
+        """The guided sequences that decode in this step, and how many forced tokens they may have between them."""
+        self._forced_tokens = 0
+        if not (guided := [sequence for sequence in self._decodes if sequence.guide]):
+            return [], 0
+        beside_plain = len(guided) < len(self._decodes)
+        for sequence in self._pacer.held_back(guided, self._seats.running.values(), self.steps):
+            del self._decodes[sequence]
+            guided.remove(sequence)
+        return guided, self._pacer.forced_tokens(guided, beside_plain=beside_plain)
+
+    def _give_forced(self, guided: list[Sequence], most_tokens: int) -> None:
+        self._forced_tokens = 0
+        for sequence in sorted(guided, key=lambda s: (s.flow.turn(), s.owed_tokens)):
+            if sequence in self._decodes:
+                extra = min(sequence.owed_tokens - 1, most_tokens - self._forced_tokens, self._budget)
+                self._decodes[sequence] += extra
+                self._forced_tokens += extra
 
     def _grow_running(self) -> bool:
         """Gives running sequences pages for their new tokens. Says whether that took preemption."""

@@ -6,23 +6,24 @@ import torch
 
 from fairlane.engine.batch import Batch
 from fairlane.engine.models.decoder import Decoder
-from fairlane.engine.plan import StepPlan, StepResult
+from fairlane.engine.plan import Masks, StepPlan, StepResult
 from fairlane.engine.sampling import SamplingTable
 
 
 class Runner:
     """A step is two captured functions of fixed buffers: the layers, then the output head with the sampler."""
 
-    def __init__(self, decoder: Decoder[Any, Any], batch: Batch) -> None:
+    def __init__(self, decoder: Decoder[Any, Any], batch: Batch, *, pruning: bool = True) -> None:
         backend = decoder.backend
         self.decoder = decoder
         self._batch = batch
-        self._table = SamplingTable(batch.max_rows, decoder.spec.vocab_size)
+        self._table = SamplingTable(batch.max_rows, decoder.spec.vocab_size, pruning=pruning)
         self._layers = backend.capture(batch, lambda: decoder.forward(batch))
 
         def head() -> object:
-            logits = decoder.logits(self._layers.output)
-            backend.sample(logits, self._table)
+            states = self._layers.output
+            logits = decoder.logits(backend.select_full(batch, states))
+            backend.sample(logits, backend.candidate_logits(states, decoder.head, self._table), self._table)
             return logits
 
         self._head = backend.capture(batch, head)
@@ -32,11 +33,12 @@ class Runner:
         self._table.prepare(plan.chunks)
         self._layers.run()
 
-    def sample(self) -> StepResult:
+    def sample(self, masks: Masks | None = None) -> StepResult:
+        self._batch.choose_full(self._table.constrain(masks or {}))
         if self._batch.output_count:
             self._head.run()
         return self._table.collect()
 
     def logits(self) -> torch.Tensor:
-        """A copy of what the last `sample` sampled from: [output, vocabulary]."""
+        """A copy of what the last `sample` sampled from: [output that was not pruned, vocabulary]."""
         return self.decoder.backend.read(self._head.output)

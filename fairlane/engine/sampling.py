@@ -1,7 +1,8 @@
 """Each row's sampling settings and penalty counts, as fixed buffers that a backend's sampler reads.
 
-Every backend samples alike: bias, then penalties, temperature, min-p, top-k and top-p. Tokens that tie with the
-last one kept are kept too. The token is then read off the cumulative weights, in id order, at one uniform number.
+Every backend samples alike: the mask, bias, then penalties, temperature, min-p, top-k and top-p. Tokens that tie with
+the last one kept are kept too. The token is then read off the cumulative weights, in id order, at one uniform number.
+An output whose mask leaves few tokens is pruned: it has logits only for those candidates.
 """
 
 import hashlib
@@ -10,12 +11,14 @@ from typing import Final
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from fairlane.engine.plan import Chunk, History, StepResult
+from fairlane.engine.plan import Chunk, History, Masks, StepResult
 from fairlane.messages import MAX_TOP_LOGPROBS, Sampling, Token
 
 GREEDY_BELOW: Final = 1e-5
 NO_TOKEN: Final = -1  # what a sampler answers when a row's logits are not finite, or all are banned
+MOST_CANDIDATES: Final = 1024
 
 # Columns of `SamplingTable.settings`.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE, ADJUSTED, LOGPROB_COUNT = range(9)
@@ -32,14 +35,23 @@ def uniform(seed: int, choice: int, position: int) -> float:
 class SamplingTable:
     """Inputs by row, and this step's draws and results by output."""
 
-    def __init__(self, rows: int, vocab_size: int) -> None:
+    def __init__(self, rows: int, vocab_size: int, *, pruning: bool = True) -> None:
         self.vocab_size = vocab_size
+        self._pruning = pruning
         self.settings = torch.zeros(rows, SETTING_COUNT, dtype=torch.float32)
         # These two hold meaning only in rows whose ADJUSTED is set, so other rows never touch their memory.
         self.bias = torch.empty(rows, vocab_size, dtype=torch.float32)
         self.seen = torch.empty(rows, vocab_size, dtype=torch.int32)  # 2 * times in the output + 1 if in the prompt
         self.output_rows = torch.zeros(rows, dtype=torch.int32)
         self.uniforms = torch.zeros(rows, dtype=torch.float64)
+        self.full_rows = torch.zeros(rows, dtype=torch.int32)  # an output's row among the full logits, unless pruned
+        self.masked = torch.zeros(rows, dtype=torch.int32)  # whether a full row has its bits in `masks`
+        self.masks = torch.zeros(rows, -(-vocab_size // 32), dtype=torch.int32)
+        self.candidate_counts = torch.zeros(rows, dtype=torch.int32)  # 0 unless pruned
+        self.candidates = torch.zeros(rows, MOST_CANDIDATES, dtype=torch.int32)  # in id order
+        self._full_rows, self._masked, self._masks = self.full_rows.numpy(), self.masked.numpy(), self.masks.numpy()
+        self._candidate_counts, self._candidates = self.candidate_counts.numpy(), self.candidates.numpy()
+        self._counted: dict[int, int] = {}  # for guided rows with penalties: the tokens that `seen` has had
         self.tokens = torch.zeros(rows, LOGPROB_COLUMNS, dtype=torch.int32)
         self.logprobs = torch.zeros(rows, LOGPROB_COLUMNS, dtype=torch.float32)
         self._settings, self._bias, self._seen = self.settings.numpy(), self.bias.numpy(), self.seen.numpy()
@@ -55,15 +67,41 @@ class SamplingTable:
         for chunk in chunks:
             if chunk.history:
                 self._seat(chunk.row, chunk.history)
+            if chunk.row in self._counted:
+                for token in chunk.tokens[self._counted[chunk.row] - chunk.start :]:
+                    self._count(chunk.row, token)
             if chunk.samples:
                 sampling, output = self._sampling[chunk.row], len(self._drawn_rows)
                 self._output_rows[output] = chunk.row
                 self._uniforms[output] = uniform(sampling.seed, sampling.choice, chunk.start + len(chunk.tokens))
                 self._drawn_rows.append(chunk.row)
 
+    def constrain(self, masks: Masks) -> list[int]:
+        """Masks or prunes this step's outputs, and returns those that need the whole output head."""
+        self._masked[:] = self._candidate_counts[:] = 0
+        full: list[int] = []
+        for output, row in enumerate(self._drawn_rows):
+            if mask := masks.get(row):
+                words = np.frombuffer(mask, "<i4")
+                # Logprobs are the unmasked model's, so they take the whole head.
+                if self._pruning and self._sampling[row].top_logprobs is None and self._prune(output, words):
+                    continue
+                self._masked[output], self._masks[output] = 1, words
+            self._full_rows[output] = len(full)
+            full.append(output)
+        return full
+
+    def _prune(self, output: int, words: NDArray[np.int32]) -> bool:
+        if not 0 < (count := int(np.bitwise_count(words.view(np.uint32)).sum())) <= MOST_CANDIDATES:
+            return False
+        (used,) = words.nonzero()
+        (bits,) = np.unpackbits(words[used].view(np.uint8), bitorder="little").nonzero()
+        self._candidates[output, :count], self._candidate_counts[output] = used[bits >> 5] * 32 + (bits & 31), count
+        return True
+
     def collect(self) -> StepResult:
         """Reads what the sampler wrote, and counts it toward the penalties."""
-        result = StepResult()
+        result = StepResult(pruned_rows=int(np.count_nonzero(self._candidate_counts)))
         for output, row in enumerate(self._drawn_rows):
             token = self._read(output, self._sampling[row].top_logprobs)
             if token.id == NO_TOKEN:
@@ -94,6 +132,9 @@ class SamplingTable:
             adjusted,
             0 if sampling.top_logprobs is None else 1 + min(sampling.top_logprobs, self.vocab_size),
         )
+        self._counted.pop(row, None)
+        if adjusted and history.guided:
+            self._counted[row] = len(history.prompt) + len(history.output)
         if adjusted:
             self._seen[row] = 2 * np.bincount(np.array(history.output, dtype=np.int64), minlength=self.vocab_size)
             self._seen[row, list(history.prompt)] |= 1
@@ -109,6 +150,8 @@ class SamplingTable:
     def _count(self, row: int, token: int) -> None:
         if self._settings[row, ADJUSTED]:
             self._seen[row, token] += 2
+            if row in self._counted:
+                self._counted[row] += 1
         if self._banned_for[row]:
             self._banned_for[row] -= 1
             if not self._banned_for[row]:

@@ -6,13 +6,16 @@ import time
 from collections.abc import Callable
 
 from fairlane.engine.forecast import Speed, queueing_s
+from fairlane.engine.pacing import Pacer
 from fairlane.engine.pages import PagePool
-from fairlane.engine.plan import StepPlan, StepResult
+from fairlane.engine.plan import Masks, StepPlan, StepResult
 from fairlane.engine.planner import Planner
 from fairlane.engine.seats import Seats
 from fairlane.engine.sequence import Sequence
 from fairlane.engine.shares import OUTPUT_COST, FairQueue
-from fairlane.messages import Delta, Finish, FinishReason, Load, Request, Token
+from fairlane.messages import Delta, Finish, FinishReason, Guidance, GuideFailed, Load, Request, Token
+
+MOST_GUIDE_S = 0.25  # of processor time for one step of one request
 
 
 class Scheduler:
@@ -39,7 +42,9 @@ class Scheduler:
         self._clock = clock
         self._queue = FairQueue()
         self._seats = Seats(pool, min(rows, budget_tokens))  # so that every running sequence can decode
-        self._planner = Planner(self._queue, self._seats, budget_tokens)
+        self._pacer = Pacer(self._speed)
+        self._guidance = Guidance()
+        self._planner = Planner(self._queue, self._seats, budget_tokens, self._pacer)
         self._open: dict[str, Sequence] = {}
         self._arrivals = itertools.count()
         self._planned_at_s = 0.0
@@ -58,6 +63,7 @@ class Scheduler:
             preemptions=planner.preemptions,
             displacements=planner.displacements,
             kv_used_tokens=(self._pool.page_count - self._pool.free_pages) * self._pool.page_tokens,
+            guidance=self._guidance,
         )
 
     def audit(self) -> None:
@@ -109,15 +115,21 @@ class Scheduler:
         self._planned_at_s = self._clock()
         return self._planner.plan()
 
+    def masks(self, plan: StepPlan) -> Masks:
+        running = self._seats.running
+        return {c.row: guide.mask() for c in plan.chunks if (guide := running[c.row].guide) and c.samples}
+
     def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
         self._speed.observe(plan, self._planner.planned_tokens, self._clock() - self._planned_at_s)
+        self._guidance.pruned_rows += result.pruned_rows
         deltas = []
         for chunk in plan.chunks:
             sequence = self._seats.running[chunk.row]
             if chunk.row in result.failed_rows:
                 deltas.append(self._finish(sequence, "error", []))
                 continue
-            tokens, reason = sequence.extend(result.tokens.get(chunk.row, []))
+            offered = result.tokens.get(chunk.row, [])
+            tokens, reason = self._guide(sequence, offered) if sequence.guide and offered else sequence.extend(offered)
             sequence.flow.charge(OUTPUT_COST * len(tokens))
             # The last token stays owed even if nothing was sampled after it, or the sequence would stall.
             self._seats.commit(sequence, min(chunk.start + len(chunk.tokens), len(sequence.tokens) - 1))
@@ -128,6 +140,20 @@ class Scheduler:
                 if not sequence.credit_tokens:
                     self._seats.unseat(sequence)
         return deltas
+
+    def _guide(self, sequence: Sequence, offered: list[Token]) -> tuple[list[Token], FinishReason | None]:
+        began_s = time.thread_time()
+        try:
+            tokens, reason = sequence.extend(offered)
+        except GuideFailed:
+            tokens, reason = [], "stuck"
+        self._pacer.note(sequence, guide_s := time.thread_time() - began_s)
+        totals = self._guidance
+        totals.sampled_rows += 1
+        totals.tokens += len(tokens)
+        totals.forced_tokens += max(0, len(tokens) - len(offered))
+        totals.seconds += guide_s
+        return tokens, reason or ("stuck" if guide_s > MOST_GUIDE_S else None)
 
     def _finish(self, sequence: Sequence, reason: FinishReason, tokens: list[Token]) -> Delta:
         if sequence.row is None and sequence.credit_tokens:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from fairlane.engine.pages import page_name, root_name
 from fairlane.engine.plan import History
-from fairlane.messages import FinishReason, Request, Token, Usage
+from fairlane.messages import FinishReason, Guide, GuideFailed, Request, Token, Usage
 
 if TYPE_CHECKING:
     from fairlane.engine.shares import Flow
@@ -20,6 +20,10 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.committed_tokens = 0
         self.credit_tokens = request.credit_tokens
+        self.guide = request.guide
+        self.guide_s = 0.0  # that its last step's tokens took in the guide
+        self.guided_at_step = 0
+        self.run_tokens = 1  # that it may be owed and still be decoding: the sampled one, and those forced after it
         self.row: int | None = None
         self.row_is_new = False
         self.tokens_when_seated = 0
@@ -67,6 +71,8 @@ class Sequence:
     def extend(self, offered: list[Token]) -> tuple[list[Token], FinishReason | None]:
         """Appends tokens up to the first that ends the request or uses the last credit, and returns those."""
         sampling = self.request.sampling
+        if self.guide and offered:
+            offered = self._follow(self.guide, offered)
         kept = offered[: self.credit_tokens]
         for count, token in enumerate(kept, 1):
             self.tokens.append(token.id)
@@ -77,9 +83,29 @@ class Sequence:
                 return kept[:count], "length"
         return kept, None
 
+    def _follow(self, guide: Guide, offered: list[Token]) -> list[Token]:
+        """The legal ones, and then what they force. The guide goes no further than the tokens that will be kept."""
+        sampling, kept = self.request.sampling, list[Token]()
+        while len(kept) < min(self.credit_tokens, sampling.max_tokens - self.output_tokens):
+            if len(kept) < len(offered):
+                token = offered[len(kept)]
+            elif guide.forced_token is not None and sampling.top_logprobs is None:  # a logprob needs a step
+                token = Token(guide.forced_token)
+            else:
+                break
+            if not guide.advance(token.id):
+                break
+            kept.append(token)
+            if token.id in sampling.stop_tokens:
+                break
+        if not kept:
+            raise GuideFailed("an illegal token was sampled")
+        self.run_tokens = len(kept)
+        return kept
+
     def history(self) -> History:
         prompt = self.request.prompt
-        return History(self.request.sampling, prompt, self.tokens[len(prompt) :])
+        return History(self.request.sampling, prompt, self.tokens[len(prompt) :], self.guide is not None)
 
     def usage(self) -> Usage:
         prompt_tokens = min(self._most_committed_tokens, len(self.request.prompt))

@@ -79,7 +79,7 @@ class Flow(Share):
         else:
             self.tier.page_loads.pop(self, None)
 
-    def charge(self, service: int) -> None:
+    def charge(self, service: float) -> None:
         for share in (self, self.tier):
             share.service += service / share.weight
             if share.service > share.clock.peak:

@@ -51,7 +51,7 @@ def _turn_is_over(flow: Flow, tiers: list[TierShare], spared: Container[Sequence
         if tier is flow.tier or _lead(tier, flow.tier) > LEAD_SERVICE:
             for sequence in tier.running:  # oldest seat first, so the rest have run still less
                 if _ran(sequence) < TURN_TOKENS:
-                    if sequence.owed_tokens == 1:
+                    if sequence.owed_tokens <= sequence.run_tokens:
                         break
                 elif sequence not in spared and (tier is not flow.tier or _lead(sequence.flow, flow) > LEAD_SERVICE):
                     return sequence

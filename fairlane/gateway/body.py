@@ -25,6 +25,10 @@ _PROBLEM = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^
 _FIELD = re.compile(r"Object (?P<kind>contains unknown|missing required) field `(?P<name>.*)`", re.DOTALL)
 
 
+class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
 def read_fields(data: bytes, *, keep_nulls: bool = False) -> dict[str, Any]:
     """A body's top-level fields. An empty body has none."""
     data = data.removeprefix(codecs.BOM_UTF8)

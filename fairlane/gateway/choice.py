@@ -4,6 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from fairlane.grammar.spec import Schema, Spec
+from fairlane.grammar.splitter import Parts, Splitter
 from fairlane.messages import Delta, FinishReason, Request, Token, Usage
 from fairlane.tokenize.detokenizer import Detokenizer
 
@@ -21,15 +23,22 @@ class Update:
     text: str = ""
     scored: list[Scored] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    parts: Parts | None = None  # of a reply that is read for thinking or tool calls
+    has_calls: bool = False  # so far
 
     def extend(self, later: "Update") -> None:
         self.text += later.text
         self.scored += later.scored
-        self.finish_reason = later.finish_reason
+        self.finish_reason, self.has_calls = later.finish_reason, later.has_calls
+        if later.parts:
+            self.parts = self.parts or Parts()
+            self.parts.extend(later.parts)
 
 
 class Choice:
-    def __init__(self, index: int, request: Request, detokenizer: Detokenizer, echo: str) -> None:
+    def __init__(
+        self, index: int, request: Request, detokenizer: Detokenizer, splitter: Splitter | None, echo: str
+    ) -> None:
         self.index = index
         self.request = request
         self.finish_reason: FinishReason | None = None  # the text is complete
@@ -40,12 +49,22 @@ class Choice:
         self.top_up_at = 0  # taken tokens
         self._prompt_usage = Usage()
         self._detokenizer = detokenizer
+        self._splitter = splitter
+        self._content: list[str] = []  # kept only under a grammar
         self._echo = echo
         self._held: deque[Scored] = deque()  # logprobs wait with their text, or they would give a stop string away
 
     def usage(self) -> Usage:
         """So far. Tokens that the engine made past a stop string, before it heard of it, are not billed."""
         return replace(self._prompt_usage, completion_tokens=self.read_tokens)
+
+    def strict_documents(self, spec: Spec) -> list[tuple[Schema, str]]:
+        """What it has written under a strict schema."""
+        if spec.tools and self._splitter and self._splitter.calls:
+            written = [(spec.tools.schemas[call.name], call.arguments) for call in self._splitter.calls]
+        else:
+            written = [(spec.answer, "".join(self._content))] if isinstance(spec.answer, Schema) else []
+        return [(schema, text) for schema, text in written if schema.strict]
 
     def absorb(self, delta: Delta) -> Update | None:
         if delta.finish:
@@ -57,10 +76,7 @@ class Choice:
     def _read(self, delta: Delta) -> Update | None:
         sampling, detokenizer = self.request.sampling, self._detokenizer
         reason = delta.finish.reason if delta.finish else None
-        update = Update(
-            self.index, self._echo, finish_reason="length" if reason == "abort" and self.cut_short else reason
-        )
-        self._echo = ""
+        update = Update(self.index, finish_reason="length" if reason == "abort" and self.cut_short else reason)
         for token in delta.tokens:
             self.read_tokens += 1
             if token.id in sampling.stop_tokens:
@@ -71,11 +87,17 @@ class Choice:
             if detokenizer.stopped:
                 break
         if delta.finish:
-            update.text += detokenizer.flush()
+            update.text += detokenizer.flush(cut_short=reason != "stop")
+        if self.request.guide:
+            self._content.append(update.text)
+        update.text, self._echo = self._echo + update.text, ""
+        if self._splitter:
+            update.parts, update.has_calls = self._splitter.take(), bool(self._splitter.calls)
         if detokenizer.stopped:
             update.finish_reason = "stop"
-        everything = delta.finish and not detokenizer.stopped
+        all_sent = update.parts and detokenizer.released_chars == detokenizer.decoded_chars
+        everything = (delta.finish or all_sent) and not detokenizer.stopped
         while self._held and (everything or self._held[0].offset < detokenizer.released_chars):
             update.scored.append(self._held.popleft())
         self.finish_reason = update.finish_reason
-        return update if update.text or update.scored or update.finish_reason else None
+        return update if update.text or update.scored or update.parts or update.finish_reason else None

@@ -16,6 +16,7 @@ from fairlane.gateway.choice import Update
 from fairlane.gateway.errors import ApiError, invalid, json_response
 from fairlane.gateway.generation import Generation
 from fairlane.gateway.job import Job, chat_job, text_job
+from fairlane.gateway.output import Output, prepare_output, read_spec
 from fairlane.gateway.refusals import rate_headers
 from fairlane.gateway.replies import ChatFormat, Document, ReplyFormat, TextFormat
 from fairlane.gateway.services import Services, services_of
@@ -66,12 +67,12 @@ class Completions:
 async def _serve(request: Request, send: Send, body: wire.ChatBody | wire.TextBody, terms: Terms) -> None:
     services, hang_up = services_of(request), asyncio.create_task(_hang_up(request.receive))
     try:
-        job = await _unless(hang_up, _job(body, terms.tenant.id, services))
+        job, output = await _unless(hang_up, _prepare(body, terms.tenant.id, services))
         lease, grant = await admit(services, terms, job)
-        generation, reply = Generation(services, terms, job, lease), _format(body, terms, services)
+        generation, reply = Generation(services, terms, job, output, lease), _format(body, terms, services)
         generation.start(grant.tokens)
         hang_up.add_done_callback(lambda task: None if task.cancelled() else generation.cancel())
-        headers = rate_headers(grant.standing)
+        headers = rate_headers(grant.standing) | output.headers
         if body.stream:
             await _stream(generation, reply, send, headers, services.settings.keep_alive_interval)
         else:
@@ -80,11 +81,12 @@ async def _serve(request: Request, send: Send, body: wire.ChatBody | wire.TextBo
         hang_up.cancel()
 
 
-async def _job(body: wire.ChatBody | wire.TextBody, tenant: str, services: Services) -> Job:
+async def _prepare(body: wire.ChatBody | wire.TextBody, tenant: str, services: Services) -> tuple[Job, Output]:
+    model, spec = services.model, read_spec(body, services.model.call_format)
     async with services.dispatcher.tokenizing[tenant]:
-        if isinstance(body, wire.ChatBody):
-            return await chat_job(body, services.model)
-        return await text_job(body, services.model)
+        job = await (chat_job(body, model) if isinstance(body, wire.ChatBody) else text_job(body, model))
+    spec = msgspec.structs.replace(spec, thinking=job.thinking)
+    return job, await prepare_output(spec, len(job.prompts) * job.choices_each, tenant, services)
 
 
 def _format(body: wire.ChatBody | wire.TextBody, terms: Terms, services: Services) -> ReplyFormat:
@@ -99,7 +101,7 @@ async def _hang_up(receive: Receive) -> None:
         pass
 
 
-async def _unless(hang_up: asyncio.Task[None], work: Coroutine[Any, Any, Job]) -> Job:
+async def _unless(hang_up: asyncio.Task[None], work: Coroutine[Any, Any, tuple[Job, Output]]) -> tuple[Job, Output]:
     task = asyncio.create_task(work)
     await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
     if task.cancel():

@@ -12,8 +12,10 @@ from fairlane.gateway.choice import Choice, Update
 from fairlane.gateway.credit import CreditLine
 from fairlane.gateway.errors import NO_RETRY, ApiError, store_unavailable
 from fairlane.gateway.job import Job
+from fairlane.gateway.output import Output, using_grammars
 from fairlane.gateway.refusals import retry_headers, suspended
 from fairlane.gateway.services import Services
+from fairlane.grammar.splitter import Splitter
 from fairlane.messages import Delta, Request, Usage
 from fairlane.tenancy.records import Lease, Outcome
 from fairlane.tokenize.detokenizer import Detokenizer
@@ -24,11 +26,12 @@ logger = logging.getLogger(__name__)
 class Generation:
     """Call `start` before anything can `cancel`, then `updates` while `running`, and always `settle`."""
 
-    def __init__(self, services: Services, terms: Terms, job: Job, lease: Lease) -> None:
+    def __init__(self, services: Services, terms: Terms, job: Job, output: Output, lease: Lease) -> None:
         self._services = services
         self._engine = services.dispatcher.engine
         self._terms = terms
         self._lease = lease
+        self._spec = spec = output.spec
         self._choices_each = job.choices_each
         self._outcome: Outcome | None = "completed"  # None is a refusal, which leaves no record
         self._error: Exception | None = None
@@ -50,9 +53,17 @@ class Generation:
                     weight=terms.tenant.weight,
                     tier=terms.tier,
                     deadline_s=terms.deadline_s,
+                    guide=output.guides[index] if output.guides else None,
                 )
-                detokenizer = Detokenizer(services.model.encoder.vocabulary, job.stops, begins_text=job.begins_text)
-                self._choices[request.id] = Choice(index, request, detokenizer, prompt.echo)
+                splitter = Splitter(spec) if spec.tools or spec.thinking != "off" else None
+                detokenizer = Detokenizer(
+                    services.model.encoder.vocabulary,
+                    job.stops,
+                    begins_text=job.begins_text and not spec.answer,  # a grammar's first space is its own
+                    shown=services.grammars.markers if services.grammars and (splitter or spec.answer) else (),
+                    sieve=splitter,
+                )
+                self._choices[request.id] = Choice(index, request, detokenizer, splitter, prompt.echo)
         self._in_engine = self._unfinished = len(self._choices)
         self._credit = CreditLine(services, lease, list(self._choices.values()), self._usage, self._interrupt)
 
@@ -87,12 +98,25 @@ class Generation:
             if timer:
                 timer.cancel()
         pending, self._pending = self._pending, {}
-        for choice, update in pending.items():
-            if update.finish_reason:
-                self._unfinished -= 1
-            else:
-                self._being_sent[choice] = choice.read_tokens
+        self._being_sent = {choice: choice.read_tokens for choice, u in pending.items() if not u.finish_reason}
+        if self._spec.constrains:
+            await self._validate([choice for choice, update in pending.items() if update.finish_reason == "stop"])
+        self._unfinished -= sum(update.finish_reason is not None for update in pending.values())
         return list(pending.values())
+
+    async def _validate(self, choices: list[Choice]) -> None:
+        """The last guard: a strict document that is invalid, or cannot be checked, never ends with `stop`."""
+        documents = [document for choice in choices for document in choice.strict_documents(self._spec)]
+        try:
+            with using_grammars(self._services, self._spec.param) as grammars:
+                fault = await grammars.find_fault(self._terms.tenant.id, documents) if documents else None
+        except Exception as error:
+            self._interrupt("failed", error)
+            return
+        if fault:
+            logger.error("Request %s made a document that its schema does not allow", self._terms.request_id)
+            message = f"The reply failed its last check, against {fault[:300]}; it is not billed"
+            self._interrupt("failed", ApiError(500, message, code="invalid_output"))
 
     async def settle(self) -> Usage:
         """Ends what still runs, and writes the ledger. Raises unless the reply is whole and its record durable."""
@@ -151,6 +175,10 @@ class Generation:
             self._interrupt(
                 None, ApiError(429, message, param="deadline_ms", code="deadline_exceeded", headers=NO_RETRY)
             )
+        elif reason == "stuck":
+            param = self._spec.param
+            message = f"{param} reached a dead end, or a limit of the grammar engine, in this reply; make it simpler"
+            self._interrupt("cancelled", ApiError(400, message, param=param, code="grammar_too_complex"))
         elif reason == "abort":  # an abort that this request did not ask for is its tenant's deletion
             self._interrupt("cancelled", suspended())
         elif not self._engine.healthy:

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fairlane.gateway.conversation import conversation_of
 from fairlane.gateway.errors import ApiError, invalid, shorten
 from fairlane.gateway.served_model import ServedModel
 from fairlane.gateway.wire import Body, ChatBody, TextBody
+from fairlane.grammar.calls import THINK_END, THINK_START
+from fairlane.grammar.spec import Thinking
 from fairlane.messages import Sampling
 from fairlane.tokenize.pieces import TooLong
 from fairlane.tokenize.template import TemplateRefusal
@@ -31,11 +34,12 @@ class Job:
     stops: Sequence[str]
     cache_salt: str
     begins_text: bool  # a chat reply stands alone; a text completion continues its prompt
+    thinking: Thinking = "off"
 
 
 async def chat_job(body: ChatBody, model: ServedModel) -> Job:
     try:
-        tokens = await model.encoder.encode_chat([m.for_template() for m in body.messages], model.context_tokens)
+        tokens = await model.encoder.encode_chat(conversation_of(body, model.call_format), model.context_tokens)
     except TemplateRefusal as error:
         raise invalid("messages", f"The chat template refused these messages: {str(error)[:300]}") from error
     except TooLong as error:
@@ -44,7 +48,15 @@ async def chat_job(body: ChatBody, model: ServedModel) -> Job:
     limit_name = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
     max_tokens = _max_tokens(body, limit_name, model.context_tokens, len(tokens), model)
     sampling = _sampling(body, max_tokens, (body.top_logprobs or 0) if body.logprobs else None, model)
-    return Job([Prompt(tokens, sampling)], body.n, body.stops, body.cache_salt, begins_text=True)
+    return Job([Prompt(tokens, sampling)], body.n, body.stops, body.cache_salt, True, _thinking(tokens, model))
+
+
+def _thinking(prompt: Sequence[int], model: ServedModel) -> Thinking:
+    """A reasoning model's template may open its thinking for it, or open and close it."""
+    if not model.can_think:
+        return "off"
+    ending = model.encoder.vocabulary.text(prompt[-12:]).rstrip()
+    return "open" if ending.endswith(THINK_START) else "off" if ending.endswith(THINK_END) else "optional"
 
 
 async def text_job(body: TextBody, model: ServedModel) -> Job:

@@ -1,13 +1,16 @@
 """Replies as OpenAI's documents, whole and in chunks."""
 
+import secrets
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
 
 from fairlane.gateway.choice import Scored, Update
 from fairlane.gateway.served_model import ServedModel
+from fairlane.grammar.splitter import ToolCall
 from fairlane.messages import Usage
 
 Document = dict[str, Any]
@@ -29,8 +32,7 @@ class ReplyFormat(ABC):
     def collect(self, update: Update) -> None:
         """Adds to the whole reply. Logprobs are encoded as they come: all at once, they would stall the loop."""
         so_far, columns = self._collected.setdefault(update.index, (Update(update.index), {}))
-        so_far.text += update.text
-        so_far.finish_reason = update.finish_reason
+        so_far.extend(replace(update, scored=[]))
         for name, items in self._report(update.scored).items():
             columns.setdefault(name, []).extend(msgspec.Raw(msgspec.json.encode(item)) for item in items)
 
@@ -50,9 +52,11 @@ class ReplyFormat(ABC):
     def _choice(self, update: Update, logprobs: Columns, *, whole: bool) -> Document:
         return {
             "index": update.index,
-            **self._content(update.text, whole=whole),
+            **self._content(update, whole=whole),
             "logprobs": logprobs | self._LOGPROB_EXTRAS if self._logprobs else None,
-            "finish_reason": update.finish_reason,
+            "finish_reason": "tool_calls"
+            if update.has_calls and update.finish_reason == "stop"
+            else update.finish_reason,
         }
 
     def _token_text(self, token_id: int) -> str:
@@ -68,7 +72,7 @@ class ReplyFormat(ABC):
         """The fields that a whole reply, and each chunk, begin with."""
 
     @abstractmethod
-    def _content(self, text: str, *, whole: bool) -> Document: ...
+    def _content(self, update: Update, *, whole: bool) -> Document: ...
 
     @abstractmethod
     def _report(self, scored: list[Scored]) -> Columns: ...
@@ -85,10 +89,17 @@ class ChatFormat(ReplyFormat):
         head = {"id": f"chatcmpl-{request_id}", "object": "chat.completion", **shared}
         return head, head | {"object": "chat.completion.chunk"} | ({"usage": None} if self._include_usage else {})
 
-    def _content(self, text: str, *, whole: bool) -> Document:
+    def _content(self, update: Update, *, whole: bool) -> Document:
+        extras: Document = {}
+        if update.parts and (reasoning := update.parts.reasoning):
+            extras |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients know it by either name
+        if update.parts and update.parts.calls:
+            pieces = update.parts.calls.items()
+            extras["tool_calls"] = [({} if whole else {"index": index}) | _call(piece) for index, piece in pieces]
         if whole:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": {"content": text} if text else {}}
+            content = update.text or (None if update.has_calls else "")
+            return {"message": {"role": "assistant", "content": content, "refusal": None, **extras}}
+        return {"delta": {"content": update.text, **extras} if update.text else extras}
 
     def _report(self, scored: list[Scored]) -> Columns:
         content = [
@@ -110,8 +121,8 @@ class TextFormat(ReplyFormat):
         head = {"id": f"cmpl-{request_id}", "object": "text_completion", **shared}
         return head, head
 
-    def _content(self, text: str, *, whole: bool) -> Document:
-        return {"text": text}
+    def _content(self, update: Update, *, whole: bool) -> Document:
+        return {"text": update.text}
 
     def _report(self, scored: list[Scored]) -> Columns:
         return {
@@ -123,6 +134,13 @@ class TextFormat(ReplyFormat):
             ],
             "text_offset": [offset for _, offset in scored],
         }
+
+
+def _call(piece: ToolCall) -> Document:
+    if not piece.name:
+        return {"function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
 def _usage(usage: Usage) -> Document:

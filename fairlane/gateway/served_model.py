@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from fairlane.files import read_json
 from fairlane.gateway.body import without_nulls
 from fairlane.gateway.errors import ApiError, shorten
 from fairlane.gateway.wire import Count, Repetition, Share, TopK
+from fairlane.grammar.calls import THINK_END, CallFormat, detect_format
 from fairlane.tokenize.encoder import Encoder
 from fairlane.tokenize.template import read_named_tokens
 
@@ -50,6 +52,14 @@ class ServedModel:
     encoder: Encoder
     defaults: Defaults
     end_tokens: frozenset[int]
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        return detect_format(self.encoder.template_source)
+
+    @cached_property
+    def can_think(self) -> bool:
+        return THINK_END in self.encoder.template_source
 
     def require(self, name: str) -> None:
         if name != self.name:

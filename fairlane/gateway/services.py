@@ -10,6 +10,8 @@ from fairlane.gateway.dispatch import Dispatcher
 from fairlane.gateway.errors import ApiError
 from fairlane.gateway.refusals import suspended
 from fairlane.gateway.served_model import ServedModel
+from fairlane.grammar.service import Grammars
+from fairlane.grammar.toolkit import Toolkit
 from fairlane.messages import EnginePort
 from fairlane.tenancy.bookkeeper import Bookkeeper
 from fairlane.tenancy.directory import Directory
@@ -27,6 +29,7 @@ class Services:
         *,
         admin_key: str | None,
         kv_capacity_tokens: int,
+        toolkit: Toolkit | None = None,
     ) -> None:
         """An `admin_key` from the environment is not stored, and while it is set the stored one does not work."""
         self.settings = settings
@@ -34,6 +37,7 @@ class Services:
         self.store = store
         self.kv_capacity_tokens = kv_capacity_tokens
         self.fixed_admin_hash = admin_key and hash_secret(admin_key)
+        self.grammars = Grammars(toolkit, compile_s=settings.grammar_timeout, forcing=settings.forced_text) if toolkit else None
         self.dispatcher = Dispatcher(engine, settings)
         self.directory = Directory(store)
         self.bookkeeper = Bookkeeper(store)

@@ -5,8 +5,17 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from fairlane.gateway.body import convert, without_nulls
+from fairlane.gateway.body import Strict, convert, without_nulls
 from fairlane.gateway.errors import invalid, shorten, unsupported
+from fairlane.gateway.wire_output import (
+    MAX_TOOLS,
+    PastCall,
+    ResponseFormat,
+    StructuredOutputs,
+    TemplateOptions,
+    Tool,
+    ToolChoice,
+)
 from fairlane.messages import MAX_TOP_LOGPROBS
 
 MAX_DEADLINE_MS = 10**9
@@ -25,10 +34,6 @@ TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
 DeadlineMs = Annotated[float, Meta(gt=0, le=MAX_DEADLINE_MS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-
-
-class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
 
 
 class StreamOptions(Strict):
@@ -60,6 +65,8 @@ class Body(Strict, kw_only=True):
     cache_salt: Annotated[str, Meta(max_length=256)] = ""
     service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] = "auto"
     deadline_ms: DeadlineMs | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     # Labels and hints, which cannot change a reply.
     user: str = ""
     metadata: dict[str, Any] = {}
@@ -81,14 +88,14 @@ class TextPart(Strict):
 
 
 class ChatMessage(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Meta(min_length=1)]
     name: Annotated[str, Meta(max_length=64)] = ""
-
-    def for_template(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        message = {"role": "system" if self.role == "developer" else self.role, "content": text}
-        return message | {"name": self.name} if self.name else message
+    tool_calls: Annotated[list[PastCall], Meta(max_length=MAX_TOOLS)] = []
+    tool_call_id: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    parsed: Any = None  # the SDK's own copy of the content, which it sends back
 
 
 class ChatBody(Body, kw_only=True):
@@ -96,6 +103,10 @@ class ChatBody(Body, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs | None = None
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: TemplateOptions | None = None
 
 
 class TextBody(Body, kw_only=True):
@@ -121,26 +132,25 @@ _IDLE_VALUES: dict[str, list[Any]] = {
     "functions": [[]],
     "modalities": [["text"]],
     "moderation": [],
-    "parallel_tool_calls": [True, False],
     "prediction": [],
     "prompt_cache_options": [{}],
     "prompt_cache_retention": ["in_memory"],
     "reasoning_effort": [],
-    "response_format": [{"type": "text"}],
     "store": [False],
-    "structured_outputs": [],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
     "verbosity": [],
     "web_search_options": [],
+}
+_IDLE_IN_TEXT: dict[str, list[Any]] = {
+    "parallel_tool_calls": [True, False],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
 }
 _IDLE_IN_MESSAGES: dict[str, list[Any]] = {
     "annotations": [[]],
     "audio": [],
     "function_call": [],
     "refusal": [""],
-    "tool_calls": [[]],
 }
 
 
@@ -158,7 +168,7 @@ def parse_chat(fields: dict[str, Any]) -> ChatBody:
 
 
 def parse_text(fields: dict[str, Any]) -> TextBody:
-    body = convert(_tidy(fields), TextBody)
+    body = convert(_drop_idle(_tidy(fields), _IDLE_IN_TEXT), TextBody)
     _check_streaming(body)
     if body.best_of not in (None, body.n):
         raise invalid("best_of", "best_of is not supported unless it equals n", "unsupported_parameter")
@@ -200,8 +210,13 @@ def _drop_idle(fields: dict[str, Any], idle_values: dict[str, list[Any]], path: 
 
 def _tidy_message(message: dict[str, Any], index: int) -> dict[str, Any]:
     path = f"messages[{index}]."
-    if message.get("role") in ("tool", "function"):
-        raise invalid(f"{path}role", f"{path}role {message['role']!r} is not supported", "unsupported_parameter")
+    if message.get("role") == "function":
+        raise invalid(f"{path}role", f"{path}role 'function' is not supported; use 'tool'", "unsupported_parameter")
+    for name, role in (("tool_calls", "assistant"), ("tool_call_id", "tool")):
+        if message.get(name) and message.get("role") != role:
+            raise invalid(path + name, f"{path}{name} is only for a message whose role is {role}")
+    if message.get("content") is None and any(map(message.get, ("tool_calls", "reasoning", "reasoning_content"))):
+        message["content"] = ""
     for number, part in enumerate(message["content"] if isinstance(message.get("content"), list) else ()):
         if isinstance(part, dict) and part.get("type", "text") != "text":
             param = f"{path}content[{number}].type"

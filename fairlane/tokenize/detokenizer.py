@@ -1,16 +1,35 @@
 """Turns a reply's tokens into text as they come: never half a character, never the start of a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import Protocol
 
 from fairlane.tokenize.vocabulary import Vocabulary
+
+
+class Sieve(Protocol):
+    """Takes text out of a reply before stop strings are looked for. Its methods return what it lets through."""
+
+    def feed(self, text: str) -> str: ...
+
+    def flush(self, *, cut_short: bool) -> str: ...
 
 
 class Detokenizer:
     """The pieces that `push` and `flush` return join to the whole reply, cut before its first stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), *, begins_text: bool = False) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str] = (),
+        *,
+        begins_text: bool = False,
+        shown: Container[int] = (),
+        sieve: Sieve | None = None,
+    ) -> None:
         """`begins_text` is for a reply that stands alone, and not for one that continues its prompt."""
+        self._shown = shown
+        self._sieve = sieve
         self.stopped = False
         self.decoded_chars = 0
         self.released_chars = 0
@@ -22,16 +41,20 @@ class Detokenizer:
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """The text that is now safe to send. Unless `may_stop`, a stop string that ends in this token is plain text."""
-        data = self._vocabulary.text_bytes(token_id)
+        data = self._vocabulary.text_bytes(token_id, self._shown)
         if self._strips_space and data:
             data, self._strips_space = data.removeprefix(b" "), False
-        return self._advance(self._utf8.decode(data), may_stop)
+        new = self._utf8.decode(data)
+        return self._advance(self._sieve.feed(new) if self._sieve else new, may_stop)
 
-    def flush(self) -> str:
+    def flush(self, *, cut_short: bool = False) -> str:
         """All that was held back. A character that was cut short becomes U+FFFD."""
         if self.stopped:
             return ""
-        text, self._held = self._advance(self._utf8.decode(b"", final=True), may_stop=True) + self._held, ""
+        new = self._utf8.decode(b"", final=True)
+        if self._sieve:
+            new = self._sieve.feed(new) + self._sieve.flush(cut_short=cut_short)
+        text, self._held = self._advance(new, may_stop=True) + self._held, ""
         self.released_chars = self.released_chars if self.stopped else self.decoded_chars
         return text
 
@@ -47,13 +70,13 @@ class Detokenizer:
         if matches:
             self.stopped, cut, self._held = True, min(matches)[1], ""
         else:
-            cut = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+            cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
             self._held = text[cut:]
         self.released_chars += cut
         return text[:cut]
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins."""
     start = max(0, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:

@@ -1,7 +1,6 @@
 """Prompts to token ids, on a thread pool."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -10,7 +9,7 @@ from fairlane.errors import StartupError
 from fairlane.files import read_text
 from fairlane.tokenize.guard import Guard, Rendering
 from fairlane.tokenize.pieces import PIECE_CHARS, PieceEncoder, TooLong, is_phrase
-from fairlane.tokenize.template import ChatTemplate, Message, TemplateRefusal, read_template
+from fairlane.tokenize.template import ChatTemplate, Conversation, TemplateRefusal, read_template
 from fairlane.tokenize.vocabulary import Vocabulary
 from fairlane.workers import Workers
 
@@ -24,6 +23,7 @@ class Encoder:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self.tokenizer = tokenizer
+        self.template_source = template.source if template else ""
         self.vocabulary = Vocabulary(tokenizer)
         # One text has at most `threads` pieces in hand, so three texts never wait for each other.
         self._pool = Workers(3 * threads, "fairlane-tokenize")
@@ -43,14 +43,14 @@ class Encoder:
         self._check_size(text, limit)
         return [*self._before, *await self._plain.encode(text, limit), *self._after]
 
-    async def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
+    async def encode_chat(self, conversation: Conversation, limit: int) -> list[int]:
         """Messages through the chat template. Only the template can put a special token in the result."""
         if (guard := self._guard) is None:
             raise TemplateRefusal("this model has no chat template; use /v1/completions")
 
         def render() -> tuple[Rendering, list[int] | None]:
             """A short prompt is encoded in the same trip to the pool."""
-            rendering = guard.render(messages)
+            rendering = guard.render(conversation)
             text = rendering.text
             return rendering, self._plain.encode_whole(text) if text and len(text) < 2 * PIECE_CHARS else None
 

@@ -9,16 +9,29 @@ import logging
 import re
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tokenizers import AddedToken, Tokenizer
 
-from fairlane.tokenize.template import ChatTemplate, Message, TemplateRefusal
+from fairlane.tokenize.template import ChatTemplate, Conversation, TemplateRefusal
 
 logger = logging.getLogger(__name__)
 
 _PROBE = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
 _FIRST_SURROGATE = 0xD800  # masks are lone surrogates, which no JSON body that we accept can hold
+
+
+class Marked(str):
+    """A message's text, in which the server itself has put one marker that may be a control token."""
+
+    before: str
+    marker: str
+    after: str
+
+    def __new__(cls, before: str, marker: str, after: str) -> Self:
+        text = super().__new__(cls, before + marker + after)
+        text.before, text.marker, text.after = before, marker, after
+        return text
 
 
 class Rendering(NamedTuple):
@@ -35,7 +48,7 @@ class Guard:
         markup = ""
         for messages in (_PROBE, _PROBE[1:]):
             try:
-                markup += template.render(messages)
+                markup += template.render(Conversation(messages))
             except TemplateRefusal as error:
                 if not markup and messages is not _PROBE:
                     logger.warning("The chat template fails on a plain conversation, so chat will too: %s", error)
@@ -61,10 +74,10 @@ class Guard:
         self.tokenizer.encode_special_tokens = True
         self._real_ids = {self.tokenizer.token_to_id(self._aliases[t.content]): i for i, t in controls.items()}
 
-    def render(self, messages: Sequence[Message]) -> Rendering:
-        text = self._template.render(messages)
-        masked_messages = [{key: self._mask(value) for key, value in message.items()} for message in messages]
-        masked = text if masked_messages == messages else self._template.render(masked_messages)
+    def render(self, conversation: Conversation) -> Rendering:
+        text = self._template.render(conversation)
+        hidden = Conversation(*map(self._mask, conversation))
+        masked = text if hidden == conversation else self._template.render(hidden)
         own = self._control_text.findall(masked)
         return Rendering(text if masked is text or self._control_text.findall(text) == own else None, masked, len(own))
 
@@ -85,7 +98,12 @@ class Guard:
             raise TemplateRefusal("a message holds a special token that this tokenizer cannot spell as plain text")
         return [self._real_ids.get(token_id, token_id) for token_id in ids]
 
-    def _mask(self, text: str) -> str:
-        for opener, mask in self._masks.items():
-            text = text.replace(opener, mask)
-        return text
+    def _mask(self, value: Any) -> Any:
+        if isinstance(value, Marked):
+            return self._mask(value.before) + value.marker + self._mask(value.after)
+        if isinstance(value, str):
+            for opener, mask in self._masks.items():
+                value = value.replace(opener, mask)
+        elif isinstance(value, dict):
+            return {self._mask(key): self._mask(inner) for key, inner in value.items()}
+        return list(map(self._mask, value)) if isinstance(value, list) else value

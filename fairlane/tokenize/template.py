@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -15,7 +15,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from fairlane.errors import StartupError
 from fairlane.files import read_json, read_text
 
-Message = Mapping[str, str]
+
+class Conversation(NamedTuple):
+    messages: Sequence[Mapping[str, Any]]
+    variables: Mapping[str, Any] = {}  # such as `tools`
 
 
 class TemplateRefusal(Exception):
@@ -41,7 +44,9 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, named_tokens: Mapping[str, str], tool_source: str = "") -> None:
+        """A few models have a second template, for conversations with tools."""
+        self.source = source + tool_source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -54,14 +59,18 @@ class ChatTemplate:
             **named_tokens,
         }
         try:
-            self._template = environment.from_string(source)
-            self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy for each rendering
+            self._plain = environment.from_string(source)
+            self._with_tools = environment.from_string(tool_source) if tool_source else self._plain
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template has an error on line {error.lineno}: {error}") from error
+        for template in (self._plain, self._with_tools):
+            template.globals = dict(template.globals)  # a ChainMap is slow to copy for each rendering
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, conversation: Conversation) -> str:
+        messages, variables = conversation
+        template = self._with_tools if "tools" in variables else self._plain
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return template.render(variables, messages=messages, add_generation_prompt=True)
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateRefusal(str(error)) from error
 
@@ -79,8 +88,10 @@ def read_template(folder: Path) -> ChatTemplate | None:
         source = read_text(path)
     else:
         source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template", "")
+    tool_source = read_text(path) if (path := folder / "additional_chat_templates/tool_use.jinja").exists() else ""
     if isinstance(source, list):
-        source = next((e.get("template") for e in source if isinstance(e, dict) and e.get("name") == "default"), "")
-    if source and not isinstance(source, str):
+        named = {str(entry.get("name")): entry.get("template") or "" for entry in source if isinstance(entry, dict)}
+        source, tool_source = named.get("default", ""), named.get("tool_use", "")
+    if source and not (isinstance(source, str) and isinstance(tool_source, str)):
         raise StartupError(f"{folder / 'tokenizer_config.json'}: chat_template must be text, or a list of named ones")
-    return ChatTemplate(source, read_named_tokens(folder)) if source else None
+    return ChatTemplate(source, read_named_tokens(folder), tool_source) if source else None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -46,9 +46,9 @@ class Vocabulary:
         """A model's output head is often padded past its tokenizer; those ids spell nothing."""
         return self._bytes[token_id] if token_id < len(self._bytes) else b""
 
-    def text_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a reply. A special token adds nothing."""
-        return b"" if token_id in self.special_ids else self.spelling(token_id)
+    def text_bytes(self, token_id: int, shown: Container[int] = ()) -> bytes:
+        """What the token adds to a reply. A special token adds nothing, unless it is one of `shown`."""
+        return b"" if token_id in self.special_ids and token_id not in shown else self.spelling(token_id)
 
     def text(self, token_ids: Iterable[int]) -> str:
         """A whole prompt, with its special tokens spelt out."""

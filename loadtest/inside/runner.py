@@ -2,7 +2,7 @@
 
 import time
 
-from fairlane.engine.plan import StepPlan, StepResult
+from fairlane.engine.plan import Masks, StepPlan, StepResult
 from fairlane.messages import Token
 
 
@@ -18,5 +18,5 @@ class EmptyRunner:
         if self._step_s:
             time.sleep(self._step_s)
 
-    def sample(self) -> StepResult:
+    def sample(self, masks: Masks | None = None) -> StepResult:
         return StepResult({chunk.row: self._tokens for chunk in self._plan.chunks if chunk.samples})

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from loadtest import neighbour
+from loadtest import beside, neighbour
 from loadtest.__main__ import main
 from loadtest.client import Trace
+from loadtest.inside.__main__ import main as inside
 from loadtest.metrics import Slo, measure
 from loadtest.words import WORDS
 from loadtest.workloads import WORKLOADS
@@ -79,3 +80,33 @@ def test_a_command_is_started_and_its_settings_are_reported(tmp_path, smollm_fol
     result, report = run(tmp_path, f"ours={sys.executable} -m fairlane serve {SMOLLM} --port {{port}} --max-num-seqs 3")
     assert (result.exit_code, report["targets"]["ours"]["settings"]["max_num_seqs"]) == (0, 3)
     assert report["workloads"][0]["results"][0]["overall"]["prompt_tokens"] == 70
+
+
+def test_documents_are_counted_only_when_valid(tmp_path, live):
+    def valid(most_tokens):
+        _, report = run(tmp_path, live.url, "-w", "documents", "--key", live.key, "--output-tokens", most_tokens)
+        return report["workloads"][0]["results"][0]["overall"]["valid_documents"]
+
+    assert (valid("200"), valid("4")) == (10, 0)
+
+
+def test_beside_times_a_stream_with_each_kind_of_neighbour(tmp_path, live, monkeypatch):
+    monkeypatch.setattr(beside, "_SETTLE_S", 0.2)
+    result, report = run(tmp_path, live.url, "-w", "beside", "--key", live.key)
+    (figures,) = report["beside"]
+    assert (result.exit_code, min(figures["neighbours_served"]) > 0, min(figures["mean_ms"]) > 0) == (0, True, True)
+
+
+def test_the_measurements_of_parts_run(tmp_path, smollm_folder):
+    (trace := tmp_path / "trace.csv").write_text("ContextTokens,GeneratedTokens\n50,5\n9,30\n")
+    cases = [
+        {"id": "a", "schema": {"type": "null"}, "tests": [{"data": None, "valid": valid}]} for valid in (True, False)
+    ]
+    (schemas := tmp_path / "schemas.jsonl").write_text("\n".join(map(json.dumps, cases)))
+    for arguments, status, expected in [
+        (["fairness", trace, "--tenants", 6, "--steps", 50], 0, "weight 4"),
+        (["usage", "--records", 100], 0, "has 90 requests"),
+        (["schemas", schemas], 1, "{'right': 1, 'accepts an invalid instance': 1}"),
+    ]:
+        result = CliRunner().invoke(inside, list(map(str, arguments)), catch_exceptions=False)
+        assert (result.exit_code, expected in result.output) == (status, True), result.output

@@ -43,7 +43,7 @@ class Bench:
         assert len({chunk.row for chunk in plan.chunks} & set(range(self.rows))) == len(plan.chunks)
         self.runner.forward(plan)
         self.now_s += max(STEP_S, TOKEN_S * sum(len(chunk.tokens) for chunk in plan.chunks))
-        self.note(self.scheduler.commit(plan, self.runner.sample()))
+        self.note(self.scheduler.commit(plan, self.runner.sample(self.scheduler.masks(plan))))
         if self.audits:
             self.scheduler.audit()
         return plan

@@ -10,6 +10,16 @@ def hashed_token(context, sampling):
     return hash((*context, sampling.seed, sampling.choice)) % 40
 
 
+def legal_token(wanted, mask, position):
+    """The token that is wanted, or else one of the lowest that are legal."""
+    bits = int.from_bytes(mask, "little")
+    if bits >> wanted & 1:
+        return wanted
+    for _ in range(hash((wanted, position)) % min(8, bits.bit_count())):
+        bits &= bits - 1
+    return (bits & -bits).bit_length() - 1
+
+
 def make_request(
     name, prompt, *, tenant="a", credit=10**6, salt="", weight=1, tier="default", deadline_s=None, **sampling
 ):
@@ -49,13 +59,16 @@ class ScriptedRunner:
             self._contexts[chunk.row] = self._context(chunk)
             self.computed_tokens += len(chunk.tokens)
 
-    def sample(self):
+    def sample(self, masks=None):
         result, contexts = StepResult(), {}
         for chunk in self._plan.chunks:
             context = contexts[chunk.row] = list(self._contexts[chunk.row])
             sampling = self._histories[chunk.row].sampling
+            mask = (masks or {}).get(chunk.row)
             for _ in range(self.tokens_a_step() if chunk.samples else 0):
-                context.append(token := self.next_token(context, sampling))
+                token = self.next_token(context, sampling)
+                context.append(token := legal_token(token, mask, len(context)) if mask else token)
+                mask = None  # the tokens after the first are like drafts, which may be illegal
                 top = [(token + rank, -1.0 - rank) for rank in range(sampling.top_logprobs or 0)]
                 scored = Token(token) if sampling.top_logprobs is None else Token(token, -1.0, top)
                 result.tokens.setdefault(chunk.row, []).append(scored)
@@ -63,7 +76,12 @@ class ScriptedRunner:
         return result
 
     def _context(self, chunk):
-        return chunk.history.output if chunk.history else self._contexts[chunk.row]
+        history = self._histories[chunk.row]
+        output = history.output if chunk.history else self._contexts[chunk.row]
+        if history.guided:  # the engine may have dropped some of it, and forced more
+            first = chunk.start - len(history.prompt)
+            return [*output[: max(0, first)], *chunk.tokens[max(0, -first) :]]
+        return output
 
 
 class FakeRunner(ScriptedRunner):

@@ -125,13 +125,15 @@ class Live(Http):
 
 
 @contextmanager
-def serving(folder, encoder, *, rows=4, context_tokens=2048, defaults=None, admin_key=ADMIN_KEY, **settings):
+def serving(
+    folder, encoder, toolkit=None, *, rows=4, context_tokens=2048, defaults=None, admin_key=ADMIN_KEY, **settings
+):
     settings, runner = Settings(data_dir=str(folder), **settings), ScriptedRunner()
     limits = {"rows": rows, "context_tokens": context_tokens, "queue_depth": settings.max_queue_depth}
     scheduler = Scheduler(PagePool(1024, 16), budget_tokens=64, **limits)
     engine, store = Engine(scheduler, runner), open_store(settings)
     model = ServedModel("test-model", 1, 49152, context_tokens, encoder, defaults or Defaults(), frozenset([END]))
-    services = Services(settings, model, engine, store, admin_key=admin_key, kv_capacity_tokens=16384)
+    services = Services(settings, model, engine, store, admin_key=admin_key, kv_capacity_tokens=16384, toolkit=toolkit)
     server, keys = HttpServer(services, engine), []
 
     async def run():

@@ -17,9 +17,9 @@ def clean_environment(**variables):
 
 
 @contextmanager
-def server_process(folder, *flags, command=COMMAND, admin_key=ADMIN_KEY):
+def server_process(folder, *flags, command=COMMAND, admin_key=ADMIN_KEY, model=SMOLLM):
     """Yields a client of the server, with its `process` and its `greeting`."""
-    arguments = [*command, "serve", SMOLLM, "--port", "0", "--data-dir", str(folder / "data"), *flags]
+    arguments = [*command, "serve", model, "--port", "0", "--data-dir", str(folder / "data"), *flags]
     log, environment = folder / "server.log", clean_environment(FAIRLANE_ADMIN_KEY=admin_key)
     with (
         log.open("w") as out,
@@ -30,7 +30,7 @@ def server_process(folder, *flags, command=COMMAND, admin_key=ADMIN_KEY):
             greeting = log.read_text()
             assert process.poll() is None, greeting
             key = re.search(r"Bearer (fl-\w+)", greeting)
-            client = Http(int(re.search(r"Serving.*:(\d+)/v1", greeting)[1]), key and key[1], SMOLLM)
+            client = Http(int(re.search(r"Serving.*:(\d+)/v1", greeting)[1]), key and key[1], model)
             client.process, client.greeting = process, greeting
             yield client
         finally:

@@ -72,7 +72,7 @@ def run_to_end(scheduler, runner, requests):
     while scheduler.has_work:
         plan = scheduler.plan()
         runner.forward(plan)
-        for delta in scheduler.commit(plan, runner.sample()):
+        for delta in scheduler.commit(plan, runner.sample(scheduler.masks(plan))):
             assert delta.finish is None or delta.finish.reason in ("stop", "length")
             outputs[delta.request_id] += delta.tokens
     scheduler.audit()

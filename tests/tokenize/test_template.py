@@ -4,7 +4,7 @@ import json
 import pytest
 
 from fairlane.errors import StartupError
-from fairlane.tokenize.template import ChatTemplate, TemplateRefusal, read_template
+from fairlane.tokenize.template import ChatTemplate, Conversation, TemplateRefusal, read_template
 from tests.support.tiny_tokenizers import tiny_tokenizer
 
 MESSAGES = [{"role": "user", "content": "{{ 6 * 7 }} <é>"}]
@@ -12,7 +12,7 @@ MESSAGES = [{"role": "user", "content": "{{ 6 * 7 }} <é>"}]
 
 def test_a_message_is_data_and_is_neither_evaluated_nor_escaped():
     source = "{% generation %}{{ messages[0].content }}{% endgeneration %} {{ messages[0].content | tojson }}"
-    assert ChatTemplate(source, {}).render(MESSAGES) == '{{ 6 * 7 }} <é> "{{ 6 * 7 }} <é>"'
+    assert ChatTemplate(source, {}).render(Conversation(MESSAGES)) == '{{ 6 * 7 }} <é> "{{ 6 * 7 }} <é>"'
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_a_message_is_data_and_is_neither_evaluated_nor_escaped():
 )
 def test_the_sandbox_and_the_templates_own_checks_refuse(source, cause):
     with pytest.raises(TemplateRefusal, match=cause):
-        ChatTemplate(source, {}).render(MESSAGES)
+        ChatTemplate(source, {}).render(Conversation(MESSAGES))
 
 
 def test_a_broken_template_is_refused_at_start():
@@ -38,11 +38,11 @@ def test_the_template_file_beats_the_default_entry_of_the_config(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(
         json.dumps({"chat_template": named, "bos_token": {"content": "<s>"}})
     )
-    assert read_template(tmp_path).render(MESSAGES) == "<s>config"
+    assert read_template(tmp_path).render(Conversation(MESSAGES)) == "<s>config"
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbf{{ bos_token }}file\r\nend")
-    assert read_template(tmp_path).render(MESSAGES) == "<s>file\nend"
+    assert read_template(tmp_path).render(Conversation(MESSAGES)) == "<s>file\nend"
 
 
 def test_a_model_with_no_template_points_to_text_completions(make_encoder):
     with pytest.raises(TemplateRefusal, match="/v1/completions"):
-        asyncio.run(make_encoder(tiny_tokenizer("byte-level"), None).encode_chat(MESSAGES, 100))
+        asyncio.run(make_encoder(tiny_tokenizer("byte-level"), None).encode_chat(Conversation(MESSAGES), 100))

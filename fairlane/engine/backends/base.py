@@ -96,5 +96,11 @@ class Backend(Protocol[Rows, Matrix]):
     def select_outputs(self, batch: Batch, x: Rows) -> Rows:
         """Keeps the rows of the tokens whose logits are wanted."""
 
-    def sample(self, logits: Rows, table: SamplingTable) -> None:
+    def select_full(self, batch: Batch, x: Rows) -> Rows:
+        """Keeps the outputs that need the whole output head."""
+
+    def candidate_logits(self, x: Rows, head: Matrix, table: SamplingTable) -> Rows:
+        """For each pruned output, the logits of its candidates, in their order. Other rows hold nothing."""
+
+    def sample(self, logits: Rows, candidate_logits: Rows, table: SamplingTable) -> None:
         """Writes each output's token, and its logprobs if asked for, into the table."""

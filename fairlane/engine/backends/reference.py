@@ -109,11 +109,23 @@ class ReferenceBackend:
     def select_outputs(self, batch: Batch, x: Tensor) -> Tensor:
         return x[batch.output_tokens[: batch.output_count]]
 
-    def sample(self, logits: Tensor, table: sampling.SamplingTable) -> None:
-        for output, raw in enumerate(logits):
+    def select_full(self, batch: Batch, x: Tensor) -> Tensor:
+        return x[batch.full_outputs[: batch.full_count]]
+
+    def candidate_logits(self, x: Tensor, head: Matrix, table: sampling.SamplingTable) -> Tensor:
+        (weight, bias), out = head.projections[0], torch.zeros(len(x), sampling.MOST_CANDIDATES)
+        for output, count in enumerate(table.candidate_counts[: len(x)].tolist()):
+            tokens = table.candidates[output, :count]
+            out[output, :count] = functional.linear(x[output], weight[tokens], None if bias is None else bias[tokens])
+        return out
+
+    def sample(self, logits: Tensor, candidate_logits: Tensor, table: sampling.SamplingTable) -> None:
+        for output, few in enumerate(candidate_logits):
             row = int(table.output_rows[output])
             settings = table.settings[row].tolist()
+            raw, legal = _legal_logits(logits, few, table, output)
             scores = _adjust(raw, table.bias[row], table.seen[row], settings) if settings[sampling.ADJUSTED] else raw
+            scores = scores.masked_fill(~legal, -torch.inf)
             if not (raw.isfinite().all() and scores.max().isfinite()):
                 table.tokens[output, 0] = sampling.NO_TOKEN
                 continue
@@ -139,6 +151,16 @@ def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
 
 def _slots(batch: Batch, rows: Tensor, positions: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
     return batch.page_tables[rows, positions // attention.page_tokens], positions % attention.page_tokens
+
+
+def _legal_logits(logits: Tensor, few: Tensor, table: sampling.SamplingTable, output: int) -> tuple[Tensor, Tensor]:
+    """An output's logits over the whole vocabulary, and which tokens it may sample."""
+    tokens = torch.arange(table.vocab_size)
+    if count := int(table.candidate_counts[output]):
+        candidates = table.candidates[output, :count].long()
+        return torch.zeros(table.vocab_size).index_copy(0, candidates, few[:count]), torch.isin(tokens, candidates)
+    bits = table.masks[output, tokens // 32] >> tokens % 32 & 1
+    return logits[int(table.full_rows[output])], bits.bool() | (table.masked[output] == 0)
 
 
 def _adjust(logits: Tensor, bias: Tensor, seen: Tensor, settings: list[float]) -> Tensor:

@@ -43,6 +43,7 @@ async def audit(request: Request, services: Services) -> Response:
 
 async def status(request: Request, services: Services) -> Response:
     settings = replace(services.settings, redis_url=services.settings.redis_url and "(set)")  # it may hold a password
+    guidance = services.dispatcher.engine.load.guidance
     return json_response(
         {
             "version": __version__,
@@ -50,6 +51,11 @@ async def status(request: Request, services: Services) -> Response:
             "backend": settings.backend,
             "kv_capacity_tokens": services.kv_capacity_tokens,
             "load": services.dispatcher.engine.load,
+            "grammar": {
+                "pruned_share": guidance.pruned_rows / max(1, guidance.sampled_rows),
+                "forced_share": guidance.forced_tokens / max(1, guidance.tokens),
+                "invalid_documents": services.grammars.invalid_documents if services.grammars else 0,
+            },
             "settings": settings,
             "settings_hash": hashlib.sha256(msgspec.json.encode(settings)).hexdigest()[:16],
         }

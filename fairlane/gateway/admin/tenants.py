@@ -56,6 +56,8 @@ async def delete(request: Request, services: Services) -> Response:
     if not await services.directory.change_tenant(tenant_id, lambda old: replace(old, deleted=True)):
         raise _not_found(tenant_id)
     services.dispatcher.engine.forget(tenant_id)
+    if services.grammars:
+        services.grammars.forget(tenant_id)
     return json_response({"id": tenant_id, "deleted": True})
 
 

@@ -31,7 +31,7 @@ class Sampler:
 
         def step():
             rows = backend.select_outputs(self.batch, backend.embed(self.batch, matrix, 1.0))
-            backend.sample(rows, self.table)
+            backend.sample(backend.select_full(self.batch, rows), rows, self.table)
             return rows
 
         self.step = backend.capture(self.batch, step)
@@ -42,6 +42,7 @@ class Sampler:
             chunks = [Chunk(row, step, [row], [0], True, None if step else h) for row, h in enumerate(histories)]
             self.batch.fill(StepPlan(chunks))
             self.table.prepare(chunks)
+            self.batch.choose_full(self.table.constrain({}))
             self.step.run()
             results.append(self.table.collect())
         return results

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fairlane.model_folder import find_model
 from fairlane.tokenize.encoder import load_encoder
+from fairlane.tokenize.template import Conversation
 from tests.support import GRANITE, SMOLLM
 from tests.support.fake_runner import make_request
 from tests.support.tiny_models import build, run_to_end
@@ -24,7 +25,7 @@ def test_greedy_text_matches_transformers_with_float32_kv(name):
     for question in QUESTIONS:
         messages = [{"role": "system", "content": "Be helpful."}, {"role": "user", "content": question}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        prompt = asyncio.run(encoder.encode_chat(messages, 1000))
+        prompt = asyncio.run(encoder.encode_chat(Conversation(messages), 1000))
         assert prompt == inputs["input_ids"][0].tolist()
         expected[question] = model.generate(**inputs, do_sample=False, max_new_tokens=48)[0, len(prompt) :].tolist()
         end = frozenset([tokenizer.eos_token_id])

@@ -6,7 +6,7 @@ import torch
 
 from fairlane.engine.backends.base import Attention, Experts, Norm, Projection
 from fairlane.engine.backends.cpu import attention as paged
-from fairlane.engine.backends.cpu import rowwise, sampler
+from fairlane.engine.backends.cpu import candidates, rowwise, sampler
 from fairlane.engine.backends.cpu.experts import mix_experts
 from fairlane.engine.backends.cpu.linear import Packed, linear, pack
 from fairlane.engine.backends.cpu.program import Extent, Program, Rows
@@ -69,5 +69,11 @@ class CpuBackend:
     def select_outputs(self, batch: Batch, x: Rows) -> Rows:
         return rowwise.gather(self._program, x, batch.output_tokens, Extent.OUTPUTS)
 
-    def sample(self, logits: Rows, table: SamplingTable) -> None:
-        sampler.sample(self._program, logits, table)
+    def select_full(self, batch: Batch, x: Rows) -> Rows:
+        return rowwise.gather(self._program, x, batch.full_outputs, Extent.FULL_OUTPUTS)
+
+    def candidate_logits(self, x: Rows, head: Packed, table: SamplingTable) -> Rows:
+        return candidates.candidate_logits(self._program, x, head, table)
+
+    def sample(self, logits: Rows, candidate_logits: Rows, table: SamplingTable) -> None:
+        sampler.sample(self._program, logits, candidate_logits, table)

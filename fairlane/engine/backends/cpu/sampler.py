@@ -139,19 +139,24 @@ def _choose(scores: Any, tokens: Any, count: int, settings: Any, uniform: float)
 
 
 @native
-def _adjust(scores: Any, count: int, bias: Any, seen: Any, settings: Any) -> None:
-    repetition, frequency, presence = (
-        settings[sampling.REPETITION],
-        settings[sampling.FREQUENCY],
-        settings[sampling.PRESENCE],
-    )
-    for i in range(count):
-        score = scores[i] + bias[i]
-        if seen[i]:
-            score = score / repetition if score > 0 else score * repetition
-            if seen[i] > 1:
-                score = score - np.float32(seen[i] >> 1) * frequency - presence
-        scores[i] = score
+def _adjusted(score: Any, bias: Any, seen: Any, settings: Any) -> Any:
+    score = score + bias
+    if seen:
+        repetition = settings[sampling.REPETITION]
+        score = score / repetition if score > 0 else score * repetition
+        if seen > 1:
+            score = score - np.float32(seen >> 1) * settings[sampling.FREQUENCY] - settings[sampling.PRESENCE]
+    return score
+
+
+@native
+def _mask(scores: Any, count: int, words: Any) -> None:
+    for first in range(0, count, 32):
+        word = words[first // 32]
+        if word != -1:
+            for bit in range(min(32, count - first)):
+                if not word >> bit & 1:
+                    scores[first + bit] = -np.inf
 
 
 @native
@@ -179,6 +184,13 @@ class _Sample(NamedTuple):
     logits: Floats
     stride: int
     vocab_size: int
+    full_rows: Ints
+    masked: Ints
+    masks: Ints
+    candidate_logits: Floats
+    candidate_stride: int
+    candidate_counts: Ints
+    candidates: Ints
     output_rows: Ints
     uniforms: Doubles
     settings: Floats
@@ -192,7 +204,9 @@ class _Sample(NamedTuple):
 def _sample(arguments: Any, output: int, scratch: Any) -> None:
     """One output. Scratch holds its scores, then its candidates' tokens. Bound by a few passes over them in L2."""
     a = arguments[0]
-    row, count, logits = a.output_rows[output], a.vocab_size, a.logits + output * a.stride
+    row, few = a.output_rows[output], a.candidate_counts[output]
+    count, candidates = few if few else a.vocab_size, a.candidates + output * sampling.MOST_CANDIDATES
+    logits = a.candidate_logits + output * a.candidate_stride if few else a.logits + a.full_rows[output] * a.stride
     settings, tokens = a.settings + row * sampling.SETTING_COUNT, a.tokens + output * sampling.LOGPROB_COLUMNS
     copy(logits, scratch, count)
     store(scratch + count, splat(0.0))
@@ -204,18 +218,34 @@ def _sample(arguments: Any, output: int, scratch: Any) -> None:
         return
     store(scratch + count, splat(-np.inf))
     if settings[sampling.ADJUSTED]:
-        _adjust(scratch, count, a.bias + row * count, a.seen + row * count, settings)
-    tokens[0] = _choose(scratch, as_ints(scratch + (count + LANES)), count, settings, a.uniforms[output])
+        bias, seen = a.bias + row * a.vocab_size, a.seen + row * a.vocab_size
+        if few:
+            for i in range(count):
+                scratch[i] = _adjusted(scratch[i], bias[candidates[i]], seen[candidates[i]], settings)
+        else:
+            for i in range(count):
+                scratch[i] = _adjusted(scratch[i], bias[i], seen[i], settings)
+    if a.masked[output]:
+        _mask(scratch, count, a.masks + output * ((count + 31) // 32))
+    chosen = _choose(scratch, as_ints(scratch + (count + LANES)), count, settings, a.uniforms[output])
+    tokens[0] = candidates[chosen] if few and chosen != sampling.NO_TOKEN else chosen
     if settings[sampling.LOGPROB_COUNT] and tokens[0] != sampling.NO_TOKEN:
         logprobs = a.logprobs + output * sampling.LOGPROB_COLUMNS
         _report(logits, count, scratch, tokens, logprobs, int(settings[sampling.LOGPROB_COUNT]))
 
 
-def sample(program: Program, logits: Rows, table: sampling.SamplingTable) -> None:
+def sample(program: Program, logits: Rows, candidate_logits: Rows, table: sampling.SamplingTable) -> None:
     arguments = _Sample(
         logits=logits.data,
         stride=logits.stride,
         vocab_size=logits.width,
+        full_rows=table.full_rows,
+        masked=table.masked,
+        masks=table.masks,
+        candidate_logits=candidate_logits.data,
+        candidate_stride=candidate_logits.stride,
+        candidate_counts=table.candidate_counts,
+        candidates=table.candidates,
         output_rows=table.output_rows,
         uniforms=table.uniforms,
         settings=table.settings,
@@ -224,4 +254,4 @@ def sample(program: Program, logits: Rows, table: sampling.SamplingTable) -> Non
         tokens=table.tokens,
         logprobs=table.logprobs,
     )
-    program.launch(_sample, arguments, logits.extent, scratch_floats=2 * (logits.width + LANES))
+    program.launch(_sample, arguments, candidate_logits.extent, scratch_floats=2 * (logits.width + LANES))

@@ -1,0 +1,64 @@
+"""The output head for a few candidate tokens."""
+
+from typing import Any, Final, NamedTuple
+
+from fairlane.engine import sampling
+from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, kernel
+from fairlane.engine.backends.cpu.linear import Packed
+from fairlane.engine.backends.cpu.program import Program, Rows
+from fairlane.engine.backends.cpu.storage import FORMATS
+from fairlane.engine.backends.cpu.tiles import PANEL, panel_tile
+
+_PARTS: Final = 4  # tasks for each output, so that one row with many candidates still uses several threads
+
+
+class _Candidates(NamedTuple):
+    x: Floats
+    x_stride: int
+    inputs: int
+    counts: Ints
+    tokens: Ints
+    weights: Bytes
+    weight_format: int
+    line_bytes: int
+    bias: Floats
+    out: Floats
+    out_stride: int
+
+
+@kernel(_Candidates)
+def _candidates(arguments: Any, task: int, scratch: Any) -> None:
+    """Reads only the panels that hold a candidate, which bound its speed. Its logits are the full head's to the bit."""
+    a = arguments[0]
+    output, part = divmod(task, _PARTS)
+    count, tokens, out = a.counts[output], a.tokens + output * sampling.MOST_CANDIDATES, a.out + output * a.out_stride
+    panel_bytes, computed = a.inputs * a.line_bytes, -1
+    for i in range(count * part // _PARTS, count * (part + 1) // _PARTS):
+        panel, column = divmod(tokens[i], PANEL)
+        if panel != computed:
+            ahead = a.weights + tokens[min(i + 1, count - 1)] // PANEL * panel_bytes
+            panel_tile(
+                1, a.x + output * a.x_stride, a.x_stride, a.inputs, a.weights + panel * panel_bytes, a.weight_format,
+                a.bias + panel * PANEL, scratch, PANEL, ahead, a.line_bytes,
+            )  # fmt: skip
+            computed = panel
+        out[i] = scratch[column]
+
+
+def candidate_logits(program: Program, x: Rows, head: Packed, table: sampling.SamplingTable) -> Rows:
+    out = program.rows(sampling.MOST_CANDIDATES, x.extent)
+    arguments = _Candidates(
+        x=x.data,
+        x_stride=x.stride,
+        inputs=head.panels.shape[2],
+        counts=table.candidate_counts,
+        tokens=table.candidates,
+        weights=head.panels,
+        weight_format=FORMATS.index(head.panels.dtype),
+        line_bytes=PANEL * head.panels.itemsize,
+        bias=head.bias,
+        out=out.data,
+        out_stride=out.stride,
+    )
+    program.launch(_candidates, arguments, x.extent, tasks_across=_PARTS, scratch_floats=PANEL)
+    return out

@@ -1,0 +1,50 @@
+"""Keeps what grammars add to a step from slowing the other streams in it."""
+
+from collections.abc import Collection
+from typing import Final
+
+from fairlane.engine.forecast import Speed
+from fairlane.engine.sequence import Sequence
+from fairlane.engine.shares import Account
+
+_MASK_SHARE: Final = 0.1  # of a step, that one tenant's masks may take on average while another tenant is running
+_LEAST_MASK_S: Final = 0.002
+_FORCED_SHARE: Final = 0.05  # by which forced tokens may lengthen a step in which a plain stream decodes
+_ROWS_FOR_A_TOKEN: Final = 4  # rows that skip the output head, and so make room for one more token
+
+
+class Pacer:
+    def __init__(self, speed: Speed) -> None:
+        self._speed = speed
+        self._debts_s: dict[Account, float] = {}
+
+    def note(self, sequence: Sequence, guide_s: float) -> None:
+        """Time in a guide is service, at the price of the prompt tokens that could have been computed in it."""
+        sequence.guide_s, account = guide_s, sequence.flow.account
+        self._debts_s[account] = self._debts_s.get(account, 0) + guide_s
+        if self._speed.token_s:
+            sequence.flow.charge(guide_s / self._speed.token_s)
+
+    def held_back(self, guided: list[Sequence], running: Collection[Sequence], step: int) -> list[Sequence]:
+        """The guided sequences that sit this step out, because their tenant's masks have had their time."""
+        allowance_s = max(_LEAST_MASK_S, _MASK_SHARE * self._speed.step_s)
+        self._debts_s = {account: debt - allowance_s for account, debt in self._debts_s.items() if debt > allowance_s}
+        if len({sequence.flow.account for sequence in running}) < 2:
+            self._debts_s.clear()
+            return []
+        held, spent_s = [], dict(self._debts_s)
+        for sequence in sorted(guided, key=lambda s: s.guided_at_step):
+            so_far_s = spent_s.get(sequence.flow.account, 0)
+            if so_far_s and so_far_s + sequence.guide_s > allowance_s:
+                held.append(sequence)
+            else:
+                spent_s[sequence.flow.account], sequence.guided_at_step = so_far_s + sequence.guide_s, step
+        return held if len(held) < len(running) else []
+
+    def forced_tokens(self, guided: list[Sequence], *, beside_plain: bool) -> int:
+        """How many forced tokens the step may compute, beyond one a row."""
+        wanted = [sequence.owed_tokens - 1 for sequence in guided if sequence.owed_tokens > 1]
+        if not (beside_plain and self._speed.token_s):
+            return sum(wanted)
+        room = _FORCED_SHARE * self._speed.step_s / self._speed.token_s + len(wanted) / _ROWS_FOR_A_TOKEN
+        return min(sum(wanted), int(room))

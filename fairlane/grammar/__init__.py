@@ -1,0 +1,1 @@
+"""Constrained replies: schemas, regexes and tool calls, compiled to matchers."""

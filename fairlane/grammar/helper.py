@@ -1,0 +1,71 @@
+"""The helper process. It loads the grammar engines once, and forks a worker for each socket that the server sends."""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Final
+
+import psutil
+
+from fairlane.grammar.jobs import Jobs
+from fairlane.grammar.pool import WORKER_STACK_BYTES
+from fairlane.grammar.spec import GrammarRefusal, refusal
+
+_NICENESS: Final = 10  # a worker gets about a tenth of a core that the engine wants
+_MOST_KEPT_BYTES: Final = 128 << 20  # a worker that has grown by more is not used again
+
+
+def main(control: socket.socket) -> None:
+    with Connection(os.dup(control.fileno())) as setup:
+        *vocabulary, memory_bytes = setup.recv()
+    jobs = Jobs(*vocabulary)
+    jobs.warm_up()
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:  # until the server has gone
+        if not os.fork():
+            try:
+                control.close()
+                threading.stack_size(WORKER_STACK_BYTES)
+                with ThreadPoolExecutor(1) as thread:
+                    thread.submit(_work, Connection(descriptors[0]), jobs, memory_bytes)
+            finally:
+                os._exit(0)
+        os.close(descriptors[0])
+
+
+def _work(server: Connection, jobs: Jobs, memory_bytes: int) -> None:
+    itself = psutil.Process()
+    at_first = itself.memory_info()
+    os.nice(_NICENESS)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # a lower limit is set already
+        resource.setrlimit(resource.RLIMIT_AS, (at_first.vms + memory_bytes,) * 2)
+    server.send(os.getpid())
+    while True:
+        name, arguments, processor_s = server.recv()
+        signal.setitimer(signal.ITIMER_PROF, processor_s)  # its signal ends the process, even inside native code
+        try:
+            result = getattr(jobs, name)(*arguments)
+        except GrammarRefusal as error:
+            result = error
+        except RecursionError:
+            result = refusal("it is nested too deeply")
+        except MemoryError:
+            return
+        except Exception as error:  # its message may quote a tenant's text
+            result = RuntimeError(f"{name} raised {type(error).__name__}")
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        server.send((result, itself.memory_info().vms - at_first.vms < _MOST_KEPT_BYTES))
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        main(socket.socket(fileno=int(sys.argv[1])))

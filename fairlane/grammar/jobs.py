@@ -1,0 +1,66 @@
+"""The work that has no bound of its own on time or memory, and so runs in a helper process."""
+
+import json
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from tokenizers import Tokenizer
+
+from fairlane.grammar.matchers import Engines, Matcher, MatcherFailed
+from fairlane.grammar.reply import ReplyGrammar
+from fairlane.grammar.schema.layout import Layout
+from fairlane.grammar.schema.validator import find_fault
+from fairlane.grammar.spec import GrammarRefusal, Schema, Source, Spec, refusal
+from fairlane.tokenize.continuation import Continuation
+
+
+class Jobs:
+    def __init__(self, tokenizer_json: str, spellings: Sequence[bytes], end_tokens: Collection[int]) -> None:
+        self._engines = Engines(spellings, end_tokens)
+        self._text = Continuation(Tokenizer.from_str(tokenizer_json), spellings)
+        self._end_token = min(end_tokens)
+
+    def compile(self, spec: Spec) -> Source:
+        """It is also loaded and started here, so that the server does only what has been seen to finish."""
+        return self._compile(ReplyGrammar(spec))
+
+    def check(self, schema: Schema, instances: bytes) -> list[bool]:
+        """The serving matcher's verdict on each of a JSON list of instances."""
+        grammar = ReplyGrammar(Spec(schema))
+        new_matcher, document = self._engines.load(self._compile(grammar)), grammar.document
+        assert document
+
+        def takes(text: str, *, whole: bool) -> bool:
+            tokens = self._text.encode(text) or self._text.spell_out(text.encode())
+            return tokens is not None and _takes(new_matcher(), [*tokens, self._end_token] if whole else tokens)
+
+        layout = Layout(document.algebra, partial(takes, whole=False))
+        return [takes(layout.write(instance, (document.root,)), whole=True) for instance in json.loads(instances)]
+
+    def find_fault(self, documents: Sequence[tuple[Schema, str]]) -> str | None:
+        faults = (f"{schema.param} at {at}" for schema, text in documents if (at := find_fault(schema.source, text)))
+        return next(faults, None)
+
+    def _compile(self, grammar: ReplyGrammar) -> Source:
+        source = self._engines.compile(grammar.source(grammar.engine))
+        try:
+            if not any(self._engines.load(source)().mask()):
+                raise refusal("no text satisfies it")
+        except MatcherFailed as error:
+            raise refusal(f"it is too complex to follow: {error}") from error
+        return source
+
+    def warm_up(self) -> None:
+        """Fills caches before the helper forks."""
+        schema = Schema("", b'{"type": "string", "format": "date-time", "maxLength": 40}', strict=True)
+        try:
+            self.compile(Spec(schema))
+        except GrammarRefusal:  # a vocabulary that cannot spell a date is each request's problem
+            return
+
+
+def _takes(matcher: Matcher, tokens: Sequence[int]) -> bool:
+    try:
+        return all(map(matcher.accept, tokens))
+    except MatcherFailed:
+        return False

@@ -1,0 +1,125 @@
+"""xgrammar and llguidance behind one matcher interface."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Final, Protocol, TypeVar
+
+import numpy as np
+import xgrammar
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from fairlane.grammar.spec import Source, refusal
+
+# They bound the work of one mask, to some tens of milliseconds. The wide rows are for thousands of optional properties.
+_LIMITS: Final = LLParserLimits(
+    max_items_in_row=12_000, initial_lexer_fuel=5_000_000, step_lexer_fuel=500_000, verbose_errors=False
+)
+
+Result = TypeVar("Result")
+
+
+class MatcherFailed(Exception):
+    """The engine reached one of its limits."""
+
+
+class Matcher(Protocol):
+    def accept(self, token: int) -> bool:
+        """Advances if the token is legal. An end token is legal only when the text is complete."""
+
+    def rollback(self, tokens: int) -> None: ...
+
+    def mask(self) -> bytes:
+        """A bit for each token, lowest first, in whole 32-bit words."""
+
+    def forced_bytes(self) -> bytes:
+        """What every legal continuation begins with."""
+
+
+class Engines:
+    """Both engines, set up for one vocabulary. Of the tokens that spell nothing, only end tokens are ever legal."""
+
+    def __init__(self, spellings: Sequence[bytes], end_tokens: Collection[int]) -> None:
+        self._size = len(spellings)
+        self._ends = sorted(end_tokens)
+        spellings = [b"" if token in end_tokens else spelling for token, spelling in enumerate(spellings)]
+        self._info = xgrammar.TokenizerInfo(spellings, vocab_size=self._size, stop_token_ids=self._ends)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(spellings, self._ends[0])), eos_token=self._ends)
+
+    def compile(self, source: Source) -> Source:
+        """The slow part, which has no bound of its own on time or memory."""
+        if source.engine == "llguidance":
+            return source
+        compiler = xgrammar.GrammarCompiler(self._info, max_threads=1, cache_enabled=False)
+        return Source(source.engine, compiler.compile_grammar(source.text).serialize_json(), source.unenforced)
+
+    def load(self, source: Source) -> Callable[[], Matcher]:
+        """From what `compile` gave. The result makes new matchers."""
+        if source.engine == "xgrammar":
+            compiled = xgrammar.CompiledGrammar.deserialize_json(source.text, self._info)
+            return lambda: _XgrammarMatcher(xgrammar.GrammarMatcher(compiled), self._size)
+        first = LLMatcher(self._tokenizer, source.text, log_level=0, limits=_LIMITS)
+        if first.is_error():
+            raise refusal(f"it cannot be compiled: {first.get_error().splitlines()[0]:.200}")
+        return lambda: _LlguidanceMatcher(first.deep_copy(), self._size, self._ends)
+
+
+class _Vocabulary:
+    """As llguidance reads one. It marks special tokens with a byte that UTF-8 never uses."""
+
+    bos_token_id = None
+
+    def __init__(self, spellings: Sequence[bytes], end_token: int) -> None:
+        self.eos_token_id = end_token
+        self.tokens = [s if s and s[0] != 0xFF else b"\xff<%d>" % token for token, s in enumerate(spellings)]
+        self._single = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._single[byte] for byte in text if byte in self._single]
+
+
+class _XgrammarMatcher:
+    def __init__(self, matcher: Any, size: int) -> None:
+        self._matcher = matcher
+        self._words = np.zeros((1, -(-size // 32)), np.int32)
+
+    def accept(self, token: int) -> bool:
+        return bool(self._matcher.accept_token(token))
+
+    def rollback(self, tokens: int) -> None:
+        self._matcher.rollback(tokens)
+
+    def mask(self) -> bytes:
+        self._matcher.fill_next_token_bitmask(self._words)
+        return self._words.tobytes()
+
+    def forced_bytes(self) -> bytes:
+        try:
+            text: str = self._matcher.find_jump_forward_string()
+        except UnicodeDecodeError:  # it begins inside a character
+            return b""
+        return text.encode()
+
+
+class _LlguidanceMatcher:
+    def __init__(self, matcher: LLMatcher, size: int, end_tokens: Collection[int]) -> None:
+        self._end_tokens = end_tokens
+        self._matcher = matcher
+        self._mask_bytes = 4 * -(-size // 32)
+
+    def accept(self, token: int) -> bool:
+        if token in self._end_tokens:
+            return self._matcher.is_accepting()
+        return self._checked(self._matcher.try_consume_tokens([token])) == 1
+
+    def rollback(self, tokens: int) -> None:
+        self._checked(self._matcher.rollback(tokens))
+
+    def mask(self) -> bytes:
+        return self._checked(self._matcher.compute_bitmask())[: self._mask_bytes]
+
+    def forced_bytes(self) -> bytes:
+        return self._checked(self._matcher.compute_ff_bytes())
+
+    def _checked(self, result: Result) -> Result:
+        if self._matcher.is_error():
+            raise MatcherFailed(self._matcher.get_error().partition("\n")[0][:200])
+        return result

@@ -1,0 +1,100 @@
+"""Writes a grammar for xgrammar (EBNF) or for llguidance (Lark), and says which of the two should have it."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from fairlane.grammar.expressions import Alt, Chars, Expr, Lexeme, Native, Ref, Repeat, Seq, walk
+from fairlane.grammar.json_text import ANY_STRING
+
+# xgrammar works out its masks for each place in a grammar when it compiles, and sets no limit on a step's work.
+_MOST_XGRAMMAR_PARTS: Final = 1500
+_MOST_XGRAMMAR_COUNT: Final = 32
+_MOST_XGRAMMAR_COUNTED_RUNS: Final = 12
+_MOST_XGRAMMAR_CLASS_CHARS: Final = 10  # digits
+
+LARK_OPTIONS: Final = '%llguidance {"no_forcing": true}'  # forced text is tokenized by the guide, for both engines
+
+
+def suits_xgrammar(rules: Mapping[int, Expr]) -> bool:
+    """It cannot intersect or subtract, and is slow on large grammars and on letters outside a free string."""
+    parts = [part for body in rules.values() for part in walk(body)]
+    if len(parts) > _MOST_XGRAMMAR_PARTS:
+        return False
+    for lexeme in {part for part in parts if isinstance(part, Lexeme)} - {ANY_STRING}:
+        if lexeme.none_of or len(lexeme.all_of) > 1:
+            return False
+        parts += walk(lexeme.all_of[0])
+    size = sum(len(part) if isinstance(part, str) else 1 for part in parts)
+    counted = sum(isinstance(part, Repeat) and (part.most or part.least) > 1 for part in parts)
+    return size <= _MOST_XGRAMMAR_PARTS and counted <= _MOST_XGRAMMAR_COUNTED_RUNS and all(map(_is_plain, parts))
+
+
+def _is_plain(expr: Expr) -> bool:
+    match expr:
+        case Chars(ranges):
+            return sum(high - low + 1 for low, high in ranges) <= _MOST_XGRAMMAR_CLASS_CHARS and ranges[0][0] > 0
+        case Repeat(_, least, most):
+            return (most or least) <= _MOST_XGRAMMAR_COUNT
+    return "\0" not in expr if isinstance(expr, str) else not isinstance(expr, Native)
+
+
+def to_ebnf(rules: Mapping[int, Expr]) -> str:
+    def code(point: int) -> str:
+        return chr(point) if chr(point).isascii() and chr(point).isalnum() else f"\\U{point:08x}"
+
+    def leaf(expr: Expr) -> str:
+        if isinstance(expr, Chars):
+            return "[" + "".join(f"{code(low)}-{code(high)}" for low, high in expr.ranges) + "]"
+        if isinstance(expr, Lexeme):
+            return names.setdefault(_write(expr.all_of[0], leaf), f"t{len(names)}")
+        return f"r{expr.rule}" if isinstance(expr, Ref) else '"' + "".join(code(ord(c)) for c in str(expr)) + '"'
+
+    names: dict[str, str] = {}
+    lines = [f"root ::= r{next(iter(rules))}", *(f"r{rule} ::= {_write(body, leaf)}" for rule, body in rules.items())]
+    return "\n".join(lines + [f"{name} ::= {body}" for body, name in names.items()])
+
+
+def to_lark(rules: Mapping[int, Expr]) -> str:
+    def leaf(expr: Expr) -> str:
+        if isinstance(expr, Lexeme):
+            if id(expr) not in written:
+                sides = [*(f"/{_regex(e)}/" for e in expr.all_of), *(f"~/{_regex(e)}/" for e in expr.none_of)]
+                written[id(expr)] = names.setdefault(" & ".join(sides), f"T{len(names)}")
+            return written[id(expr)]
+        if isinstance(expr, Native):
+            return names.setdefault(expr.lark, f"n{len(names)}")
+        return (
+            f"r{expr.rule}" if isinstance(expr, Ref) else json.dumps(expr, ensure_ascii=False).replace("\x7f", r"\x7f")
+        )
+
+    names: dict[str, str] = {}
+    written: dict[int, str] = {}
+    lines = [f"start: r{next(iter(rules))}", *(f"r{rule}: {_write(body, leaf)}" for rule, body in rules.items())]
+    return "\n".join([LARK_OPTIONS, *lines, *(f"{name}: {body}" for body, name in names.items())])
+
+
+def _regex(expr: Expr) -> str:
+    def code(point: int) -> str:
+        return chr(point) if chr(point).isascii() and chr(point).isalnum() else f"\\x{{{point:x}}}"
+
+    def leaf(part: Expr) -> str:
+        if isinstance(part, Chars):
+            return "[" + "".join(f"{code(low)}-{code(high)}" for low, high in part.ranges) + "]"
+        return "".join(code(ord(character)) for character in str(part)) or "()"
+
+    return _write(expr, leaf, space="")
+
+
+def _write(expr: Expr, leaf: Callable[[Expr], str], space: str = " ") -> str:
+    match expr:
+        case Seq(parts):
+            return space.join(_write(part, leaf, space) for part in parts)
+        case Alt(parts):
+            return "(" + f"{space}|{space}".join(_write(part, leaf, space) for part in parts) + ")"
+        case Repeat(part, least, most):
+            signs = {(0, 1): "?", (0, None): "*", (1, None): "+"}
+            text = _write(part, leaf, space)
+            sign = signs.get((least, most)) or f"{{{least},{'' if most is None else most}}}"
+            return (text if isinstance(part, Alt | Chars) else f"({text})") + sign
+    return leaf(expr)

@@ -1,0 +1,156 @@
+"""The server's end of the helper process: runs jobs in workers that have limits, and can be killed."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Final
+
+import psutil
+
+MOST_MEMORY_BYTES: Final = 1 << 30  # that a job may add to its worker
+# The engines recurse without a check. A grammar that has loaded on a worker's small stack cannot overflow the server's.
+WORKER_STACK_BYTES: Final = 4 << 20
+SERVER_STACK_BYTES: Final = 8 * WORKER_STACK_BYTES
+
+_START_S: Final = 120
+_WAIT_FOR_EACH_SECOND_S: Final = 20  # a worker yields to the engine, so its processor time comes slowly
+_MOST_IDLE: Final = 4
+
+
+class OverLimit(Exception):
+    """The worker ran out of time or memory, or crashed."""
+
+
+class HelperUnavailable(Exception):
+    """The helper process did not start, or the machine is too busy to run it. The job is not at fault."""
+
+
+class _Worker:
+    def __init__(self, connection: Connection, pid: int) -> None:
+        self.connection = connection
+        self.process = psutil.Process(pid)  # which will not signal another process that has taken the id
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self.process.kill()
+
+
+class Call:
+    """Lets another thread stop a job."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.worker: _Worker | None = None
+        self.lock = threading.Lock()
+
+    def cancel(self) -> None:
+        with self.lock:
+            self.cancelled = True
+            if self.worker:
+                self.worker.kill()
+
+
+class HelperPool:
+    """Thread-safe, and blocking. The helper starts with the first job, so plain serving never pays for it."""
+
+    def __init__(self, vocabulary: Callable[[], tuple[Any, ...]]) -> None:
+        """`vocabulary` gives the arguments of `Jobs`."""
+        self._vocabulary = vocabulary
+        self._idle: list[_Worker] = []
+        self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._forking = threading.Lock()
+
+    def run(self, call: Call, processor_s: float, name: str, *arguments: Any) -> Any:
+        """Calls a method of `Jobs`."""
+        worker, reusable = self._take(), False
+        try:
+            with call.lock:
+                if call.cancelled:
+                    reusable = True
+                    return None
+                call.worker = worker
+            worker.connection.send((name, arguments, processor_s))
+            if not worker.connection.poll(processor_s * _WAIT_FOR_EACH_SECOND_S):
+                raise HelperUnavailable("the machine is too busy")
+            result, reusable = worker.connection.recv()
+        except (EOFError, OSError) as error:
+            raise OverLimit from error
+        finally:
+            with call.lock:
+                reusable, call.worker = reusable and not (call.cancelled and call.worker), None
+            self._idle.append(worker) if reusable and len(self._idle) < _MOST_IDLE else _end(worker)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        with self._forking:
+            while self._idle:
+                _end(self._idle.pop())
+            self._stop_helper()
+
+    def _take(self) -> _Worker:
+        with suppress(IndexError):
+            while (worker := self._idle.pop()).connection.poll():  # an idle one has nothing to say, unless it died
+                _end(worker)
+            return worker
+        with self._forking:
+            if self._helper and self._helper[0].poll() is not None:
+                self._stop_helper()
+            try:
+                return self._fork()
+            except (EOFError, OSError, psutil.Error) as error:
+                self._stop_helper()
+                raise HelperUnavailable(f"the helper process did not start: {error!r}") from error
+
+    def _fork(self) -> _Worker:
+        control = self._helper[1] if self._helper else self._start_helper()
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                socket.send_fds(control, [b"w"], [theirs.fileno()])
+            connection = Connection(ours.detach())
+        if not connection.poll(_START_S):
+            raise TimeoutError
+        return _Worker(connection, connection.recv())
+
+    def _start_helper(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fairlane.grammar.helper", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=_helper_environment(),
+                start_new_session=True,  # Ctrl-C is for the server, which still needs it to finish open requests
+            )
+        self._helper = process, ours
+        with Connection(os.dup(ours.fileno())) as setup:
+            setup.send((*self._vocabulary(), MOST_MEMORY_BYTES))
+        return ours
+
+    def _stop_helper(self) -> None:
+        if self._helper:
+            (process, control), self._helper = self._helper, None
+            control.close()
+            process.kill()
+            process.wait()
+
+
+def _end(worker: _Worker) -> None:
+    worker.kill()
+    worker.connection.close()
+
+
+def _helper_environment() -> dict[str, str]:
+    """This same package, one thread, and none of the server's secrets."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("FAIRLANE_")}
+    path = os.pathsep.join(filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))))
+    single = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    return kept | single | {"PYTHONPATH": path}

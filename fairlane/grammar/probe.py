@@ -1,0 +1,59 @@
+"""Asks llguidance what a lexeme matches."""
+
+from functools import cache, lru_cache
+from typing import ClassVar
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from fairlane.grammar.expressions import NOTHING, Lexeme
+from fairlane.grammar.notation import to_lark
+
+
+class TooComplex(Exception):
+    pass
+
+
+class _Bytes:
+    """A tokenizer with a token for each byte."""
+
+    eos_token_id = 256
+    bos_token_id = None
+    tokens: ClassVar = [*(bytes([byte]) for byte in range(256)), b"\xff<end>"]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+@cache
+def _tokenizer() -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
+
+
+def _matcher(lexeme: Lexeme) -> LLMatcher:
+    return LLMatcher(_tokenizer(), to_lark({0: lexeme}), log_level=0)
+
+
+@lru_cache(maxsize=4096)
+def is_empty(lexeme: Lexeme) -> bool:
+    if NOTHING in lexeme.all_of:
+        return True
+    if len(lexeme.all_of) == 1 and not lexeme.none_of:
+        return False
+    matcher = _matcher(lexeme)
+    if matcher.is_error():
+        raise TooComplex
+    return not any(matcher.compute_bitmask()[:32])
+
+
+class Tester:
+    def __init__(self, lexeme: Lexeme) -> None:
+        self._matcher = None if is_empty(lexeme) else _matcher(lexeme)
+
+    def matches(self, text: str) -> bool:
+        if self._matcher is None:
+            return False
+        matcher, data = self._matcher.deep_copy(), list(text.encode())
+        matched = matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+        if matcher.is_error():
+            raise TooComplex
+        return matched

@@ -1,0 +1,194 @@
+"""Reads ECMA-262 regular expressions, the dialect of JSON Schema."""
+
+import re
+from typing import Final, NoReturn
+
+from fairlane.grammar.expressions import (
+    ANY_TEXT,
+    NOTHING,
+    Alt,
+    Expr,
+    Lexeme,
+    Ranges,
+    Repeat,
+    Seq,
+    alt,
+    chars,
+    complement,
+    repeat,
+    seq,
+)
+
+MOST_REPEATS: Final = 100_000
+
+_SPACES: Final = (9, 10, 11, 12, 13, 32, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029, 0x202F, 0x205F, 0x3000)
+_CLASSES: Final[dict[str, Ranges]] = {
+    "d": ((48, 57),),
+    "w": ((48, 57), (65, 90), (95, 95), (97, 122)),
+    "s": tuple((point, point) for point in (*_SPACES, 0xFEFF)),
+}
+_DOT: Final = complement([(10, 10), (13, 13), (0x2028, 0x2029)])
+_CONTROLS: Final = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "0": 0, "b": 8}
+
+# An expression's matches, by whether they must begin at the text's start and must finish at its end.
+Anchored = dict[tuple[bool, bool], Expr]
+_FREE: Final = (False, False)
+
+
+class BadRegex(Exception):
+    """It is not a regular expression."""
+
+
+class UnsupportedRegex(Exception):
+    """It is one, but no grammar can follow it."""
+
+
+def read_regex(source: str, *, whole: bool) -> Lexeme:
+    """Unless `whole`, a text matches if any part of it does. Lookaheads are followed only at the very start."""
+    reader = _Reader(source)
+    starts = bool(reader.take(r"\^(?=\(\?[=!])")) or whole
+    ahead: dict[str, list[Expr]] = {"=": [], "!": []}
+    while starts and (opening := reader.take(r"\(\?([=!])")):
+        ahead[opening[1]].append(_pad(reader.group(), before=False, after=True))
+    branches = reader.branches()
+    if reader.take(r"\)"):
+        reader.fail("a ) closes nothing")
+    if len(branches) > 1 and (ahead["="] or ahead["!"]):
+        raise UnsupportedRegex("a lookahead must apply to the whole expression")
+    main = _pad(_either(branches), before=not starts, after=not whole)
+    return Lexeme((main, *ahead["="]), tuple(expr for expr in ahead["!"] if expr != NOTHING))
+
+
+def _pad(anchored: Anchored, *, before: bool, after: bool) -> Expr:
+    return alt(
+        *(
+            seq(ANY_TEXT if before and not starts else "", expr, ANY_TEXT if after and not ends else "")
+            for (starts, ends), expr in anchored.items()
+        )
+    )
+
+
+def _either(branches: list[Anchored]) -> Anchored:
+    return {key: alt(*(b[key] for b in branches if key in b)) for key in dict.fromkeys(k for b in branches for k in b)}
+
+
+def _then(first: Anchored, second: Anchored) -> Anchored:
+    joined = []
+    for (first_starts, first_ends), left in first.items():
+        for (second_starts, second_ends), right in second.items():
+            parts = (_if_empty(left) if second_starts else left, _if_empty(right) if first_ends else right)
+            flat = [inner for part in parts for inner in (part.parts if isinstance(part, Seq) else (part,))]
+            joined.append({(first_starts or second_starts, first_ends or second_ends): seq(*flat)})
+    return _either(joined)
+
+
+def _if_empty(expr: Expr) -> Expr:
+    """The empty text, if the expression matches it."""
+    match expr:
+        case Seq(parts):
+            return seq(*map(_if_empty, parts))
+        case Alt(parts):
+            return "" if "" in map(_if_empty, parts) else NOTHING
+        case Repeat(part, least, _):
+            return _if_empty(part) if least else ""
+    return "" if expr == "" else NOTHING
+
+
+def _repeated(atom: Anchored, least: int, most: int | None) -> Anchored:
+    if atom.keys() <= {_FREE}:
+        return {_FREE: repeat(atom.get(_FREE, NOTHING), least, most)}
+    if least > 1 or most not in (1, None):
+        raise UnsupportedRegex("^ or $ is inside a counted group")
+    # Only the first turn can be at the start, and only the last at the end.
+    many = atom if most else _either([atom, _then(_then(atom, {_FREE: repeat(atom.get(_FREE, NOTHING))}), atom)])
+    return many if least else _either([many, {_FREE: ""}])
+
+
+class _Reader:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._at = 0
+
+    def take(self, pattern: str) -> re.Match[str] | None:
+        if match := re.compile(pattern, re.DOTALL | re.ASCII).match(self._source, self._at):
+            self._at = match.end()
+        return match
+
+    def fail(self, reason: str) -> NoReturn:
+        raise BadRegex(f"{reason}, at character {self._at}")
+
+    def branches(self) -> list[Anchored]:
+        branches: list[Anchored] = [{_FREE: ""}]
+        while not self.take(r"(?=\))|\Z"):
+            if self.take(r"\|"):
+                branches.append({_FREE: ""})
+            else:
+                branches[-1] = _then(branches[-1], self._quantified(self._atom()))
+        return branches
+
+    def group(self) -> Anchored:
+        inside = _either(self.branches())
+        if not self.take(r"\)"):
+            self.fail("a ( is not closed")
+        return inside
+
+    def _quantified(self, atom: Anchored) -> Anchored:
+        if sign := self.take(r"([*+?])\??"):
+            return _repeated(atom, int(sign[1] == "+"), 1 if sign[1] == "?" else None)
+        if not (count := self.take(r"\{(\d{1,18})(,?)(\d{0,18})\}\??")):
+            return atom
+        least, most = int(count[1]), int(count[3]) if count[3] else None if count[2] else int(count[1])
+        if most is not None and most < least:
+            self.fail("a count's bounds are out of order")
+        if (most or least) > MOST_REPEATS:
+            raise UnsupportedRegex(f"a count is over {MOST_REPEATS}")
+        return _repeated(atom, least, most)
+
+    def _atom(self) -> Anchored:
+        if self.take(r"\^|\\A"):
+            return {(True, False): ""}
+        if self.take(r"\$|\\[zZ]"):
+            return {(False, True): ""}
+        if self.take(r"\((\?:|\?P?<\w+>|(?!\?))"):
+            return self.group()
+        if odd := self.take(r"\(\?<?.|\\[bBk1-9]|\{,\d+\}"):
+            raise UnsupportedRegex(f"{odd[0]} cannot be followed a character at a time")
+        if self.take(r"[*+?]"):
+            self.fail("there is nothing to repeat")
+        return {_FREE: chars(self._class() if self.take(r"\[") else _DOT if self.take(r"\.") else self._character())}
+
+    def _class(self) -> Ranges:
+        negated, ranges = self.take(r"\^"), list[tuple[int, int]]()
+        if self.take(r"(?=\])"):  # dialects differ on whether this closes the class
+            raise UnsupportedRegex("a class begins with ]")
+        while not self.take(r"\]"):
+            if self.take(r"\[:|&&|~~"):
+                raise UnsupportedRegex("a class has an operator or a POSIX name")
+            first = self._character()
+            if _is_single(first) and self.take(r"-(?!\]|\\[dwsDWS])"):
+                if (last := self._character()) < first:
+                    self.fail("a range is out of order")
+                first = ((first[0][0], last[0][0]),)
+            ranges += first
+        return complement(ranges) if negated else tuple(ranges)
+
+    def _character(self) -> Ranges:
+        if named := self.take(r"\\([dwsDWS])"):
+            return _CLASSES.get(named[1]) or complement(_CLASSES[named[1].lower()])
+        if pair := self.take(r"(?i)\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})"):
+            point = ord(bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be"))
+        elif code := self.take(r"\\x([0-9a-fA-F]{2})|\\u([0-9a-fA-F]{4})|\\u\{([0-9a-fA-F]{1,5})\}"):
+            point = int(code[1] or code[2] or code[3], 16)
+        elif control := self.take(r"\\([tnvfrb]|0(?!\d))|\\c([a-zA-Z])"):
+            point = _CONTROLS[control[1]] if control[1] else ord(control[2]) % 32
+        elif odd := self.take(r"\\[a-zA-Z0-9]"):
+            raise UnsupportedRegex(f"the escape {odd[0]} is not supported")
+        elif plain := self.take(r"\\.|[^\\]"):
+            point = ord(plain[0][-1])
+        else:
+            self.fail("it ends inside a class or an escape")
+        return ((point, point),)
+
+
+def _is_single(ranges: Ranges) -> bool:
+    return ranges[0][0] == ranges[-1][1]

@@ -1,0 +1,44 @@
+"""Writes a value as a constrained reply would spell it, whether or not it is valid."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fairlane.grammar.json_text import spell
+from fairlane.grammar.schema.algebra import Algebra, join
+from fairlane.grammar.schema.numbers import exact, spell_number
+from fairlane.grammar.schema.shapes import WORDS, Array, Node, Object
+
+
+class Layout:
+    """Properties go in the schema's order. Where branches differ on it, the first that `can_begin` takes is used."""
+
+    def __init__(self, algebra: Algebra, can_begin: Callable[[str], bool]) -> None:
+        self._algebra = algebra
+        self._can_begin = can_begin
+
+    def write(self, value: Any, nodes: tuple[Node, ...], before: str = "") -> str:
+        """`before` and then the value, at a place where any of `nodes` may apply."""
+        if value is None or isinstance(value, bool):
+            return before + WORDS[(None, True, False).index(value)].text
+        if not isinstance(value, list | dict):
+            return before + (spell(value) if isinstance(value, str) else spell_number(exact(value)))
+        shapes = [shape for node in nodes for shape in self._algebra.shapes(node)]
+        if isinstance(value, dict):
+            return self._object(value, [shape for shape in shapes if isinstance(shape, Object)], before)
+        text = before + "["
+        for index, item in enumerate(value):
+            arrays = [shape for shape in shapes if isinstance(shape, Array)]
+            inner = [join(a.item(index), more) for a in arrays for more in ((), *(node for _, node in a.some))]
+            text = self.write(item, join(inner), text + "," * (index > 0))
+        return text + "]"
+
+    def _object(self, value: dict[str, Any], shapes: list[Object], before: str) -> str:
+        orders = join(join(filter(value.__contains__, shape.declared), value) for shape in shapes) or [tuple(value)]
+        for order in orders:
+            text = before + "{"
+            for index, name in enumerate(order):
+                inner = join(self._algebra.child(shape, name, surely=False) for shape in shapes)
+                text = self.write(value[name], inner, f"{text}{',' * (index > 0)}{spell(name)}:")
+            if order is orders[-1] or self._can_begin(text + "}"):
+                break
+        return text + "}"

@@ -1,0 +1,144 @@
+"""Grammars for numbers within bounds."""
+
+import json
+import math
+from fractions import Fraction
+from typing import Final
+
+from fairlane.grammar.expressions import NOTHING, Expr, Lexeme, Native, alt, chars, lexeme, optional, repeat, seq
+from fairlane.grammar.probe import is_empty
+from fairlane.grammar.schema.algebra import multiples
+from fairlane.grammar.schema.shapes import Bound, Number
+
+MOST_DIGITS: Final = 20  # before the point, and after it
+
+_MOST_LISTED: Final = 256
+_EXACT_DIGITS: Final = 15  # that a double keeps
+_MOST_STEP: Final = 100_000  # a multiple's automaton has a state for each remainder
+
+
+def _digits(low: int, high: int) -> Expr:
+    return chars([(ord("0") + low, ord("0") + high)]) if low <= high else NOTHING
+
+
+_DIGIT: Final = _digits(0, 9)
+_WHOLE: Final = alt("0", seq(_digits(1, 9), repeat(_DIGIT, 0, MOST_DIGITS - 1)))
+_EXPONENT: Final = seq(alt("e", "E"), optional(alt("+", "-")), repeat(_DIGIT, 1, 2))
+_ANY: Final = seq(optional("-"), _WHOLE, optional(seq(".", repeat(_DIGIT, 1, MOST_DIGITS))), optional(_EXPONENT))
+_FRACTIONAL: Final = seq(optional("-"), repeat(_DIGIT, 1, 9), ".", repeat(_DIGIT, 0, 5), _digits(1, 9))
+
+
+def exact(number: float) -> Fraction:
+    """The decimal that was written, and not the nearest double."""
+    return Fraction(repr(number))
+
+
+def spell_number(value: Fraction) -> str:
+    places = _places(value)
+    if places > MOST_DIGITS or (abs(value) >= 10**MOST_DIGITS and exact(float(value)) == value):
+        return repr(float(value))
+    digits = str(int(abs(value) * 10**places)).rjust(places + 1, "0")
+    return "-" * (value < 0) + (f"{digits[:-places]}.{digits[-places:]}" if places else digits)
+
+
+def _places(value: Fraction) -> int:
+    return next(places for places in range(1000) if not 10**places % value.denominator)
+
+
+def number_grammar(shape: Number) -> Expr | None:
+    """None if there is no way to write it."""
+    low, high, step = shape.low, shape.high, shape.step
+    if low and high and low.value == high.value:
+        return spell_number(low.value)
+    counted = multiples(shape)
+    if step and counted is not None and (step != 1 or shape.not_steps) and counted.stop - counted.start <= _MOST_LISTED:
+        values = (index * step for index in counted)
+        return lexeme(alt(*(spell_number(v) for v in values if all(v % other for other in shape.not_steps))))
+    if shape.not_steps:
+        if step or any(other.denominator > 1 for other in shape.not_steps):
+            return None
+        both = Lexeme((_FRACTIONAL, _between(low, high, MOST_DIGITS, MOST_DIGITS)))
+        return NOTHING if is_empty(both) else both
+    if step is None:
+        return lexeme(_between(low, high, MOST_DIGITS, MOST_DIGITS) if low or high else _ANY)
+    if (places := _places(step)) >= _EXACT_DIGITS:
+        return None
+    if step == Fraction(1, 10**places):
+        return lexeme(_between(low, high, _EXACT_DIGITS - places if places else MOST_DIGITS, places))
+    possible = step.numerator == 1 and step.denominator <= _MOST_LISTED if places else step <= _MOST_STEP
+    return _multiples_of(shape, step, places) if possible else None
+
+
+def _multiples_of(shape: Number, step: Fraction, places: int) -> Expr:
+    widest = Fraction(10 ** (_EXACT_DIGITS - places) - 1)
+    low = shape.low if shape.low and shape.low.value > -widest else Bound(-widest)
+    high = shape.high if shape.high and shape.high.value < widest else Bound(widest)
+    if not (counted := multiples(Number(low, high, step))):
+        return NOTHING
+    if places:
+        return _decimal_multiples(low, high, step, places)
+    bounds = {"minimum": int(counted[0] * step), "maximum": int(counted[-1] * step)}
+    return Native("%json " + json.dumps({"type": "integer", "multipleOf": int(step), **bounds}))
+
+
+def _decimal_multiples(low: Bound, high: Bound, step: Fraction, places: int) -> Expr:
+    """For a step that divides 1, such as 0.25, only the digits after the point matter."""
+    endings = [spell_number(index * step)[1:] for index in range(step.denominator)]
+    padded = {f"{ending or '.'}{'0' * extra}" for ending in endings for extra in range(not ending, places + 1)}
+    within = _between(low, high, _EXACT_DIGITS - places, places)
+    return Lexeme((seq(optional("-"), _WHOLE, optional(alt(*sorted(padded)))), within))
+
+
+def _between(low: Bound | None, high: Bound | None, whole_digits: int, places: int) -> Expr:
+    """Plain decimals. They are counted in units of the last place."""
+    widest = 10 ** (whole_digits + places) - 1
+    first = max(-widest, _first_unit(low, places)) if low else -widest
+    last = min(widest, -_first_unit(Bound(-high.value, high.open), places)) if high else widest
+    return alt(seq("-", _magnitudes(max(1, -last), -first, places)), _magnitudes(max(0, first), last, places))
+
+
+def _first_unit(low: Bound, places: int) -> int:
+    scale = Fraction(10) ** places
+    if places and low.open and abs(low.value) < 10**MOST_DIGITS:  # it must still be above once a reader has rounded it
+        return math.ceil(exact(math.nextafter(float(low.value), math.inf)) * scale)
+    return math.floor(low.value * scale) + 1 if low.open else math.ceil(low.value * scale)
+
+
+def _magnitudes(first: int, last: int, places: int) -> Expr:
+    if first > last:
+        return NOTHING
+    low, high = (str(units).rjust(places + 1, "0") for units in (first, last))
+    if len(low) == len(high):
+        return _same_width(low, high, places)
+    free_widths = repeat(_DIGIT, len(low) - places, len(high) - places - 2)
+    return alt(
+        _same_width(low, "9" * len(low), places),
+        seq(_digits(1, 9), free_widths, _any_ending(places, places)),
+        _same_width("1".ljust(len(high), "0"), high, places),
+    )
+
+
+def _any_ending(width: int, places: int) -> Expr:
+    if width < places:
+        return repeat(_DIGIT, 0, width)
+    return seq(repeat(_DIGIT, width - places, width - places), optional(seq(".", repeat(_DIGIT, 1, places))))
+
+
+def _same_width(low: str, high: str, places: int) -> Expr:
+    """The last `places` digits follow a point, and zeros at their end may be left out."""
+    width = len(low)
+    if not low.strip("0") and not high.strip("9"):
+        return _any_ending(width, places)
+    first, last, zeros, nines = int(low[0]), int(high[0]), "0" * (width - 1), "9" * (width - 1)
+    if first == last:
+        digits = seq(low[0], _same_width(low[1:], high[1:], places))
+    else:
+        digits = alt(
+            seq(low[0], _same_width(low[1:], nines, places)),
+            seq(_digits(first + 1, last - 1), _any_ending(width - 1, places)),
+            seq(high[0], _same_width(zeros, high[1:], places)),
+        )
+    if width > places:
+        return digits
+    digits = seq(".", digits) if width == places else digits
+    return digits if low.strip("0") else optional(digits)

@@ -1,0 +1,142 @@
+"""The normal form of a schema: a union of shapes, each of one JSON type.
+
+What a shape says of its items or properties stays a lazy `Node`, so a recursive schema has a finite form.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from typing import Final, NamedTuple, TypeAlias
+
+from fairlane.grammar.expressions import Lexeme
+from fairlane.grammar.probe import Tester
+
+
+class Place(NamedTuple):
+    pointer: str
+    keyword: str
+
+
+class Circular(Exception):
+    """A schema's shapes were asked for while they were being worked out."""
+
+
+class Term:
+    """One subschema. Its shapes are worked out when first asked for."""
+
+    def __init__(self, pointer: str, expand: Callable[[], list["Shape"]]) -> None:
+        self.pointer = pointer
+        self._expand = expand
+        self._shapes: list[Shape] | None = None
+        self._expanding = False
+
+    def shapes(self) -> list["Shape"]:
+        if self._shapes is None:
+            if self._expanding:
+                raise Circular(self.pointer)
+            self._expanding = True
+            try:
+                self._shapes = self._expand()
+            finally:
+                self._expanding = False
+        return self._shapes
+
+
+Node: TypeAlias = tuple[tuple[Term, bool], ...]  # the values for which each term holds (True) or fails (False)
+
+
+def node_of(*shapes: "Shape") -> Node:
+    return ((Term("", lambda: list(shapes)), True),)
+
+
+ANYTHING: Final[Node] = ()
+IMPOSSIBLE: Final = node_of()
+
+
+@dataclass(frozen=True, eq=False)
+class Language:
+    """A set of texts, as JSON strings. It holds all of `inner`, and nothing outside `outer`."""
+
+    inner: Lexeme
+    outer: Lexeme
+
+    def holds(self, spelling: str, *, surely: bool) -> bool:
+        return self._testers[0 if surely else 1].matches(spelling)
+
+    @cached_property
+    def _testers(self) -> tuple[Tester, Tester]:
+        inner = Tester(self.inner)
+        return inner, inner if self.outer is self.inner else Tester(self.outer)
+
+
+class Bound(NamedTuple):
+    value: Fraction
+    open: bool = False
+
+
+@dataclass(frozen=True)
+class _Shape:
+    cause: Place | None = field(default=None, compare=False, kw_only=True)  # to blame if it cannot be written
+
+
+@dataclass(frozen=True)
+class Word(_Shape):
+    text: str  # null, true or false
+
+
+@dataclass(frozen=True)
+class Number(_Shape):
+    low: Bound | None = None
+    high: Bound | None = None
+    step: Fraction | None = None  # it is a multiple of this; an integer's is 1
+    not_steps: tuple[Fraction, ...] = ()
+
+
+@dataclass(frozen=True)
+class String(_Shape):
+    least: int = 0
+    most: int | None = None
+    values: tuple[str, ...] | None = None
+    not_values: tuple[str, ...] = ()
+    languages: tuple[Language, ...] = ()
+    not_languages: tuple[Language, ...] = ()
+
+
+@dataclass(frozen=True)
+class Array(_Shape):
+    least: int = 0
+    most: int | None = None
+    prefix: tuple[Node, ...] = ()
+    rest: Node = ANYTHING
+    some: tuple[tuple[int, Node], ...] = ()  # for each, an item from this index on is in the node
+    unique: Place | None = None
+    repeats: Place | None = None  # the opposite: two items are equal
+
+    def item(self, index: int) -> Node:
+        return self.prefix[index] if index < len(self.prefix) else self.rest
+
+
+@dataclass(frozen=True)
+class Object(_Shape):
+    least: int = 0
+    most: int | None = None
+    properties: tuple[tuple[str, Node], ...] = ()
+    required: tuple[str, ...] = ()
+    every: tuple[tuple[Node, Node], ...] = ()  # (names, values): each property with such a name has such a value
+    some: tuple[tuple[Node, Node], ...] = ()  # (names, values): one property has such a name and such a value
+
+    @cached_property
+    def declared(self) -> dict[str, Node]:
+        """In the order in which they are written."""
+        return dict(self.properties) | {name: ANYTHING for name in self.required if name not in self._named}
+
+    @cached_property
+    def _named(self) -> set[str]:
+        return {name for name, _ in self.properties}
+
+
+Shape: TypeAlias = Word | Number | String | Array | Object
+
+WORDS: Final = (Word("null"), Word("true"), Word("false"))
+EVERYTHING: Final[list[Shape]] = [Object(), Array(), String(), Number(), *WORDS]

@@ -1,0 +1,68 @@
+"""A schema's way to a grammar: check, read, write, and leave out what a lax schema cannot have."""
+
+from dataclasses import dataclass
+from typing import Final
+
+from fairlane.grammar.expressions import NOTHING, Expr, Rules
+from fairlane.grammar.probe import TooComplex
+from fairlane.grammar.schema.algebra import Algebra, join
+from fairlane.grammar.schema.reader import Reader
+from fairlane.grammar.schema.shapes import ANYTHING, Circular, Node, Object, Place, node_of
+from fairlane.grammar.schema.validator import read_schema, validator_for
+from fairlane.grammar.schema.writer import Writer
+from fairlane.grammar.spec import GrammarRefusal, Problem, Schema, refusal
+
+_MOST_PASSES: Final = 4
+_WHOLE: Final = Place("", "")
+
+
+@dataclass(frozen=True)
+class Translation:
+    start: Expr
+    unenforced: list[Problem]
+    root: Node
+    algebra: Algebra
+
+
+def translate(schema: Schema, rules: Rules, *, arguments: bool = False) -> Translation:
+    """Adds the schema's rules. `arguments` is for a tool's, which are an object with only its declared properties."""
+    try:
+        return _translate(schema, rules, arguments)
+    except GrammarRefusal as error:
+        raise GrammarRefusal(error.problems, schema.param) from error
+    except Circular as error:
+        problem = Problem(error.args[0], "$ref", "it leads back to itself without passing a property or an item")
+    except RecursionError:
+        problem = Problem("", "", "it is nested too deeply")
+    except (TypeError, AttributeError, KeyError, ValueError):  # the metaschema does not look under unknown keywords
+        problem = Problem("", "$ref", "it points to a schema that is not well formed")
+    raise GrammarRefusal([problem], schema.param)
+
+
+def _translate(schema: Schema, rules: Rules, arguments: bool) -> Translation:
+    document, draft = read_schema(schema.source)
+    kind, first_rule = node_of(Object()) if arguments else ANYTHING, len(rules.bodies)
+    problems: dict[Place, Problem] = {}
+    for attempt in range(_MOST_PASSES + 1):
+        del rules.bodies[first_rule:]
+        algebra, known = Algebra(), len(problems)
+        reader = Reader(document if attempt < _MOST_PASSES else True, draft, algebra, set(problems))
+        root = join(reader.root, kind)
+        start: Expr = NOTHING
+        try:
+            start = Writer(rules, algebra, reader.note, closed=arguments).write(root)
+        except TooComplex:
+            reader.note(_WHOLE, "the schema is too large or too complex to enforce")
+        problems |= reader.problems
+        if schema.strict and problems:
+            raise GrammarRefusal(list(problems.values()))
+        possible = rules.can_finish(start)
+        if possible and (len(problems) == known or attempt == _MOST_PASSES):
+            break
+        if not problems:
+            raise refusal("no JSON object satisfies it" if arguments else "no document satisfies it")
+        if attempt == _MOST_PASSES - 1:
+            problems.setdefault(_WHOLE, Problem(*_WHOLE, "the schema is too complex to enforce in part"))
+    if schema.strict:
+        validator_for(schema.source)
+    return Translation(start, list(problems.values()), root, algebra)

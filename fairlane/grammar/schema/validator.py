@@ -1,0 +1,68 @@
+"""The independent validator, jsonschema-rs: it checks schemas against their metaschemas, and finished documents."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any, Final
+
+import jsonschema_rs
+
+from fairlane.grammar.spec import refusal
+
+_VALIDATORS: Final[dict[int, Any]] = {
+    2020: jsonschema_rs.Draft202012Validator,
+    2019: jsonschema_rs.Draft201909Validator,
+    7: jsonschema_rs.Draft7Validator,
+    6: jsonschema_rs.Draft6Validator,
+    4: jsonschema_rs.Draft4Validator,
+}
+_DIALECTS: Final = {
+    2020: "https://json-schema.org/draft/2020-12/schema",
+    2019: "https://json-schema.org/draft/2019-09/schema",
+    **{draft: f"http://json-schema.org/draft-0{draft}/schema#" for draft in (7, 6, 4)},
+}
+_DRAFT: Final = re.compile(r"https?://json-schema\.org/(?:draft[-/]0?(\d+)(?:-\d+)?/)?(?:hyper-)?schema#?")
+
+
+def read_schema(source: bytes) -> tuple[Any, int]:
+    """The schema and its draft. One that names no draft has the latest in which it is well formed."""
+    schema = json.loads(source)
+    if isinstance(schema, bool):
+        return schema, 2020
+    if not isinstance(schema, dict):
+        raise refusal("a schema must be an object or a boolean")
+    named = _DRAFT.fullmatch(str(schema.get("$schema", "http://json-schema.org/schema")))
+    if not named or int(named[1] or 2020) not in _DIALECTS:
+        raise refusal("it must name one of JSON Schema's drafts from 4 to 2020-12", "", "$schema")
+    errors = []
+    for draft in [int(named[1])] if named[1] else _DIALECTS:
+        schema["$schema"] = _DIALECTS[draft]
+        try:
+            jsonschema_rs.meta.validate(schema)
+        except jsonschema_rs.ValidationError as error:
+            errors.append(error)
+        else:
+            return schema, draft
+    *parents, keyword = [str(part).replace("~", "~0").replace("/", "~1") for part in errors[0].instance_path] or [""]
+    raise refusal(f"it is not well formed: {errors[0].message[:200]}", "".join(f"/{p}" for p in parents), keyword)
+
+
+@lru_cache(maxsize=64)
+def validator_for(source: bytes) -> Any:
+    schema, draft = read_schema(source)
+    try:
+        return _VALIDATORS[draft](schema, validate_formats=True, offline=True)
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        pointer = "".join(f"/{part}" for part in getattr(error, "instance_path", ()))
+        raise refusal(f"replies could not be validated: {getattr(error, 'message', error)!s:.200}", pointer) from error
+
+
+def find_fault(source: bytes, document: str) -> str | None:
+    """The place in the schema that a document fails at. It quotes nothing of the document."""
+    try:
+        validator_for(source).validate(json.loads(document))
+    except jsonschema_rs.ValidationError as error:
+        return "#" + "".join(f"/{part}" for part in error.schema_path)
+    except (ValueError, RecursionError):
+        return "#"
+    return None

@@ -1,0 +1,143 @@
+"""Compiles, caches and checks for the event loop, with a turn for each tenant."""
+
+import asyncio
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from fairlane.grammar.guide import GrammarGuide
+from fairlane.grammar.matchers import Matcher
+from fairlane.grammar.pool import MOST_MEMORY_BYTES, Call, OverLimit
+from fairlane.grammar.spec import GrammarRefusal, Problem, Schema, Spec, refusal
+from fairlane.grammar.toolkit import Toolkit
+from fairlane.messages import GuideFailed
+from fairlane.workers import Workers
+
+CACHE_BYTES: Final = 256 << 20
+VALIDATION_S: Final = 2.0  # of processor time
+
+_THREADS: Final = 8  # for each kind of work. A tenant has one at a time, so this many tenants never wait for another
+_LEAST_ENTRY_BYTES: Final = 64 << 10
+_BYTES_FOR_EACH_CHAR: Final = {"xgrammar": 2, "llguidance": 100}  # of a loaded grammar's source, roughly
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Grammar:
+    new_matcher: Callable[[], Matcher]
+    unenforced: Sequence[tuple[str, Problem]]
+    size_bytes: int
+
+
+class _Cache:
+    """Private to each tenant, so that timing tells one nothing of another. The largest holder gives way first."""
+
+    def __init__(self) -> None:
+        self._entries: defaultdict[str, dict[bytes, tuple[Grammar | GrammarRefusal, int]]] = defaultdict(dict)
+        self._sizes: Counter[str] = Counter()
+
+    def get(self, tenant: str, key: bytes) -> Grammar | GrammarRefusal | None:
+        if entry := self._entries[tenant].pop(key, None):
+            self._entries[tenant][key] = entry
+        return entry[0] if entry else None
+
+    def put(self, tenant: str, key: bytes, value: Grammar | GrammarRefusal) -> None:
+        size = _LEAST_ENTRY_BYTES + (value.size_bytes if isinstance(value, Grammar) else 0)
+        self._entries[tenant][key] = value, size
+        self._sizes[tenant] += size
+        while self._sizes.total() > CACHE_BYTES:
+            ((largest, _),) = self._sizes.most_common(1)
+            self._sizes[largest] -= self._entries[largest].pop(next(iter(self._entries[largest])))[1]
+
+    def forget(self, tenant: str) -> None:
+        self._entries.pop(tenant, None)
+        del self._sizes[tenant]
+
+
+class _Lane:
+    """Threads for one kind of work, of which a tenant holds one at a time."""
+
+    def __init__(self, name: str) -> None:
+        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.threads = Workers(_THREADS, f"fairlane-{name}")
+
+    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """The function gets a `Call` first, which is cancelled with the caller."""
+        call = Call()
+        try:
+            return await self.threads.run(function, call, *arguments)
+        finally:
+            call.cancel()
+
+
+class Grammars:
+    def __init__(self, toolkit: Toolkit, *, compile_s: float, forcing: bool) -> None:
+        self.markers = toolkit.markers
+        self.invalid_documents = 0
+        self._toolkit = toolkit
+        self._compile_s = compile_s
+        self._forcing = forcing
+        self._cache = _Cache()
+        self._compiling, self._starting, self._validating = map(_Lane, ("compile", "start", "validate"))
+
+    async def compile(self, tenant: str, spec: Spec) -> Grammar:
+        """Raises GrammarRefusal. A refusal is cached too, so a schema that runs out of time does so once."""
+        key = hashlib.sha256(msgspec.msgpack.encode(spec)).digest()
+        if (found := self._cache.get(tenant, key)) is None:
+            async with self._compiling.turns[tenant]:
+                if (found := self._cache.get(tenant, key)) is None:
+                    self._cache.put(tenant, key, found := await self._compiling.call(self._build, spec))
+        if isinstance(found, GrammarRefusal):
+            raise GrammarRefusal(found.problems, found.param or spec.param)
+        return found
+
+    async def guides(self, tenant: str, spec: Spec, grammar: Grammar, count: int) -> list[GrammarGuide]:
+        try:
+            async with self._starting.turns[tenant]:
+                return await self._starting.threads.run(self._toolkit.guides, grammar.new_matcher, count, self._forcing)
+        except GuideFailed as error:
+            raise GrammarRefusal([Problem("", "", f"it cannot be followed: {error}")], spec.param) from error
+
+    async def check(self, tenant: str, schema: Schema, instances: bytes) -> list[bool]:
+        """Raises GrammarRefusal unless the schema is enforceable."""
+        async with self._compiling.turns[tenant]:
+            verdicts: list[bool] = await self._compiling.call(self._run, "check", schema, instances)
+        return verdicts
+
+    async def find_fault(self, tenant: str, documents: Sequence[tuple[Schema, str]]) -> str | None:
+        """Where the independent validator finds a finished document invalid."""
+        fault: str | None
+        try:
+            async with self._validating.turns[tenant]:
+                fault = await self._validating.call(self._toolkit.helpers.run, VALIDATION_S, "find_fault", documents)
+        except OverLimit:
+            fault = "the validator's limits of time and memory"
+        self.invalid_documents += fault is not None
+        return fault
+
+    def forget(self, tenant: str) -> None:
+        self._cache.forget(tenant)
+
+    def close(self) -> None:
+        for lane in (self._compiling, self._starting, self._validating):
+            lane.threads.close()
+
+    def _build(self, call: Call, spec: Spec) -> Grammar | GrammarRefusal:
+        try:
+            source = self._run(call, "compile", spec)
+            size_bytes = len(source.text) * _BYTES_FOR_EACH_CHAR[source.engine]
+            return Grammar(self._toolkit.engines.load(source), source.unenforced, size_bytes)
+        except GrammarRefusal as error:
+            return GrammarRefusal(error.problems, error.param)  # without the frames of its traceback
+
+    def _run(self, call: Call, name: str, *arguments: Any) -> Any:
+        try:
+            return self._toolkit.helpers.run(call, self._compile_s, name, *arguments)
+        except OverLimit as error:
+            limits = f"{self._compile_s:g} s of processor time and {MOST_MEMORY_BYTES >> 20} MiB"
+            raise refusal(f"it could not be compiled within {limits}; make it smaller") from error

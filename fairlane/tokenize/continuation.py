@@ -1,0 +1,63 @@
+"""Tokenizes text that goes in the middle of a reply."""
+
+import bisect
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tokenizers import Tokenizer
+
+
+class Continuation:
+    """`spellings` gives each token's bytes in a reply. A token that spells nothing is never chosen."""
+
+    def __init__(self, tokenizer: Tokenizer, spellings: Sequence[bytes]) -> None:
+        self.tokenizer = tokenizer
+        self.spellings = spellings
+        self._by_spelling = sorted((token for token, spelt in enumerate(spellings) if spelt), key=spellings.__getitem__)
+        self._singles = {spelt[0]: token for token, spelt in enumerate(spellings) if len(spelt) == 1}
+        self._longest = max(map(len, spellings))
+        self._followers = lru_cache(1 << 14)(self._find_followers)
+
+    def encode(self, text: str, after: bytes = b"") -> list[int] | None:
+        """The tokenizer's own tokens for `text` where it follows `after`. None if those would spell something else."""
+        data = text.encode()
+        # A tokenizer may put a space before a text, or join its start to what came before; a line break parts them.
+        for context in dict.fromkeys((after.decode(errors="ignore"), "", "\n")):
+            tokens, first, size = self.tokenizer.encode(context + text, add_special_tokens=False).ids, 0, 0
+            while size < len(data) and first < len(tokens) and self._spelling(tokens[-first - 1]):
+                first += 1
+                size += len(self.spellings[tokens[-first]])
+            if first and b"".join(map(self._spelling, tokens[-first:])) == data:
+                return list(tokens[-first:])
+        return None
+
+    def spell_out(self, data: bytes) -> list[int] | None:
+        """A token for each byte, if the vocabulary has them."""
+        return [self._singles[byte] for byte in data] if self._singles.keys() >= set(data) else None
+
+    def settled_count(self, tokens: Sequence[int], legal: int) -> int:
+        """How many come before any place where a token could begin that runs past their end, into a legal byte.
+
+        `legal` has a bit for each token that may follow them.
+        """
+        count, ending = len(tokens), b""
+        for index in reversed(range(len(tokens))):
+            if len(ending) >= self._longest:
+                break
+            for byte in reversed(self.spellings[tokens[index]]):
+                ending = bytes([byte]) + ending
+                if self._followers(ending) & legal:
+                    count = index
+        return count
+
+    def _find_followers(self, data: bytes) -> int:
+        """A bit for the token of each byte that follows `data` at the start of a longer token."""
+        low, high = (
+            bisect.bisect_left(self._by_spelling, data + end, key=self.spellings.__getitem__)
+            for end in (b"\0", b"\xff\xff")
+        )
+        following = {self.spellings[token][len(data)] for token in self._by_spelling[low:high]}
+        return sum(1 << self._singles[byte] for byte in following if byte in self._singles)
+
+    def _spelling(self, token: int) -> bytes:
+        return self.spellings[token] if token < len(self.spellings) else b""

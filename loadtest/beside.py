@@ -1,0 +1,75 @@
+"""The `beside` workload: what it costs a plain stream that its neighbours use schemas instead of plain text."""
+
+import asyncio
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import click
+
+from loadtest.client import Client, Trace
+from loadtest.workloads import WORKLOADS, Workload
+
+NAME = "beside"
+NEIGHBOURS = replace(WORKLOADS["documents"], name=NAME, clients=15)
+STREAM = Workload("stream", clients=1, requests=1, input_tokens=32, output_tokens=192)
+
+_SETTLE_S = 2  # for the neighbours' first burst of prompts to pass
+_ENDLESS_REQUESTS = 5000
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The stream's token gaps in ms, beside plain neighbours and then beside schemas."""
+
+    target: str
+    median_ms: tuple[float, float]
+    mean_ms: tuple[float, float]
+    neighbours_served: tuple[int, int]
+    errors: int
+
+
+async def run(target: str, others: Client, quiet: Client, neighbours: Workload, rounds: int, seed: str) -> Gaps:
+    """The plain neighbours send the same notes, and get as many tokens as a document has on average."""
+    sample = await others.run(neighbours, f"{seed} sample")
+    length = max(1, round(statistics.mean(trace.output_tokens or 0 for trace in sample)))
+    kinds = replace(neighbours, constrained=False, output_tokens=length), neighbours
+    streams, served = (list[Trace](), list[Trace]()), (list[Trace](), list[Trace]())
+    for number, index in itertools.product(range(1, rounds + 1), range(2)):
+        click.echo(f"{NAME}: round {number} of {rounds} on {target}, {('plain', 'schemas')[index]}", err=True)
+        endless = replace(kinds[index], requests=_ENDLESS_REQUESTS)
+        load = asyncio.create_task(others.run(endless, f"{seed} {number} {index}", served[index]))
+        await asyncio.sleep(_SETTLE_S)
+        streams[index].extend(await quiet.run(STREAM, f"{seed} stream {number} {index}"))
+        load.cancel()
+        await asyncio.wait([load])
+    plain, schemas = (
+        [1000 * (b - a) for trace in traces for a, b in itertools.pairwise(trace.arrivals_s)] or [float("nan")]
+        for traces in streams
+    )
+    return Gaps(
+        target,
+        (statistics.median(plain), statistics.median(schemas)),
+        (statistics.mean(plain), statistics.mean(schemas)),
+        (len(served[0]), len(served[1])),
+        sum(trace.error is not None for trace in itertools.chain(sample, *streams, *served)),
+    )
+
+
+def render(results: Sequence[Gaps]) -> str:
+    def change(plain: float, schemas: float) -> str:
+        return f"{plain:.1f} to {schemas:.1f} ({schemas / plain - 1:+.1%})"
+
+    lines = [
+        f"\n\n## {NAME}: a plain stream's token gap, from plain neighbours to neighbours with schemas",
+        "",
+        "| Target | Median, ms | Mean, ms | Neighbours served | Failed |",
+        "|---" * 5 + "|",
+    ]
+    lines += [
+        f"| {r.target} | {change(*r.median_ms)} | {change(*r.mean_ms)} "
+        f"| {r.neighbours_served[0]} and {r.neighbours_served[1]} | {r.errors} |"
+        for r in results
+    ]
+    return "\n".join(lines) if results else ""

@@ -1,0 +1,39 @@
+"""The output head's time, by the number of legal tokens."""
+
+import random
+import statistics
+import time
+
+import click
+
+from fairlane.config import Settings
+from fairlane.engine.build import build_engine
+from fairlane.engine.models.spec import read_spec
+from fairlane.engine.plan import Chunk, History, StepPlan
+from fairlane.messages import Sampling
+from fairlane.model_folder import find_model
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--rows", type=click.IntRange(1, 32), multiple=True, default=[1, 16])
+def head(model: str, rows: list[int]) -> None:
+    """Head and sampler for rows that each have their own random candidates. Each run follows a pass of the layers."""
+    folder, rng = find_model(model, weights=True), random.Random(0)
+    spec = read_spec(folder)
+    runner, mask_bytes = build_engine(Settings(), folder, spec).runner, 4 * -(-spec.vocab_size // 32)
+    history = History(Sampling(max_tokens=1), [0], ())
+    for count in rows:
+        plan = StepPlan([Chunk(row, 0, [row], [row], True, history) for row in range(count)])
+        for legal in (1, 16, 64, 256, 1024, 4096, None):
+            times_ms = []
+            for _ in range(21):
+                picks = [rng.sample(range(spec.vocab_size), legal) for _ in range(count)] if legal else []
+                masks = {
+                    row: sum(1 << t for t in some).to_bytes(mask_bytes, "little") for row, some in enumerate(picks)
+                }
+                runner.forward(plan)
+                began = time.perf_counter()
+                runner.sample(masks)
+                times_ms.append(1000 * (time.perf_counter() - began))
+            click.echo(f"{count} rows, {legal or 'all'} legal: {statistics.median(times_ms):.2f} ms")

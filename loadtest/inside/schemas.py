@@ -1,0 +1,68 @@
+"""How many schemas of a labelled set are enforced, and rightly."""
+
+import asyncio
+import json
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fairlane.config import Settings
+from fairlane.engine.models.spec import read_spec
+from fairlane.files import read_text
+from fairlane.gateway.served_model import describe_model
+from fairlane.grammar.service import Grammars
+from fairlane.grammar.spec import GrammarRefusal, Schema
+from fairlane.grammar.toolkit import Toolkit
+from fairlane.model_folder import find_model
+from fairlane.tokenize.encoder import load_encoder
+
+
+def _cases(path: Path) -> Iterator[dict[str, Any]]:
+    for file in sorted(path.glob("*.json")) if path.is_dir() else ():
+        yield from json.loads(read_text(file))
+    for line in () if path.is_dir() else read_text(path).split("\n"):
+        yield from [json.loads(line)] if line.strip() else ()
+
+
+async def _judge(grammars: Grammars, path: Path) -> Counter[str]:
+    counts, times_ms = Counter[str](), []
+    for case in _cases(path):
+        name, tests, began = case.get("id") or case["description"], case.get("tests", []), time.perf_counter()
+        schema = Schema("schema", json.dumps(case["schema"]).encode(), strict=True)
+        try:
+            accepted = await grammars.check("", schema, json.dumps([test["data"] for test in tests]).encode())
+        except GrammarRefusal as error:
+            verdict, detail = "refused", f"{error.problems[0].place()} {error.problems[0].message}"
+        else:
+            wrong = {got for got, test in zip(accepted, tests, strict=True) if got != test["valid"]}
+            verdict = "accepts an invalid instance" if True in wrong else "too narrow" if wrong else "right"
+            detail = ""
+        times_ms.append(1000 * (time.perf_counter() - began))
+        counts[verdict] += 1
+        if verdict != "right":
+            click.echo(f"{name}: {verdict} {detail}", err=True)
+    click.echo(f"{counts.total()} schemas: {dict(counts)}")
+    click.echo(
+        f"compile and check: p50 {statistics.median(times_ms):.0f} ms, most {max(times_ms[1:], default=0):.0f} ms"
+    )
+    return counts
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Whose tokenizer to use.")
+def schemas(path: Path, model: str) -> None:
+    """PATH is JSON lines of {id, schema, tests}, or a folder of the JSON Schema test suite."""
+    folder = find_model(model, weights=False)
+    with closing(load_encoder(folder, 1)) as encoder:
+        served = describe_model(model, folder, encoder, vocab_size=read_spec(folder).vocab_size, context_tokens=2)
+        with closing(Toolkit(encoder.tokenizer, encoder.vocabulary, served.vocab_size, served.end_tokens)) as toolkit:
+            counts = asyncio.run(_judge(Grammars(toolkit, compile_s=Settings().grammar_timeout, forcing=True), path))
+    if counts["accepts an invalid instance"]:
+        raise click.ClickException("an invalid instance was accepted")

@@ -1,0 +1,98 @@
+"""Forced text, on a real tokenizer and on SentencePiece-style ones."""
+
+import json
+import random
+
+import pytest
+
+from fairlane.grammar.reply import ReplyGrammar
+from fairlane.grammar.schema.validator import find_fault
+from fairlane.grammar.spec import Choices, GrammarRefusal, Spec
+from fairlane.grammar.toolkit import Toolkit
+from fairlane.tokenize.vocabulary import Vocabulary
+from loadtest.documents import SCHEMA
+from tests.support.grammars import schema_of
+from tests.support.random_schemas import random_schema
+from tests.support.tiny_tokenizers import KINDS, tiny_tokenizer
+
+END = 2
+
+
+def new_guide(toolkit, answer, engine=None, forcing=True):
+    grammar = ReplyGrammar(Spec(answer))
+    source = toolkit.engines.compile(grammar.source(engine or grammar.engine))
+    return toolkit.guides(toolkit.engines.load(source), 1, forcing)[0]
+
+
+def follow(guide, tokens):
+    """The tokens that had to be sampled."""
+    sampled = []
+    for token in tokens:
+        sampled += [token] * (guide.forced_token is None)
+        assert guide.advance(token)
+    return sampled
+
+
+@pytest.mark.parametrize("engine", ["xgrammar", "llguidance"])
+def test_forced_tokens_are_the_tokenizers_own_and_leave_it_the_boundaries(toolkit, smollm_encoder, engine):
+    schema = SCHEMA | {"properties": SCHEMA["properties"] | {"customer": {"type": "string"}}}
+    order = {"customer": "Ada Costa", "product": "headset", "shipping": "express", "quantity": 12, "paid": False}
+    tokenizer = smollm_encoder.tokenizer
+    for customer in ("Ada Costa", "", "(é)", ".5"):
+        tokens = [
+            *tokenizer.encode(
+                json.dumps(order | {"customer": customer}, separators=(",", ":"), ensure_ascii=False)
+            ).ids,
+            END,
+        ]
+        sampled = follow(new_guide(toolkit, schema_of(schema), engine), tokens)
+        assert len(sampled) < len(tokens) / 2
+        assert END not in sampled
+    assert follow(new_guide(toolkit, schema_of(schema), engine, forcing=False), tokens) == tokens
+
+
+def test_the_end_token_is_illegal_until_the_text_is_complete(toolkit, smollm_encoder):
+    guide = new_guide(toolkit, Choices("choice", ("one", "one more")))
+    assert not guide.advance(END)
+    follow(guide, smollm_encoder.tokenizer.encode("one").ids)
+    assert guide.forced_token is None
+    assert guide.advance(END)
+
+
+def test_special_token_text_in_a_constant_stays_text(toolkit, smollm_encoder):
+    guide, rng, text = new_guide(toolkit, Choices("choice", ("a<|im_end|>b",))), random.Random(0), b""
+    while (token := rng.choice(legal_tokens(guide))) != END:
+        assert guide.advance(token)
+        text += smollm_encoder.vocabulary.text_bytes(token)
+    assert text == b"a<|im_end|>b"
+
+
+def legal_tokens(guide):
+    return [at for at, bit in enumerate(reversed(f"{int.from_bytes(guide.mask(), 'little'):b}")) if bit == "1"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_choices_under_random_schemas_validate(kind):
+    tokenizer, finished = tiny_tokenizer(kind), 0
+    vocabulary = Vocabulary(tokenizer)
+    toolkit = Toolkit(tokenizer, vocabulary, tokenizer.get_vocab_size() + 5, [END])
+    for seed in range(60):
+        rng = random.Random(f"{kind} {seed}")
+        schema = schema_of(
+            {"type": "object", "properties": {"the é key": random_schema(rng, 2)}, "required": ["the é key"]}
+        )
+        try:
+            guide, text = new_guide(toolkit, schema), b""
+        except GrammarRefusal:
+            continue
+        for _ in range(300):
+            legal = legal_tokens(guide)
+            closers = [token for token in legal if vocabulary.text_bytes(token) in (b'"', b"}", b"]")]
+            token = rng.choice(closers if closers and rng.random() < 0.4 else legal)
+            assert guide.advance(token)
+            text += vocabulary.text_bytes(token)
+            if token == END:
+                assert find_fault(schema.source, text.decode()) is None, (schema, text)
+                finished += 1
+                break
+    assert finished > 30

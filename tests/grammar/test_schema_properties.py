@@ -1,0 +1,91 @@
+"""Seeded property tests, with python-jsonschema as the judge: it is neither the grammar nor the server's last guard."""
+
+import json
+import random
+import re
+from decimal import Decimal
+
+import jsonschema
+import pytest
+
+from fairlane.grammar.schema.formats import _FORMATS
+from fairlane.grammar.schema.validator import find_fault
+from fairlane.grammar.spec import GrammarRefusal, Pattern, Spec
+from tests.support.grammars import Built, schema_of
+from tests.support.random_schemas import PATTERNS, random_schema, random_value
+
+
+def ecma_pattern(validator, pattern, instance, schema):
+    if isinstance(instance, str) and not re.search(
+        pattern.replace("$", r"\Z").replace(".", "[^\n\r\u2028\u2029]"), instance
+    ):
+        yield jsonschema.ValidationError(f"does not match {pattern}")
+
+
+Judge = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": ecma_pattern})
+
+
+def check_schema(seed):
+    """Returns how many documents were drawn, and how many valid values were tried and taken."""
+    rng = random.Random(seed)
+    schema = random_schema(rng)
+    try:
+        built = Built(schema)
+    except GrammarRefusal:
+        return 0, 0, 0
+    judge, drawn, valid, taken = Judge(schema), 0, 0, 0
+    for each in [built, Built(schema, "llguidance")] if built.source.engine == "xgrammar" else [built]:
+        for text in filter(None, (each.wander(rng) for _ in range(6))):
+            assert find_fault(schema_of(schema).source, text) is None, (seed, schema, text)
+            # Python's $ also matches before a last line break, which matters for property names.
+            assert judge.is_valid(json.loads(text)) or '\\n":' in text or '"\\r' in text, (seed, schema, text)
+            drawn += 1
+    for value in (random_value(rng) for _ in range(25)):
+        admitted, is_valid = built.admits(value), judge.is_valid(value)
+        assert is_valid or not admitted, (seed, schema, value)
+        valid, taken = valid + is_valid, taken + admitted
+    return drawn, valid, taken
+
+
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+def test_random_schemas_give_only_valid_documents_and_take_nearly_all_valid_ones(first_seed):
+    drawn, valid, taken = map(sum, zip(*map(check_schema, range(first_seed, first_seed + 100)), strict=True))
+    assert drawn > 300
+    assert taken > 0.97 * valid > 200
+
+
+@pytest.mark.parametrize("name", _FORMATS)
+def test_every_text_of_a_format_passes_the_validator(name):
+    schema, rng = {"type": "string", "format": name}, random.Random(name)
+    built = Built(schema)
+    for _ in range(40):
+        text = built.wander(rng)
+        assert find_fault(schema_of(schema).source, text) is None, text
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_range_of_numbers_takes_just_what_is_inside(seed):
+    rng = random.Random(seed)
+
+    def number():
+        return Decimal(rng.randint(-(10 ** rng.randint(1, 6)), 10 ** rng.randint(1, 6))).scaleb(-rng.randrange(4))
+
+    low, high = sorted([number(), number()])
+    high, whole, is_open = high + 30, rng.random() < 0.5, rng.random() < 0.5
+    step = rng.choice([1, 1, 3, 25] if whole else [None, None, Decimal("0.01"), Decimal("0.25")])
+    names = ("exclusiveMinimum", "exclusiveMaximum") if is_open else ("minimum", "maximum")
+    schema = {"type": "integer" if whole else "number", names[0]: float(low), names[1]: float(high)}
+    built = Built(schema | ({"multipleOf": float(step)} if step else {}))
+    near = [edge + Decimal(n).scaleb(-places) for edge in (low, high, 0) for n in range(-3, 4) for places in (0, 2, 4)]
+    for value in [*near, *map(round, near), *(number() for _ in range(60))]:
+        inside = low < value < high if is_open else low <= value <= high
+        assert built.admits(float(value)) == (inside and not (step and value % step)), (schema, step, value)
+
+
+@pytest.mark.parametrize("pattern", [*PATTERNS, "(^|c)a(b|$)", "^a|b$|c", "(^a)+b", "^(?=.*c)a.+", "a{2,}?b*"])
+def test_a_pattern_matches_what_pythons_does(pattern):
+    rng, searching = random.Random(0), Built({"pattern": pattern})
+    whole = Built(Spec(Pattern("regex", pattern)))
+    for text in {"".join(rng.choices('abc1"', k=rng.randrange(5))) for _ in range(400)}:
+        assert searching.admits(text) == bool(re.search(pattern, text)), text
+        assert whole.takes(text) == bool(re.fullmatch(pattern, text)), text

@@ -1,0 +1,84 @@
+"""The helper process: its limits, its turns and the cache."""
+
+import asyncio
+from contextlib import closing
+
+import psutil
+import pytest
+
+from fairlane.grammar import service
+from fairlane.grammar.pool import HelperPool
+from fairlane.grammar.service import Grammars
+from fairlane.grammar.spec import GrammarRefusal, Spec
+from tests.support import wait_until
+from tests.support.grammars import schema_of
+
+
+def constant(value):
+    return Spec(schema_of({"const": value}))
+
+
+# Every branch is compared with every other, which takes minutes.
+ENDLESS = Spec(schema_of({"oneOf": [{"required": ["k"], "properties": {"k": {"const": n}}} for n in range(9000)]}))
+
+
+def workers():
+    helpers = [p for p in psutil.Process().children() if "fairlane.grammar.helper" in p.cmdline()]
+    return helpers, [worker for helper in helpers for worker in helper.children()]
+
+
+def test_a_schema_over_its_time_is_refused_once_and_then_from_the_cache(toolkit, monkeypatch):
+    async def run(grammars):
+        with pytest.raises(GrammarRefusal, match=r"within 0\.2 s"):
+            await grammars.compile("a", ENDLESS)
+        await grammars.compile("a", constant(1))
+        monkeypatch.delattr(HelperPool, "run")
+        await grammars.compile("a", constant(1))
+        with pytest.raises(GrammarRefusal, match=r"within 0\.2 s"):
+            await grammars.compile("a", ENDLESS)
+
+    with closing(Grammars(toolkit, compile_s=0.2, forcing=True)) as grammars:
+        asyncio.run(run(grammars))
+
+
+def test_one_tenants_endless_schemas_hold_up_no_other_and_stop_with_their_requests(toolkit):
+    async def run(grammars):
+        await grammars.compile("a", constant(0))
+        stuck = [asyncio.create_task(grammars.compile("a", ENDLESS)) for _ in range(20)]
+        await asyncio.sleep(0)
+        await grammars.compile("b", constant(1))
+        await grammars.compile("a", constant(0))
+        assert await grammars.find_fault("a", [(constant(0).answer, "0")]) is None
+        assert not any(task.done() for task in stuck)
+        for task in stuck:
+            task.cancel()
+        await asyncio.wait(stuck)
+
+    with closing(Grammars(toolkit, compile_s=250, forcing=True)) as grammars:  # closing waits for the threads
+        asyncio.run(run(grammars))
+
+
+def test_killed_helpers_are_replaced(toolkit):
+    with closing(Grammars(toolkit, compile_s=5, forcing=True)) as grammars:
+        asyncio.run(grammars.compile("a", constant(1)))
+        helpers, idle = workers()
+        for process in idle:
+            process.kill()
+        wait_until(lambda: not workers()[1])
+        helpers[0].kill()
+        wait_until(lambda: helpers[0].status() == psutil.STATUS_ZOMBIE)
+        assert asyncio.run(grammars.check("a", constant(2).answer, b"[1, 2]")) == [False, True]
+
+
+def test_the_cache_is_bounded_private_and_evicts_from_its_largest_holder(toolkit, monkeypatch):
+    async def run(grammars):
+        small, first = await grammars.compile("small", constant(0)), await grammars.compile("large", constant(0))
+        for value in range(1, 8):
+            await grammars.compile("large", constant(value))
+        assert small is not first
+        assert await grammars.compile("small", constant(0)) is small
+        assert await grammars.compile("large", constant(0)) is not first
+
+    monkeypatch.setattr(service, "CACHE_BYTES", 400 << 10)
+    with closing(Grammars(toolkit, compile_s=5, forcing=True)) as grammars:
+        asyncio.run(run(grammars))
