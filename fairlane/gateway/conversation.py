@@ -10,7 +10,6 @@ from fairlane.gateway.errors import invalid
 from fairlane.gateway.output import read_inner_object
 from fairlane.gateway.wire import ChatBody, ChatMessage
 from fairlane.grammar.calls import CallFormat
-from fairlane.tokenize.guard import Marked
 from fairlane.tokenize.template import Conversation
 
 Message = dict[str, Any]
@@ -72,9 +71,8 @@ def _with_calls(message: Message, given: ChatMessage, index: int, markup: CallFo
         for number, call in enumerate(given.tool_calls)
     ]
     if markup.name in ("generic", "granite"):  # their templates write only a message's content
-        trigger, rest = _written(functions, markup)
         before = message["content"] and message["content"] + "\n"
-        return [message | {"content": Marked(before, trigger, rest)}]
+        return [message | {"content": before + _written(functions, markup)}]
     calls = [
         {"id": _template_id(call.id, markup), "type": "function", "function": function}
         for call, function in zip(given.tool_calls, functions, strict=True)
@@ -84,8 +82,8 @@ def _with_calls(message: Message, given: ChatMessage, index: int, markup: CallFo
     return [message | {"tool_calls": calls}]
 
 
-def _written(functions: list[Message], markup: CallFormat) -> tuple[str, str]:
-    """Calls as the model writes them: the trigger, and the rest."""
+def _written(functions: list[Message], markup: CallFormat) -> str:
+    """Calls as the model writes them."""
     trigger, lead = next(iter(markup.leads.items()))
     calls = (
         function["name"]
@@ -93,7 +91,7 @@ def _written(functions: list[Message], markup: CallFormat) -> tuple[str, str]:
         + json.dumps(function["arguments"], ensure_ascii=False, separators=(",", ":"))
         for function in functions
     )
-    return trigger, lead + markup.between.join(calls) + markup.closing
+    return trigger + lead + markup.between.join(calls) + markup.closing
 
 
 def _add_result(messages: list[Message], result: Message, call_id: str, markup: CallFormat) -> None:
@@ -109,7 +107,7 @@ def _add_result(messages: list[Message], result: Message, call_id: str, markup: 
 def _instructed(messages: list[Message], tools: list[Message], markup: CallFormat) -> list[Message]:
     text = _INSTRUCTIONS.format(
         functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        example="".join(_written([{"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}], markup)),
+        example=_written([{"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}], markup),
     )
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]

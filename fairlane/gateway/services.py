@@ -37,7 +37,9 @@ class Services:
         self.store = store
         self.kv_capacity_tokens = kv_capacity_tokens
         self.fixed_admin_hash = admin_key and hash_secret(admin_key)
-        self.grammars = Grammars(toolkit, compile_s=settings.grammar_timeout, forcing=settings.forced_text) if toolkit else None
+        self.grammars = (
+            Grammars(toolkit, compile_s=settings.grammar_timeout, forcing=settings.forced_text) if toolkit else None
+        )
         self.dispatcher = Dispatcher(engine, settings)
         self.directory = Directory(store)
         self.bookkeeper = Bookkeeper(store)

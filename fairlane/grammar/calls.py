@@ -35,7 +35,10 @@ _TAGGED: Final = (
 
 GENERIC: Final = CallFormat("generic", *_TAGGED)
 HERMES: Final = CallFormat("hermes", *_TAGGED)
-GRANITE: Final = CallFormat("granite", {"<|tool_call|>": f"[{_NAME}"}, _ARGUMENTS, f"}}, {_NAME}", "}]")
+# Granite 3.1 is told to write the second trigger, and writes the first.
+GRANITE: Final = CallFormat(
+    "granite", dict.fromkeys(("<tool_call>", "<|tool_call|>"), f"[{_NAME}"), _ARGUMENTS, f"}}, {_NAME}", "}]"
+)
 LLAMA: Final = CallFormat(
     "llama3", {'{"name":': ' "', "<|python_tag|>": _NAME}, '", "parameters": ', f"}}; {_NAME}", "}", after_text=False
 )

@@ -1,7 +1,8 @@
 """The work that has no bound of its own on time or memory, and so runs in a helper process."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 
 from tokenizers import Tokenizer
@@ -10,7 +11,7 @@ from fairlane.grammar.matchers import Engines, Matcher, MatcherFailed
 from fairlane.grammar.reply import ReplyGrammar
 from fairlane.grammar.schema.layout import Layout
 from fairlane.grammar.schema.validator import find_fault
-from fairlane.grammar.spec import GrammarRefusal, Schema, Source, Spec, refusal
+from fairlane.grammar.spec import GrammarRefusal, Schema, Source, Spec, refusal, too_large
 from fairlane.tokenize.continuation import Continuation
 
 
@@ -32,7 +33,7 @@ class Jobs:
 
         def takes(text: str, *, whole: bool) -> bool:
             tokens = self._text.encode(text) or self._text.spell_out(text.encode())
-            return tokens is not None and _takes(new_matcher(), [*tokens, self._end_token] if whole else tokens)
+            return tokens is not None and _takes(new_matcher, [*tokens, self._end_token] if whole else tokens)
 
         layout = Layout(document.algebra, partial(takes, whole=False))
         return [takes(layout.write(instance, (document.root,)), whole=True) for instance in json.loads(instances)]
@@ -47,20 +48,21 @@ class Jobs:
             if not any(self._engines.load(source)().mask()):
                 raise refusal("no text satisfies it")
         except MatcherFailed as error:
-            raise refusal(f"it is too complex to follow: {error}") from error
+            raise too_large(f"it is too complex to follow: {error}") from error
         return source
 
     def warm_up(self) -> None:
         """Fills caches before the helper forks."""
         schema = Schema("", b'{"type": "string", "format": "date-time", "maxLength": 40}', strict=True)
-        try:
+        with suppress(GrammarRefusal):  # a vocabulary that cannot spell a date is each request's problem
             self.compile(Spec(schema))
-        except GrammarRefusal:  # a vocabulary that cannot spell a date is each request's problem
-            return
 
 
-def _takes(matcher: Matcher, tokens: Sequence[int]) -> bool:
-    try:
-        return all(map(matcher.accept, tokens))
-    except MatcherFailed:
-        return False
+def _takes(new_matcher: Callable[[], Matcher], tokens: Sequence[int]) -> bool:
+    with suppress(MatcherFailed):
+        return all(map(new_matcher().accept, tokens))
+    # The engine's allowance of work starts again at each mask, so a hard text needs its masks, as in a reply.
+    matcher = new_matcher()
+    with suppress(MatcherFailed):
+        return all(matcher.mask() and matcher.accept(token) for token in tokens)
+    return False

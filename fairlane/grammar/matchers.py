@@ -7,7 +7,7 @@ import numpy as np
 import xgrammar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from fairlane.grammar.spec import Source, refusal
+from fairlane.grammar.spec import Source, too_large
 
 # They bound the work of one mask, to some tens of milliseconds. The wide rows are for thousands of optional properties.
 _LIMITS: Final = LLParserLimits(
@@ -58,7 +58,8 @@ class Engines:
             return lambda: _XgrammarMatcher(xgrammar.GrammarMatcher(compiled), self._size)
         first = LLMatcher(self._tokenizer, source.text, log_level=0, limits=_LIMITS)
         if first.is_error():
-            raise refusal(f"it cannot be compiled: {first.get_error().splitlines()[0]:.200}")
+            cause = first.get_error().splitlines()[0]
+            raise too_large("it has too many rules" if "panic" in cause else f"it cannot be compiled: {cause:.200}")
         return lambda: _LlguidanceMatcher(first.deep_copy(), self._size, self._ends)
 
 

@@ -3,7 +3,7 @@
 from functools import cache, lru_cache
 from typing import ClassVar
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from fairlane.grammar.expressions import NOTHING, Lexeme
 from fairlane.grammar.notation import to_lark
@@ -29,8 +29,8 @@ def _tokenizer() -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
 
 
-def _matcher(lexeme: Lexeme) -> LLMatcher:
-    return LLMatcher(_tokenizer(), to_lark({0: lexeme}), log_level=0)
+def _matcher(lexeme: Lexeme, limits: LLParserLimits | None = None) -> LLMatcher:
+    return LLMatcher(_tokenizer(), to_lark({0: lexeme}), log_level=0, limits=limits)
 
 
 @lru_cache(maxsize=4096)
@@ -43,6 +43,18 @@ def is_empty(lexeme: Lexeme) -> bool:
     if matcher.is_error():
         raise TooComplex
     return not any(matcher.compute_bitmask()[:32])
+
+
+@lru_cache(maxsize=4096)
+def is_cheap(lexeme: Lexeme) -> bool:
+    """Whether a few words of it can be followed with a small part of the work that a step may take."""
+    matcher = _matcher(lexeme, LLParserLimits(step_lexer_fuel=30_000))
+    for wanted in b'"ab cd ef gh':
+        legal = int.from_bytes(matcher.compute_bitmask()[:32], "little")
+        if matcher.is_error() or not legal:
+            break
+        matcher.consume_token(wanted if legal >> wanted & 1 else legal.bit_length() - 1)
+    return not matcher.is_error()
 
 
 class Tester:

@@ -60,12 +60,14 @@ def read_regex(source: str, *, whole: bool) -> Lexeme:
 
 
 def _pad(anchored: Anchored, *, before: bool, after: bool) -> Expr:
-    return alt(
-        *(
-            seq(ANY_TEXT if before and not starts else "", expr, ANY_TEXT if after and not ends else "")
-            for (starts, ends), expr in anchored.items()
-        )
-    )
+    padded = []
+    for (starts, ends), expr in anchored.items():
+        parts = list(expr.parts) if isinstance(expr, Seq) else [expr]
+        for edge, is_free in ((0, before and not starts), (-1, after and not ends)):
+            if is_free and isinstance(run := parts[edge], Repeat):  # the padding matches its optional turns
+                parts[edge] = repeat(run.part, run.least, run.least)
+        padded.append(seq(ANY_TEXT if before and not starts else "", *parts, ANY_TEXT if after and not ends else ""))
+    return alt(*padded)
 
 
 def _either(branches: list[Anchored]) -> Anchored:

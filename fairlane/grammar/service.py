@@ -12,7 +12,7 @@ import msgspec
 from fairlane.grammar.guide import GrammarGuide
 from fairlane.grammar.matchers import Matcher
 from fairlane.grammar.pool import MOST_MEMORY_BYTES, Call, OverLimit
-from fairlane.grammar.spec import GrammarRefusal, Problem, Schema, Spec, refusal
+from fairlane.grammar.spec import GrammarRefusal, Problem, Schema, Source, Spec, TooLarge, too_large
 from fairlane.grammar.toolkit import Toolkit
 from fairlane.messages import GuideFailed
 from fairlane.workers import Workers
@@ -129,15 +129,25 @@ class Grammars:
 
     def _build(self, call: Call, spec: Spec) -> Grammar | GrammarRefusal:
         try:
-            source = self._run(call, "compile", spec)
+            source = self._source(call, spec)
             size_bytes = len(source.text) * _BYTES_FOR_EACH_CHAR[source.engine]
             return Grammar(self._toolkit.engines.load(source), source.unenforced, size_bytes)
         except GrammarRefusal as error:
             return GrammarRefusal(error.problems, error.param)  # without the frames of its traceback
+
+    def _source(self, call: Call, spec: Spec) -> Source:
+        try:
+            source: Source = self._run(call, "compile", spec)
+        except TooLarge as error:
+            if call.cancelled or not spec.lax_schemas:
+                raise
+            unenforced = tuple((schema.param, error.problems[0]) for schema in spec.lax_schemas)
+            source = msgspec.structs.replace(self._run(call, "compile", spec.loosened()), unenforced=unenforced)
+        return source
 
     def _run(self, call: Call, name: str, *arguments: Any) -> Any:
         try:
             return self._toolkit.helpers.run(call, self._compile_s, name, *arguments)
         except OverLimit as error:
             limits = f"{self._compile_s:g} s of processor time and {MOST_MEMORY_BYTES >> 20} MiB"
-            raise refusal(f"it could not be compiled within {limits}; make it smaller") from error
+            raise too_large(f"it could not be compiled within {limits}; make it smaller") from error

@@ -4,6 +4,7 @@ from typing import Literal
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fairlane.grammar.calls import CallFormat
 
@@ -30,6 +31,14 @@ class GrammarRefusal(Exception):
         super().__init__(problems, param)
         self.problems = problems
         self.param = param
+
+
+class TooLarge(GrammarRefusal):
+    """The grammar is well formed, but over a limit."""
+
+
+def too_large(message: str) -> TooLarge:
+    return TooLarge([Problem("", "", message)])
 
 
 def refusal(message: str, pointer: str = "", keyword: str = "") -> GrammarRefusal:
@@ -79,6 +88,21 @@ class Spec(Struct, frozen=True):
     @property
     def constrains(self) -> bool:
         return bool(self.answer or self.tools)
+
+    @property
+    def lax_schemas(self) -> list[Schema]:
+        schemas = [self.answer, *(self.tools.schemas.values() if self.tools else ())]
+        return [schema for schema in schemas if isinstance(schema, Schema) and not schema.strict]
+
+    def loosened(self) -> "Spec":
+        """With any JSON in place of each schema that is not strict."""
+        loose = {schema: replace(schema, source=b"true") for schema in self.lax_schemas}
+        tools = self.tools and replace(self.tools, schemas={n: loose.get(s, s) for n, s in self.tools.schemas.items()})
+        return replace(
+            self,
+            answer=loose.get(self.answer, self.answer) if isinstance(self.answer, Schema) else self.answer,
+            tools=tools,
+        )
 
     @property
     def param(self) -> str:

@@ -9,7 +9,7 @@ import logging
 import re
 import secrets
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -19,19 +19,6 @@ logger = logging.getLogger(__name__)
 
 _PROBE = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
 _FIRST_SURROGATE = 0xD800  # masks are lone surrogates, which no JSON body that we accept can hold
-
-
-class Marked(str):
-    """A message's text, in which the server itself has put one marker that may be a control token."""
-
-    before: str
-    marker: str
-    after: str
-
-    def __new__(cls, before: str, marker: str, after: str) -> Self:
-        text = super().__new__(cls, before + marker + after)
-        text.before, text.marker, text.after = before, marker, after
-        return text
 
 
 class Rendering(NamedTuple):
@@ -99,8 +86,6 @@ class Guard:
         return [self._real_ids.get(token_id, token_id) for token_id in ids]
 
     def _mask(self, value: Any) -> Any:
-        if isinstance(value, Marked):
-            return self._mask(value.before) + value.marker + self._mask(value.after)
         if isinstance(value, str):
             for opener, mask in self._masks.items():
                 value = value.replace(opener, mask)

@@ -22,6 +22,7 @@ LLAMA = f'{{"name": "find", "parameters": {TRICKY}}}; {{"name": "find_all", "par
 WRITTEN = [
     (calls.HERMES, TAGGED),
     (calls.GRANITE, f"<|tool_call|>{LISTED}"),
+    (calls.GRANITE, f"<tool_call>{LISTED}"),
     (calls.MISTRAL, f"[TOOL_CALLS]{LISTED}"),
     (calls.MISTRAL_SPACED, f"[TOOL_CALLS] {LISTED}"),
     (calls.MISTRAL_BARE, f"[TOOL_CALLS]find[ARGS]{TRICKY}[TOOL_CALLS]find_all[ARGS]{{}}"),

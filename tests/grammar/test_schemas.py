@@ -27,6 +27,7 @@ def closed(**properties):
         ({"anyOf": [INTEGER, STRING], "maxLength": 1}, [10, "a"], ["ab"]),
         ({"enum": ["a", "bb", 3], "type": "string", "minLength": 2}, ["bb"], ["a", 3]),
         ({"required": ["a"], "properties": {"b": INTEGER}}, [{"a": None}], [{"b": 1}]),
+        (DRAFT_4 | {"enum": ["a", "a", {"b": 1}], "required": ["b", "b"]}, ["a", {"b": 1}], ["b"]),
         ({"minimum": 3}, [3, "a"], [2.9]),
         ({"format": "date", "pattern": "^2024"}, ["2024-02-29"], ["2023-01-01", "2024-02-30", "2024"]),
         ({"format": "email", "maxLength": 8}, ["a@bc.org"], ["ab@cd.org", "abc"]),
@@ -121,6 +122,11 @@ def test_there_is_one_layout(engine):
 def test_an_open_bound_holds_after_rounding_to_a_double():
     built = Built({"type": "number", "exclusiveMaximum": 1})
     assert (built.takes("0.9999999999999999"), built.takes("0.99999999999999999")) == (True, False)
+
+
+def test_a_count_of_words_with_a_long_length_bound_can_be_followed():
+    matcher = Built({"type": "string", "pattern": r"^$|^(\S+\s+){0,99}\S+$", "maxLength": 5000}).new_matcher()
+    assert all(matcher.mask() and matcher.accept(byte) for byte in b'"%b."' % (b"a few words " * 30))
 
 
 @pytest.mark.parametrize("required", [True, False])

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from fairlane.grammar import service
 from fairlane.grammar.pool import HelperPool
@@ -39,6 +40,13 @@ def test_a_schema_over_its_time_is_refused_once_and_then_from_the_cache(toolkit,
 
     with closing(Grammars(toolkit, compile_s=0.2, forcing=True)) as grammars:
         asyncio.run(run(grammars))
+
+
+def test_a_lax_schema_over_its_time_still_gives_json_and_says_so(toolkit, smollm_encoder):
+    with closing(Grammars(toolkit, compile_s=0.5, forcing=True)) as grammars:
+        grammar = asyncio.run(grammars.compile("a", Spec(replace(ENDLESS.answer, strict=False))))
+    assert [problem.place() for _, problem in grammar.unenforced] == ["#"]
+    assert [grammar.new_matcher().accept(smollm_encoder.tokenizer.token_to_id(t)) for t in "[x"] == [True, False]
 
 
 def test_one_tenants_endless_schemas_hold_up_no_other_and_stop_with_their_requests(toolkit):

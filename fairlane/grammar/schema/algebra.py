@@ -106,7 +106,8 @@ class Algebra:
             return True
         if isinstance(shape, String):
             if shape.values is not None:
-                return not any(allows(replace(shape, values=None), value, surely=False) for value in shape.values)
+                rest = replace(shape, values=None)
+                return not any(allows(rest, value, surely=False) for value in shape.values)
             return not set(shape.languages).isdisjoint(shape.not_languages)
         if isinstance(shape, Array):
             if shape.most is not None and any(start >= shape.most for start, _ in shape.some):
@@ -137,7 +138,7 @@ class Algebra:
 
 
 def allows(shape: String, text: str, *, surely: bool) -> bool:
-    if len(text) < shape.least or (shape.most is not None and len(text) > shape.most) or text in shape.not_values:
+    if len(text) < shape.least or (shape.most is not None and len(text) > shape.most) or text in shape.excluded:
         return False
     return (
         (shape.values is None or text in shape.values)

@@ -102,6 +102,10 @@ class String(_Shape):
     languages: tuple[Language, ...] = ()
     not_languages: tuple[Language, ...] = ()
 
+    @cached_property
+    def excluded(self) -> frozenset[str]:
+        return frozenset(self.not_values)
+
 
 @dataclass(frozen=True)
 class Array(_Shape):

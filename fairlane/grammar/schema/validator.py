@@ -1,8 +1,9 @@
 """The independent validator, jsonschema-rs: it checks schemas against their metaschemas, and finished documents."""
 
 import json
+import operator
 import re
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, Final
 
 import jsonschema_rs
@@ -37,14 +38,26 @@ def read_schema(source: bytes) -> tuple[Any, int]:
     errors = []
     for draft in [int(named[1])] if named[1] else _DIALECTS:
         schema["$schema"] = _DIALECTS[draft]
+        if (error := _malformation(schema)) is None:
+            return schema, draft
+        errors.append(error)
+    *parents, keyword = [str(part).replace("~", "~0").replace("/", "~1") for part in errors[0].instance_path] or [""]
+    raise refusal(f"it is not well formed: {errors[0].message[:200]}", "".join(f"/{p}" for p in parents), keyword)
+
+
+def _malformation(schema: dict[str, Any]) -> jsonschema_rs.ValidationError | None:
+    """A list such as `required` that repeats itself is mended, since its meaning is plain."""
+    while True:
         try:
             jsonschema_rs.meta.validate(schema)
         except jsonschema_rs.ValidationError as error:
-            errors.append(error)
+            found: Any = reduce(operator.getitem, error.instance_path, schema)
+            distinct = [*{json.dumps(item): item for item in found}.values()] if isinstance(found, list) else found
+            if distinct == found:
+                return error
+            found[:] = distinct
         else:
-            return schema, draft
-    *parents, keyword = [str(part).replace("~", "~0").replace("/", "~1") for part in errors[0].instance_path] or [""]
-    raise refusal(f"it is not well formed: {errors[0].message[:200]}", "".join(f"/{p}" for p in parents), keyword)
+            return None
 
 
 @lru_cache(maxsize=64)

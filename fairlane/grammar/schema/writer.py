@@ -22,7 +22,7 @@ from fairlane.grammar.expressions import (
     seq,
 )
 from fairlane.grammar.json_text import quoted, spell
-from fairlane.grammar.probe import TooComplex, is_empty
+from fairlane.grammar.probe import TooComplex, is_cheap, is_empty
 from fairlane.grammar.schema.algebra import MOST_CASES, Algebra, allows, join, multiples
 from fairlane.grammar.schema.numbers import number_grammar, spell_number
 from fairlane.grammar.schema.shapes import ANYTHING, Array, Node, Number, Object, Place, Shape, String, Word
@@ -31,6 +31,7 @@ MOST_RULES: Final = 60_000
 MOST_UNIQUE_VALUES: Final = 10  # a rule is written for each set of them
 
 _MOST_COUNTED: Final = 10_000  # characters, items or properties. A larger upper bound is lowered to this
+_ALWAYS_COUNTED: Final = 500  # characters. Above this, a bound is lowered while it is too costly beside a pattern
 _MOST_NAME_CLASSES: Final = 32
 _MOST_WITNESSES: Final = 4
 
@@ -68,7 +69,7 @@ class Writer:
         pairs = list(zip(shapes, written, strict=True))
         kept_types = {type(shape) for shape, expr in pairs if expr not in (None, NOTHING)}
         for shape, expr in pairs:
-            if expr is None and shape.cause and type(shape) not in kept_types:
+            if expr is None and shape.cause and shape.cause.keyword and type(shape) not in kept_types:
                 self._note(shape.cause, "no grammar can be written for it here")
         return alt(*dict.fromkeys(expr for expr in written if expr is not None))
 
@@ -246,6 +247,8 @@ def _string(shape: String) -> Expr | None:
         Lexeme(join(*(sides[0] for sides in way)), tuple(e for sides in way for e in sides[1] if e != NOTHING))
         for way in itertools.islice(itertools.product(*ways), MOST_CASES)
     ]
+    if shape.languages and most and most > max(shape.least, _ALWAYS_COUNTED) and not all(map(is_cheap, cases)):
+        return _string(replace(shape, most=max(shape.least, _ALWAYS_COUNTED, most // 2)))
     written = alt(*(case for case in cases if not is_empty(case)))
     exactly = all(language.inner is language.outer for language in (*shape.languages, *shape.not_languages))
     return None if written == NOTHING and not exactly else written
