@@ -65,7 +65,7 @@ class PagePool:
         return pages
 
     def can_acquire(self, shared: Sequence[int], fresh: int) -> bool:
-        return fresh + sum(not self._references[page] for page in shared) <= self.free_pages
+        return fresh + (sum(not self._references[page] for page in shared) if shared else 0) <= self.free_pages
 
     def acquire(self, owner: Owner, shared: Sequence[int], fresh: int) -> list[int] | None:
         """Takes the `shared` pages and `fresh` more, or, if they are not all to be had, nothing."""
@@ -81,9 +81,11 @@ class PagePool:
         self._rank(owner)
         while len(self._blank) < fresh:
             self._evict(min(fresh - len(self._blank), _EVICTION_RUN))
-        pages = [self._blank.pop() for _ in range(fresh)]
+        pages = self._blank[: -fresh - 1 : -1]
+        del self._blank[len(self._blank) - fresh :]
         for page in pages:
-            self._references[page], self._owners[page] = 1, owner
+            self._references[page] = 1
+            self._owners[page] = owner
         return [*shared, *pages]
 
     def release(self, pages: Sequence[int]) -> None:
@@ -156,8 +158,9 @@ class PagePool:
             elif rank != -owner.pages / owner.weight:
                 heapq.heapreplace(self._evictable, (-owner.pages / owner.weight, ticket, owner))
             else:
-                for _ in range(min(most, len(owner.cached))):
-                    page = owner.cached.popitem(last=False)[0]
-                    del self._page_by_name[self._name_by_page.pop(page)]
-                    self._make_blank(page)
+                pages = list(itertools.islice(owner.cached, most))
+                for page in pages:
+                    del owner.cached[page], self._owners[page], self._page_by_name[self._name_by_page.pop(page)]
+                owner.pages -= len(pages)
+                self._blank += pages
                 return

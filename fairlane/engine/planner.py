@@ -33,10 +33,14 @@ class Planner:
     def plan(self) -> StepPlan:
         self.steps += 1
         self._prefills, self._prefill_tokens, self._underway = {}, 0, set()
-        crowded = self._grow_running()
-        running = self._seats.running.values()
-        self._decodes = {s: 1 for s in running if len(s.tokens) - s.committed_tokens <= s.run_tokens}
-        prefilling = [s for s in running if s not in self._decodes] if len(self._decodes) < len(running) else []
+        # Most rows are owed one token and have its page, and are looked at only once.
+        running, page_tokens = self._seats.running.values(), self._seats.pool.page_tokens
+        others = [s for s in running if s.committed_tokens + 1 != len(s.tokens) or not s.committed_tokens % page_tokens]
+        self._decodes = dict.fromkeys(running, 1)
+        crowded = self._grow(others)
+        prefilling = [s for s in others if s.row is not None and s.owed_tokens > s.run_tokens]
+        for sequence in prefilling:
+            del self._decodes[sequence]
         self._queue.advance_clocks(prefilling)
         guided, forced_tokens = self._pace_guided()
         # Forced text has first call on half of what is left, and then on what prompts did not use.
@@ -69,10 +73,10 @@ class Planner:
                 self._decodes[sequence] += extra
                 self._forced_tokens += extra
 
-    def _grow_running(self) -> bool:
+    def _grow(self, sequences: list[Sequence]) -> bool:
         """Gives running sequences pages for their new tokens. Says whether that took preemption."""
         seats, preemptions, page_tokens = self._seats, self.preemptions, self._seats.pool.page_tokens
-        for sequence in [s for s in seats.running.values() if len(s.tokens) > len(s.pages) * page_tokens]:
+        for sequence in [s for s in sequences if len(s.tokens) > len(s.pages) * page_tokens]:
             while sequence.row is not None and not seats.grow(sequence, []):
                 self._preempt(self._parked_holder() or victims.for_growth(self._queue.tiers))
         return self.preemptions > preemptions
@@ -162,7 +166,7 @@ class Planner:
         return self.steps - (sequence.blocked_at_step or self.steps) > PATIENCE_STEPS
 
     def _parked_holder(self) -> Sequence | None:
-        return next((sequence for sequence in self._seats.resting if not sequence.credit_tokens), None)
+        return next(iter(self._seats.parked), None)
 
     def _preempt(self, sequence: Sequence) -> None:
         was_running = sequence.row is not None

@@ -94,6 +94,7 @@ class Scheduler:
     def grant(self, request_id: str, tokens: int) -> None:
         if tokens and (sequence := self._open.get(request_id)):
             if not sequence.credit_tokens:
+                self._seats.parked.pop(sequence, None)
                 self._queue.push(sequence)
             sequence.credit_tokens += tokens
 

@@ -12,6 +12,7 @@ class Seats:
         self.rows = rows
         self.running: dict[int, Sequence] = {}  # by row, oldest seat first
         self.resting: dict[Sequence, None] = {}  # pages but no row
+        self.parked: dict[Sequence, None] = {}  # of those, the ones that are out of credit
         self._free_rows = list(reversed(range(rows)))
 
     @property
@@ -48,18 +49,22 @@ class Seats:
             sequence.cached_tokens = sequence.committed_tokens
         self.resting.pop(sequence, None)
         self.running[sequence.row] = sequence
-        sequence.flow.running[sequence] = sequence.flow.tier.running[sequence] = None
+        sequence.flow.run(sequence)
 
     def unseat(self, sequence: Sequence) -> None:
         if sequence.row is not None:
-            del self.running[sequence.row], sequence.flow.running[sequence], sequence.flow.tier.running[sequence]
+            del self.running[sequence.row]
+            sequence.flow.stop(sequence)
             self._free_rows.append(sequence.row)
             sequence.row, self.resting[sequence] = None, None
+            if not sequence.credit_tokens:
+                self.parked[sequence] = None
 
     def vacate(self, sequence: Sequence) -> None:
         """Takes back its row and pages. Full pages stay cached, so a prompt resume recomputes little."""
         self.unseat(sequence)
         self.resting.pop(sequence, None)
+        self.parked.pop(sequence, None)
         self.pool.release(sequence.pages)
         sequence.flow.hold(-len(sequence.pages))
         sequence.pages = ()

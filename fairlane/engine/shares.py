@@ -51,6 +51,7 @@ class TierShare(Share):
         self.flows: dict[Flow, None] = {}  # those with open requests
         self.flows_weight = 0.0
         self.page_loads: dict[Flow, float] = {}  # pages over weight, of the flows that hold any
+        self.row_loads: dict[Flow, float] = {}  # rows over weight, of the flows that have two or more
         self.waiting = 0
         # Flows with waiting sequences. Service only grows, so an entry is brought up to date when it comes to the top.
         self.heap: list[tuple[float, int, Flow]] = []
@@ -70,6 +71,20 @@ class Flow(Share):
     def turn(self) -> tuple[float, int, float]:
         """The flow with the least of this goes first."""
         return self.tier.service, self.tier.rank, self.service
+
+    def run(self, sequence: Sequence) -> None:
+        self.running[sequence] = self.tier.running[sequence] = None
+        self.weigh_rows()
+
+    def stop(self, sequence: Sequence) -> None:
+        del self.running[sequence], self.tier.running[sequence]
+        self.weigh_rows()
+
+    def weigh_rows(self) -> None:
+        if len(self.running) > 1:
+            self.tier.row_loads[self] = len(self.running) / self.weight
+        else:
+            self.tier.row_loads.pop(self, None)
 
     def hold(self, pages: int) -> None:
         self.pages += pages
@@ -99,6 +114,7 @@ class Account(Owner):
             flow.tier.flows_weight += (weight - flow.weight) * bool(flow.open)
             flow.weight = weight
             flow.hold(0)
+            flow.weigh_rows()
 
 
 class FairQueue:

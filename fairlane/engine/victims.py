@@ -39,7 +39,9 @@ def _newest(sequences: dict[Sequence, None], spared: Container[Sequence]) -> Ite
 
 
 def _widest(tier: TierShare, least_rows: int) -> Flow | None:
-    return max([s.flow for s in tier.running if len(s.flow.running) >= least_rows], key=_row_load, default=None)
+    if least_rows > 1:
+        return max(tier.row_loads, key=tier.row_loads.__getitem__, default=None)
+    return max([sequence.flow for sequence in tier.running], key=_row_load, default=None)
 
 
 def _largest(tier: TierShare) -> Flow:

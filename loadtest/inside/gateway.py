@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -46,21 +47,22 @@ def fake_server(port: str, step_s: float) -> None:
     engine = Engine(scheduler, EmptyRunner(encoder.tokenizer.encode("a").ids[0], step_s))
     model = ServedModel("fake", 0, encoder.tokenizer.get_vocab_size(), 8192, encoder, Defaults(), frozenset())
     store: Any = open_store(settings)
-    settle, flush_ms = store.settle, []
+    writes_ms: dict[str, list[float]] = {"admit": [], "settle": []}
 
-    async def timed_settle(*arguments: Any) -> Any:
+    async def timed(times_ms: list[float], write: Any, *arguments: Any) -> Any:
         began = time.perf_counter()
         try:
-            return await settle(*arguments)
+            return await write(*arguments)
         finally:
-            flush_ms.append(1000 * (time.perf_counter() - began))
+            times_ms.append(1000 * (time.perf_counter() - began))
 
-    store.settle = timed_settle
+    for name, times_ms in writes_ms.items():
+        setattr(store, name, partial(timed, times_ms, getattr(store, name)))
     services = Services(
         settings, model, engine, store, admin_key=os.environ["FAIRLANE_ADMIN_KEY"], kv_capacity_tokens=0
     )
     uvloop.run(server.run(services, engine, server.bind("127.0.0.1", settings.port)))
-    print(json.dumps(flush_ms))
+    print(json.dumps([*writes_ms.values()]))
 
 
 def _command(step_s: float) -> str:
@@ -90,18 +92,26 @@ def _overhead(requests: int) -> None:
     body = {"model": "fake", "messages": [{"role": "user", "content": "Why is the sky blue? " * 5}], "max_tokens": 1}
     with open_target("fake", _command(0), None, None) as target:
         asyncio.run(_ready(target))
-        floor_ms = statistics.median(_round_trips_ms(target, requests, "GET", "/health"))
+        floor_ms = _round_trips_ms(target, requests, "GET", "/health")
         total_ms = _round_trips_ms(target, requests, "POST", "/v1/chat/completions", body)
         assert target.process
         assert target.log
         target.process.terminate()
         target.process.wait()
         target.log.seek(0)
-        flush_ms = json.loads(target.log.readlines()[-1])
-    added_ms = statistics.median(total - flush for total, flush in zip(total_ms, flush_ms, strict=True))
+        lease_ms, record_ms = json.loads(target.log.readlines()[-1])
+    less_record_ms = [total - record for total, record in zip(total_ms, record_ms, strict=True)]
+    less_both_ms = [rest - lease for rest, lease in zip(less_record_ms, lease_ms, strict=True)]
     click.echo(f"one-token chat requests, one at a time, medians of {requests}:")
-    click.echo(f"  round trip {statistics.median(total_ms):.3f} ms; ledger flush {statistics.median(flush_ms):.3f} ms")
-    click.echo(f"  round trip less flush {added_ms:.3f} ms; a round trip to /health {floor_ms:.3f} ms")
+    for name, times_ms in {
+        "round trip": total_ms,
+        "writing the lease": lease_ms,
+        "flushing the record": record_ms,
+        "round trip less the record": less_record_ms,
+        "round trip less both": less_both_ms,
+        "a round trip to /health": floor_ms,
+    }.items():
+        click.echo(f"  {name}: {statistics.median(times_ms):.3f} ms")
 
 
 async def _streams(count: int) -> None:
