@@ -31,10 +31,10 @@ class Gaps:
 
 
 async def run(target: str, others: Client, quiet: Client, neighbours: Workload, rounds: int, seed: str) -> Gaps:
-    """The plain neighbours send the same notes, and get as many tokens as a document has on average."""
+    """The plain neighbours send the same notes, and get as many tokens as the documents of a sample had."""
     sample = await others.run(neighbours, f"{seed} sample")
-    length = max(1, round(statistics.mean(trace.output_tokens or 0 for trace in sample)))
-    kinds = replace(neighbours, constrained=False, output_tokens=length), neighbours
+    lengths = tuple(trace.output_tokens or 1 for trace in sample)
+    kinds = replace(neighbours, constrained=False, output_lengths=lengths), neighbours
     streams, served = (list[Trace](), list[Trace]()), (list[Trace](), list[Trace]())
     for number, index in itertools.product(range(1, rounds + 1), range(2)):
         click.echo(f"{NAME}: round {number} of {rounds} on {target}, {('plain', 'schemas')[index]}", err=True)

@@ -20,6 +20,7 @@ class Workload:
     shared_tokens: int = 0  # a prefix that all of a round's prompts begin with, before their own input
     rate: float | None = None  # Poisson arrivals a second, in place of the closed loop of clients
     interval_s: float | None = None  # or one arrival each time this has passed
+    output_lengths: tuple[int, ...] = ()  # taken in turn, in place of `output_tokens`
     notes: bool = False  # greedy chat requests that each hold an order note, in place of random words
     constrained: bool = False  # by the order's strict schema
 
@@ -32,12 +33,13 @@ class Workload:
         shared = words(self.shared_tokens)
         return [shared + words(self.input_tokens) for _ in range(self.requests)]
 
-    def body(self, model: str, prompt: str, *, chat: bool) -> dict[str, Any]:
+    def body(self, model: str, prompt: str, number: int, *, chat: bool) -> dict[str, Any]:
         text = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         ending = {"response_format": documents.RESPONSE_FORMAT} if self.constrained else {"ignore_eos": True}
         sampling = {"temperature": 0, **ending} if self.notes else SAMPLING
-        return {"model": model, **text, "max_tokens": self.output_tokens, **sampling, **streaming}
+        lengths = self.output_lengths or (self.output_tokens,)
+        return {"model": model, **text, "max_tokens": lengths[number % len(lengths)], **sampling, **streaming}
 
 
 WORKLOADS = {

@@ -10,7 +10,6 @@ from fairlane.engine.shares import Account
 _MASK_SHARE: Final = 0.1  # of a step, that one tenant's masks may take on average while another tenant is running
 _LEAST_MASK_S: Final = 0.002
 _FORCED_SHARE: Final = 0.05  # by which forced tokens may lengthen a step in which a plain stream decodes
-_ROWS_FOR_A_TOKEN: Final = 4  # rows that skip the output head, and so make room for one more token
 
 
 class Pacer:
@@ -43,8 +42,7 @@ class Pacer:
 
     def forced_tokens(self, guided: list[Sequence], *, beside_plain: bool) -> int:
         """How many forced tokens the step may compute, beyond one a row."""
-        wanted = [sequence.owed_tokens - 1 for sequence in guided if sequence.owed_tokens > 1]
+        wanted = sum(sequence.owed_tokens - 1 for sequence in guided)
         if not (beside_plain and self._speed.token_s):
-            return sum(wanted)
-        room = _FORCED_SHARE * self._speed.step_s / self._speed.token_s + len(wanted) / _ROWS_FOR_A_TOKEN
-        return min(sum(wanted), int(room))
+            return wanted
+        return min(wanted, int(_FORCED_SHARE * self._speed.step_s / self._speed.token_s))
