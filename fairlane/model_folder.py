@@ -19,6 +19,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ]
 _WEIGHT_FILES = [WEIGHTS_INDEX, "model*.safetensors"]
 

@@ -37,9 +37,8 @@ class Client:
     async def run(self, workload: Workload, seed: str, ended: list[Trace] | None = None) -> list[Trace]:
         """One round. The same seed gives the same prompts and times. A closed loop adds to `ended` as it goes."""
         rng, traces = random.Random(seed), [] if ended is None else ended
-        bodies = [
-            workload.body(self._model, prompt, chat=self._chat or workload.notes) for prompt in workload.prompts(rng)
-        ]
+        chat = self._chat or workload.notes
+        bodies = [workload.body(self._model, text, n, chat=chat) for n, text in enumerate(workload.prompts(rng))]
         if workload.rate or workload.interval_s:
             began = time.perf_counter()
             gaps = [0.0, *(workload.interval_s or rng.expovariate(workload.rate or 1) for _ in bodies[1:])]

@@ -9,7 +9,12 @@ from fairlane.engine.shares import Account
 
 _MASK_SHARE: Final = 0.1  # of a step, that one tenant's masks may take on average while another tenant is running
 _LEAST_MASK_S: Final = 0.002
+_OVERDRAFT_S: Final = 0.02
 _FORCED_SHARE: Final = 0.05  # by which forced tokens may lengthen a step in which a plain stream decodes
+
+
+def _is_shared(running: Collection[Sequence]) -> bool:
+    return len({sequence.flow.account for sequence in running}) > 1
 
 
 class Pacer:
@@ -24,11 +29,19 @@ class Pacer:
         if self._speed.token_s:
             sequence.flow.charge(guide_s / self._speed.token_s)
 
+    def is_overdrawn(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
+        """For masks that were not foreseen: those of new requests, or ones that have just become slow."""
+        return self._debts_s.get(sequence.flow.account, 0) > self._allowance_s + _OVERDRAFT_S and _is_shared(running)
+
+    @property
+    def _allowance_s(self) -> float:
+        return max(_LEAST_MASK_S, _MASK_SHARE * self._speed.step_s)
+
     def held_back(self, guided: list[Sequence], running: Collection[Sequence], step: int) -> list[Sequence]:
         """The guided sequences that sit this step out, because their tenant's masks have had their time."""
-        allowance_s = max(_LEAST_MASK_S, _MASK_SHARE * self._speed.step_s)
+        allowance_s = self._allowance_s
         self._debts_s = {account: debt - allowance_s for account, debt in self._debts_s.items() if debt > allowance_s}
-        if len({sequence.flow.account for sequence in running}) < 2:
+        if not _is_shared(running):
             self._debts_s.clear()
             return []
         held, spent_s = [], dict(self._debts_s)

@@ -143,6 +143,9 @@ class Scheduler:
         return deltas
 
     def _guide(self, sequence: Sequence, offered: list[Token]) -> tuple[list[Token], FinishReason | None]:
+        if self._pacer.is_overdrawn(sequence, self._seats.running.values()):
+            sequence.row_is_new = True  # it samples the same token again later; the runner must forget this draw
+            return [], None
         began_s = time.thread_time()
         try:
             tokens, reason = sequence.extend(offered)

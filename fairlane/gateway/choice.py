@@ -1,7 +1,7 @@
 """One choice of a reply: the engine's deltas in, text and logprobs out."""
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fairlane.grammar.spec import Schema, Spec
@@ -56,7 +56,7 @@ class Choice:
 
     def usage(self) -> Usage:
         """So far. Tokens that the engine made past a stop string, before it heard of it, are not billed."""
-        return replace(self._prompt_usage, completion_tokens=self.read_tokens)
+        return Usage(self._prompt_usage.prompt_tokens, self._prompt_usage.cached_tokens, self.read_tokens)
 
     def strict_documents(self, spec: Spec) -> list[tuple[Schema, str]]:
         """What it has written under a strict schema."""

@@ -103,10 +103,13 @@ async def _hang_up(receive: Receive) -> None:
 
 async def _unless(hang_up: asyncio.Task[None], work: Coroutine[Any, Any, tuple[Job, Output]]) -> tuple[Job, Output]:
     task = asyncio.create_task(work)
-    await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
-    if task.cancel():
-        raise ClientDisconnect
-    return task.result()
+    hang_up.add_done_callback(lambda _: task.cancel())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if hang_up.done():
+            raise ClientDisconnect from None
+        raise
 
 
 async def _gather(generation: Generation, reply: ReplyFormat) -> Document:

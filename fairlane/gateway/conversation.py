@@ -46,7 +46,7 @@ def conversation_of(body: ChatBody, markup: CallFormat) -> Conversation:
 
 
 def _options(body: ChatBody) -> dict[str, Any]:
-    return dict(msgspec.to_builtins(body.chat_template_kwargs) or {})
+    return dict(msgspec.to_builtins(body.chat_template_kwargs)) if body.chat_template_kwargs else {}
 
 
 def _plain(given: ChatMessage) -> Message:

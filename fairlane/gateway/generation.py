@@ -47,7 +47,7 @@ class Generation:
                     id=f"{terms.request_id}/{index}",
                     tenant=terms.tenant.id,
                     prompt=prompt.tokens,
-                    sampling=replace(prompt.sampling, choice=number),
+                    sampling=replace(prompt.sampling, choice=number) if number else prompt.sampling,
                     cache_namespace=terms.cache_namespace(job.cache_salt),
                     credit_tokens=0,
                     weight=terms.tenant.weight,

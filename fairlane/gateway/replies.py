@@ -32,7 +32,7 @@ class ReplyFormat(ABC):
     def collect(self, update: Update) -> None:
         """Adds to the whole reply. Logprobs are encoded as they come: all at once, they would stall the loop."""
         so_far, columns = self._collected.setdefault(update.index, (Update(update.index), {}))
-        so_far.extend(replace(update, scored=[]))
+        so_far.extend(replace(update, scored=[]) if update.scored else update)
         for name, items in self._report(update.scored).items():
             columns.setdefault(name, []).extend(msgspec.Raw(msgspec.json.encode(item)) for item in items)
 

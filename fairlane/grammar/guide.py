@@ -65,7 +65,7 @@ class GrammarGuide:
             raise MatcherFailed("it refused a token that it had offered")
 
     def _force(self, text: Continuation) -> None:
-        """Takes the forced bytes' tokens, less any that the tokenizer might split or join otherwise for what follows."""
+        """Takes the forced bytes' tokens, less any that the tokenizer might cut otherwise for what follows."""
         forced = self._matcher.forced_bytes()
         whole, size = ("", 0) if _is_inside_character(forced) else codecs.utf_8_decode(forced[:_MOST_FORCED_BYTES])
         tokens = (text.encode(whole, self._last_spelling) if whole else None) or []

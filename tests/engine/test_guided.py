@@ -121,6 +121,23 @@ def test_a_tenant_with_slow_masks_sits_steps_out_and_pays_for_them(monkeypatch):
     assert bench.scheduler._queue.accounts["a"].flows[1].service >= made * (2 + 0.01 / 0.0011)
 
 
+def test_a_burst_of_new_requests_with_slow_masks_costs_a_step_one_of_them(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "thread_time", lambda: clock[0])
+
+    def spend(position):
+        clock[0] += 0.1
+
+    bench = Bench(rows=8, budget=64, pages=256)
+    bench.add(make_request("plain", [1], tenant="b", max_tokens=500))
+    bench.add(*(guided(str(n), [[1, 2]], on_advance=spend, max_tokens=1) for n in range(7)))
+    while len(bench.finishes) < 7:
+        before_s = clock[0]
+        bench.step()
+        assert clock[0] - before_s < 0.15
+    assert "plain" not in bench.finishes
+
+
 def test_a_guide_that_fails_ends_only_its_request():
     def fail(position):
         raise GuideFailed
