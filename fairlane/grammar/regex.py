@@ -62,7 +62,7 @@ def read_regex(source: str, *, whole: bool) -> Lexeme:
 def _pad(anchored: Anchored, *, before: bool, after: bool) -> Expr:
     padded = []
     for (starts, ends), expr in anchored.items():
-        parts = list(expr.parts) if isinstance(expr, Seq) else [expr]
+        parts: list[Expr] = list(expr.parts) if isinstance(expr, Seq) else [expr]
         for edge, is_free in ((0, before and not starts), (-1, after and not ends)):
             if is_free and isinstance(run := parts[edge], Repeat):  # the padding matches its optional turns
                 parts[edge] = repeat(run.part, run.least, run.least)

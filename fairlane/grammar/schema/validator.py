@@ -1,9 +1,8 @@
 """The independent validator, jsonschema-rs: it checks schemas against their metaschemas, and finished documents."""
 
 import json
-import operator
 import re
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any, Final
 
 import jsonschema_rs
@@ -51,7 +50,9 @@ def _malformation(schema: dict[str, Any]) -> jsonschema_rs.ValidationError | Non
         try:
             jsonschema_rs.meta.validate(schema)
         except jsonschema_rs.ValidationError as error:
-            found: Any = reduce(operator.getitem, error.instance_path, schema)
+            found: Any = schema
+            for step in error.instance_path:
+                found = found[step]
             distinct = [*{json.dumps(item): item for item in found}.values()] if isinstance(found, list) else found
             if distinct == found:
                 return error
