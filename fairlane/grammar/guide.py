@@ -9,7 +9,7 @@ from fairlane.grammar.matchers import Matcher, MatcherFailed
 from fairlane.messages import GuideFailed
 from fairlane.tokenize.continuation import Continuation
 
-_MOST_FORCED_BYTES: Final = 512  # tokenized at a time
+_MOST_FORCED_BYTES: Final = 256  # tokenized at a time
 
 
 class GrammarGuide:
@@ -48,10 +48,9 @@ class GrammarGuide:
             if token is not None:
                 self._accept(token)
                 self._last_spelling = self._text.spellings[token] if self._text else b""
+            self._mask = self._matcher.mask()
             if self._text:
                 self._force(self._text)
-            else:
-                self._mask = self._matcher.mask()
         except MatcherFailed as error:
             raise GuideFailed(str(error)) from error
         legal = int.from_bytes(self._mask, "little")
@@ -66,21 +65,27 @@ class GrammarGuide:
 
     def _force(self, text: Continuation) -> None:
         """Takes the forced bytes' tokens, less any that the tokenizer might cut otherwise for what follows."""
-        forced = self._matcher.forced_bytes()
-        whole, size = ("", 0) if _is_inside_character(forced) else codecs.utf_8_decode(forced[:_MOST_FORCED_BYTES])
+        forced, legal = self._forced_bytes(text)
+        if not forced or _is_inside_character(forced):
+            return
+        whole, size = codecs.utf_8_decode(forced)
         tokens = (text.encode(whole, self._last_spelling) if whole else None) or []
-        if size < len(forced):
-            del tokens[-2:]
-        for token in tokens:
+        open_ended = size < len(forced) or size == _MOST_FORCED_BYTES
+        if tokens := tokens[: -2 if open_ended else text.settled_count(tokens, legal)]:
+            for token in tokens:
+                self._accept(token)
+            self._ahead += tokens
+            self._mask, self._last_spelling = self._matcher.mask(), text.spellings[tokens[-1]]
+
+    def _forced_bytes(self, text: Continuation) -> tuple[bytes, int]:
+        """What every continuation begins with, and a bit for each token that is legal after that."""
+        forced, legal = b"", int.from_bytes(self._mask, "little")
+        while len(forced) < _MOST_FORCED_BYTES and (token := text.common_byte(legal)) is not None:
             self._accept(token)
-        self._mask = self._matcher.mask()
-        if tokens and size == len(forced):
-            settled = text.settled_count(tokens, int.from_bytes(self._mask, "little"))
-            if settled < len(tokens):
-                self._matcher.rollback(len(tokens) - settled)
-                self._mask, tokens = self._matcher.mask(), tokens[:settled]
-        self._ahead += tokens
-        self._last_spelling = text.spellings[tokens[-1]] if tokens else self._last_spelling
+            forced, legal = forced + text.spellings[token], int.from_bytes(self._matcher.mask(), "little")
+        if forced:
+            self._matcher.rollback(len(forced))
+        return forced, legal
 
 
 def _is_inside_character(data: bytes) -> bool:

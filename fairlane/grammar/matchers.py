@@ -22,6 +22,8 @@ class MatcherFailed(Exception):
 
 
 class Matcher(Protocol):
+    """Each engine can also list the bytes that are forced, but without a bound, and for ever on some grammars."""
+
     def accept(self, token: int) -> bool:
         """Advances if the token is legal. An end token is legal only when the text is complete."""
 
@@ -29,9 +31,6 @@ class Matcher(Protocol):
 
     def mask(self) -> bytes:
         """A bit for each token, lowest first, in whole 32-bit words."""
-
-    def forced_bytes(self) -> bytes:
-        """What every legal continuation begins with."""
 
 
 class Engines:
@@ -92,13 +91,6 @@ class _XgrammarMatcher:
         self._matcher.fill_next_token_bitmask(self._words)
         return self._words.tobytes()
 
-    def forced_bytes(self) -> bytes:
-        try:
-            text: str = self._matcher.find_jump_forward_string()
-        except UnicodeDecodeError:  # it begins inside a character
-            return b""
-        return text.encode()
-
 
 class _LlguidanceMatcher:
     def __init__(self, matcher: LLMatcher, size: int, end_tokens: Collection[int]) -> None:
@@ -116,9 +108,6 @@ class _LlguidanceMatcher:
 
     def mask(self) -> bytes:
         return self._checked(self._matcher.compute_bitmask())[: self._mask_bytes]
-
-    def forced_bytes(self) -> bytes:
-        return self._checked(self._matcher.compute_ff_bytes())
 
     def _checked(self, result: Result) -> Result:
         if self._matcher.is_error():

@@ -3,8 +3,6 @@
 import json
 from collections.abc import Iterable
 
-from llguidance.gbnf_to_lark import any_to_lark
-
 from fairlane.grammar.calls import MOST_BREAKS_AFTER_THINKING, THINK_END, THINK_START
 from fairlane.grammar.expressions import (
     ANY_CHAR,
@@ -20,6 +18,7 @@ from fairlane.grammar.expressions import (
     repeat,
     seq,
 )
+from fairlane.grammar.gbnf import is_gbnf, read_gbnf
 from fairlane.grammar.notation import LARK_OPTIONS, suits_xgrammar, to_ebnf, to_lark
 from fairlane.grammar.probe import TooComplex, is_empty
 from fairlane.grammar.regex import BadRegex, UnsupportedRegex, read_regex
@@ -39,12 +38,15 @@ class ReplyGrammar:
 
     @property
     def engine(self) -> EngineName:
-        return "xgrammar" if suits_xgrammar(self._trimmed) else "llguidance"
+        """A tenant's own grammar may be ambiguous without bound, and only llguidance limits the work of a mask."""
+        return (
+            "xgrammar" if not isinstance(self._spec.answer, Written) and suits_xgrammar(self._trimmed) else "llguidance"
+        )
 
     def source(self, engine: EngineName) -> Source:
         text = to_ebnf(self._trimmed) if engine == "xgrammar" else to_lark(self._trimmed)
-        if isinstance(self._spec.answer, Written):
-            own = {"name": "answer", "lark_grammar": _to_lark(self._spec.answer.source)}
+        if isinstance(self._spec.answer, Written) and not is_gbnf(self._spec.answer.source):
+            own = {"name": "answer", "lark_grammar": _own_lark(self._spec.answer.source)}
             text = json.dumps({"grammars": [{"lark_grammar": text}, own]})
         return Source(engine, text, tuple(self._unenforced))
 
@@ -68,6 +70,10 @@ class ReplyGrammar:
                 return _whole_match(source)
             case Choices(_, texts):
                 return lexeme(alt(*dict.fromkeys(texts)))
+            case Written(_, source) if is_gbnf(source):
+                if not self._rules.can_finish(root := read_gbnf(source, self._rules)):
+                    raise refusal("no text satisfies it")
+                return root
         return Native("@answer")
 
     def _not_text(self, after_trigger: Expr) -> tuple[Expr, ...]:
@@ -115,10 +121,7 @@ def _whole_match(source: str) -> Expr:
     return texts
 
 
-def _to_lark(source: str) -> str:
+def _own_lark(source: str) -> str:
     if any(word in source for word in ("%llguidance", "%json", "%lark")):
         raise refusal("a grammar may not set the engine's options or embed another")
-    try:
-        return f"{LARK_OPTIONS}\n{any_to_lark(source)}"
-    except Exception as error:  # the converter raises no narrower class
-        raise refusal(f"it is not GBNF or Lark: {error!s:.200}") from error
+    return f"{source}\n{LARK_OPTIONS}"

@@ -1,9 +1,11 @@
 """Tokenizes text that goes in the middle of a reply."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
 from tokenizers import Tokenizer
 
 
@@ -15,6 +17,11 @@ class Continuation:
         self.spellings = spellings
         self._by_spelling = sorted((token for token, spelt in enumerate(spellings) if spelt), key=spellings.__getitem__)
         self._singles = {spelt[0]: token for token, spelt in enumerate(spellings) if len(spelt) == 1}
+        self._beginning_with = [0] * 256  # a bit for each token
+        for byte, tokens in itertools.groupby(self._by_spelling, lambda token: spellings[token][0]):
+            bits = np.zeros(len(spellings), bool)
+            bits[list(tokens)] = True
+            self._beginning_with[byte] = int.from_bytes(np.packbits(bits, bitorder="little").tobytes(), "little")
         self._longest = max(map(len, spellings))
         self._followers = lru_cache(1 << 14)(self._find_followers)
 
@@ -34,6 +41,11 @@ class Continuation:
     def spell_out(self, data: bytes) -> list[int] | None:
         """A token for each byte, if the vocabulary has them."""
         return [self._singles[byte] for byte in data] if self._singles.keys() >= set(data) else None
+
+    def common_byte(self, legal: int) -> int | None:
+        """The token of the byte that all of these tokens begin with, if there is one. `legal` has a bit for each."""
+        last = self._spelling(legal.bit_length() - 1) if legal else b""
+        return self._singles.get(last[0]) if last and legal & self._beginning_with[last[0]] == legal else None
 
     def settled_count(self, tokens: Sequence[int], legal: int) -> int:
         """How many come before any place where a token could begin that runs past their end, into a legal byte.

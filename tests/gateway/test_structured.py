@@ -67,6 +67,31 @@ def test_structured_outputs_hold_on_both_routes(live, asked, pattern):
     assert re.fullmatch(pattern, live.post(TEXT, structured_outputs=asked).json["choices"][0]["text"])
 
 
+def _doubling(levels):
+    halves = {
+        f"n{n}": {"type": "array", "items": {"$ref": f"#/$defs/n{n + 1}"}, "minItems": 2, "maxItems": 2}
+        for n in range(levels)
+    }
+    return {"$ref": "#/$defs/n0", "$defs": halves | {f"n{levels}": {"const": 1}}}
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"grammar": 'start: A "a"\nA: /a+/'},
+        {"grammar": 'start: "a" start'},
+        {"grammar": 'root ::= w tail\nw ::= "a"+\ntail ::= "a" root?'},
+        {"regex": "((a{1000}){1000}){1000}"},
+        {"json": _doubling(40)},
+    ],
+    ids=lambda asked: str(asked)[:40],
+)
+def test_text_that_is_forced_without_end_is_cut_and_stalls_nothing(live, asked):
+    live.say("aaaa")
+    reply = live.post(CHAT, max_tokens=16, structured_outputs=asked)
+    assert (reply.json["choices"][0]["finish_reason"], reply.json["usage"]["completion_tokens"]) == ("length", 16)
+
+
 def test_max_tokens_and_a_quota_cut_forced_text_exactly(live):
     long = formatted({"const": "word " * 60})
     cut = live.post(CHAT, max_tokens=7, **long).json
