@@ -45,7 +45,8 @@ class Pacer:
             self._debts_s.clear()
             return []
         held, spent_s = [], dict(self._debts_s)
-        for sequence in sorted(guided, key=lambda s: s.guided_at_step):
+        sampling = (sequence for sequence in guided if sequence.owed_tokens == 1)  # the rest are inside forced text
+        for sequence in sorted(sampling, key=lambda s: s.guided_at_step):
             so_far_s = spent_s.get(sequence.flow.account, 0)
             if so_far_s and so_far_s + sequence.guide_s > allowance_s:
                 held.append(sequence)
