@@ -10,7 +10,7 @@ from fairlane.engine.shares import Account
 _MASK_SHARE: Final = 0.1  # of a step, that one tenant's masks may take on average while another tenant is running
 _LEAST_MASK_S: Final = 0.002
 _OVERDRAFT_S: Final = 0.02
-_FORCED_SHARE: Final = 0.05  # by which forced tokens may lengthen a step in which a plain stream decodes
+_FORCED_SHARE: Final = 0.02  # by which forced tokens may lengthen a step in which a plain stream decodes
 
 
 def _is_shared(running: Collection[Sequence]) -> bool:
