@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+import msgspec
+
 # "shed": dropped from a full queue. "late": it could not have met its deadline. Neither has computed anything.
 # "stuck": its grammar reached a limit or a dead end.
 FinishReason = Literal["stop", "length", "abort", "error", "shed", "late", "stuck"]
@@ -68,8 +70,7 @@ class Request:
     guide: Guide | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(msgspec.Struct, frozen=True, gc=False):
     """An output token. Logprobs are the model's own, before penalties, bias and temperature."""
 
     id: int
@@ -94,8 +95,7 @@ class Finish:
     usage: Usage
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(msgspec.Struct, frozen=True, gc=False):
     """What one step made for one request. Exactly one delta of each request, its last, has a `finish`."""
 
     request_id: str

@@ -26,11 +26,16 @@ def page_name(parent: bytes, tokens: Sequence[int]) -> bytes:
 class Owner:
     """A tenant's account of the pages that it computed, whether they are held or cached."""
 
+    __slots__ = ("cached", "pages", "ticket", "weight")
+
     def __init__(self) -> None:
         self.weight = 1.0
         self.pages = 0
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.ticket = 0  # which of its entries in the eviction heap is the live one
+
+
+_NOBODY = Owner()  # of blank pages
 
 
 class PagePool:
@@ -45,12 +50,13 @@ class PagePool:
         self.free_pages = page_count  # blank or cached
         self._references = [0] * page_count
         self._blank = list(reversed(range(page_count)))
-        self._owners: dict[int, Owner] = {}  # of every page that is not blank
+        self._owners = [_NOBODY] * page_count
         self._evictable: list[tuple[float, int, Owner]] = []  # a heap of (-pages / weight, ticket, owner)
         self._tickets = itertools.count(1)
         self._compact_at = 64
         self._page_by_name: dict[bytes, int] = {}
-        self._name_by_page: dict[int, bytes] = {}
+        self._names = [b""] * page_count
+        self._least_eviction = min(_EVICTION_RUN, page_count // 4096)  # ahead of need, where it is too little to miss
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -80,7 +86,7 @@ class PagePool:
         self.free_pages -= fresh
         self._rank(owner)
         while len(self._blank) < fresh:
-            self._evict(min(fresh - len(self._blank), _EVICTION_RUN))
+            self._evict(max(self._least_eviction, min(fresh - len(self._blank), _EVICTION_RUN)))
         pages = self._blank[: -fresh - 1 : -1]
         del self._blank[len(self._blank) - fresh :]
         for page in pages:
@@ -97,7 +103,7 @@ class PagePool:
                 continue
             self.free_pages += 1
             owner = self._owners[page]
-            if page in self._name_by_page:
+            if self._names[page]:
                 owner.cached[page] = owners[owner] = None
             else:
                 self._make_blank(page)
@@ -108,19 +114,21 @@ class PagePool:
         """Offers a full, computed page to the prefix cache. A second page with the same content stays private."""
         if name not in self._page_by_name:
             self._page_by_name[name] = page
-            self._name_by_page[page] = name
+            self._names[page] = name
 
     def forget(self, owner: Owner) -> None:
         """Takes all of an owner's pages out of the prefix cache."""
-        for page in [page for page in self._name_by_page if self._owners[page] is owner]:
-            del self._page_by_name[self._name_by_page.pop(page)]
+        for page in [page for page in self._page_by_name.values() if self._owners[page] is owner]:
+            del self._page_by_name[self._names[page]]
+            self._names[page] = b""
         while owner.cached:
             page, _ = owner.cached.popitem()
             self._make_blank(page)
 
     def audit(self, page_tables: Iterable[Sequence[int]]) -> None:
         """Raises unless the pool's counts are exactly what these page tables account for."""
-        held, owned = Counter(page for table in page_tables for page in table), Counter(self._owners.values())
+        held = Counter(page for table in page_tables for page in table)
+        owned = Counter(owner for owner in self._owners if owner is not _NOBODY)
         cached = [page for owner in owned for page in owner.cached]
         checks = {
             "reference counts differ from the page tables": all(
@@ -129,15 +137,18 @@ class PagePool:
             "a page is lost or listed twice": sorted([*held, *self._blank, *cached]) == list(range(self.page_count)),
             "the count of free pages is off": self.free_pages == self.page_count - len(held),
             "an owner's count is off": all(owner.pages == count for owner, count in owned.items()),
-            "a blank page has a name or an owner": {*self._name_by_page, *self._owners}.isdisjoint(self._blank),
-            "a cached page has no name": self._name_by_page.keys() >= set(cached),
-            "the name indexes disagree": self._page_by_name == {n: page for page, n in self._name_by_page.items()},
+            "a blank page has a name or an owner": not any(
+                self._names[page] or self._owners[page] is not _NOBODY for page in self._blank
+            ),
+            "a cached page has no name": all(self._names[page] for page in cached),
+            "the name indexes disagree": self._page_by_name == {n: page for page, n in enumerate(self._names) if n},
         }
         if faults := [fault for fault, passed in checks.items() if not passed]:
             raise RuntimeError(f"page audit failed: {'; '.join(faults)}")
 
     def _make_blank(self, page: int) -> None:
-        self._owners.pop(page).pages -= 1
+        self._owners[page].pages -= 1
+        self._owners[page] = _NOBODY
         self._blank.append(page)
 
     def _rank(self, owner: Owner) -> None:
@@ -160,7 +171,8 @@ class PagePool:
             else:
                 pages = list(itertools.islice(owner.cached, most))
                 for page in pages:
-                    del owner.cached[page], self._owners[page], self._page_by_name[self._name_by_page.pop(page)]
+                    del owner.cached[page], self._page_by_name[self._names[page]]
+                    self._names[page], self._owners[page] = b"", _NOBODY
                 owner.pages -= len(pages)
                 self._blank += pages
                 return

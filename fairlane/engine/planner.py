@@ -24,8 +24,8 @@ class Planner:
         self._pacer = pacer
         self._budget_tokens = budget_tokens
         # The step that is being planned.
-        self._decodes: dict[Sequence, int] = {}  # with the tokens that each is given
-        self._forced_tokens = 0  # of those, beyond one each
+        self._decodes: dict[Sequence, Chunk | None] = {}  # None until its pages and tokens are settled
+        self._forced_tokens = 0  # that decodes have beyond one each
         self._prefills: dict[Sequence, Chunk] = {}
         self._prefill_tokens = 0
         self._underway: set[bytes] = set()  # names of the pages that it fills
@@ -33,31 +33,42 @@ class Planner:
     def plan(self) -> StepPlan:
         self.steps += 1
         self._prefills, self._prefill_tokens, self._underway = {}, 0, set()
-        # Most rows are owed one token and have its page, and are looked at only once.
-        running, page_tokens = self._seats.running.values(), self._seats.pool.page_tokens
-        others = [s for s in running if s.committed_tokens + 1 != len(s.tokens) or not s.committed_tokens % page_tokens]
-        self._decodes = dict.fromkeys(running, 1)
+        others = self._decode_plain_rows()
         crowded = self._grow(others)
         prefilling = [s for s in others if s.row is not None and s.owed_tokens > s.run_tokens]
         for sequence in prefilling:
             del self._decodes[sequence]
         self._queue.advance_clocks(prefilling)
-        guided, forced_tokens = self._pace_guided()
+        guided, forced_tokens = self._pace_guided([s for s in others if s.guide and s in self._decodes])
         # Forced text has first call on half of what is left, and then on what prompts did not use.
         self._forced_tokens = min(forced_tokens, self._budget // 2)
         self._share_budget(prefilling, admitting=not (crowded and self._seats.running))
         self._give_forced(guided, forced_tokens)
         self.planned_tokens = self._budget_tokens - self._budget
-        return StepPlan([*map(self._chunk, self._decodes, self._decodes.values()), *self._prefills.values()])
+        decodes = [chunk or self._chunk(sequence, 1) for sequence, chunk in self._decodes.items()]
+        return StepPlan([*decodes, *self._prefills.values()])
+
+    def _decode_plain_rows(self) -> list[Sequence]:
+        """Most rows are owed one token and have its page, and are looked at only here. Returns the others."""
+        decodes, others, page_tokens = dict[Sequence, Chunk | None](), [], self._seats.pool.page_tokens
+        for row, sequence in self._seats.running.items():
+            start = sequence.committed_tokens
+            if start + 1 == len(sequence.tokens) and start % page_tokens and not sequence.guide:
+                decodes[sequence] = Chunk(row, start, (sequence.tokens[-1],), sequence.pages, True)
+            else:
+                decodes[sequence] = None
+                others.append(sequence)
+        self._decodes = decodes
+        return others
 
     @property
     def _budget(self) -> int:
         return self._budget_tokens - len(self._decodes) - self._forced_tokens - self._prefill_tokens
 
-    def _pace_guided(self) -> tuple[list[Sequence], int]:
+    def _pace_guided(self, guided: list[Sequence]) -> tuple[list[Sequence], int]:
         """The guided sequences that decode in this step, and how many forced tokens they may have between them."""
         self._forced_tokens = 0
-        if not (guided := [sequence for sequence in self._decodes if sequence.guide]):
+        if not guided:
             return [], 0
         beside_plain = len(guided) < len(self._decodes)
         for sequence in self._pacer.held_back(guided, self._seats.running.values(), self.steps):
@@ -70,7 +81,7 @@ class Planner:
         for sequence in sorted(guided, key=lambda s: (s.flow.turn(), s.owed_tokens)):
             if sequence in self._decodes:
                 extra = min(sequence.owed_tokens - 1, most_tokens - self._forced_tokens, self._budget)
-                self._decodes[sequence] += extra
+                self._decodes[sequence] = self._chunk(sequence, 1 + extra)
                 self._forced_tokens += extra
 
     def _grow(self, sequences: list[Sequence]) -> bool:

@@ -1,5 +1,7 @@
 """Rows and pages as sequences hold them, with each share's count kept in step."""
 
+from array import array
+
 from fairlane.engine.pages import PagePool
 from fairlane.engine.sequence import Sequence
 
@@ -36,7 +38,7 @@ class Seats:
         pages = self.pool.acquire(sequence.flow.account, hits, self.missing_pages(sequence) - len(hits))
         if pages is None:
             return False
-        sequence.pages += tuple(pages)
+        sequence.pages = sequence.pages + array("i", pages)
         sequence.flow.hold(len(pages))
         if hits:
             sequence.commit(len(hits) * self.pool.page_tokens)
@@ -67,7 +69,7 @@ class Seats:
         self.parked.pop(sequence, None)
         self.pool.release(sequence.pages)
         sequence.flow.hold(-len(sequence.pages))
-        sequence.pages = ()
+        sequence.pages = array("i")
         sequence.commit(0)
 
     def commit(self, sequence: Sequence, committed_tokens: int) -> None:

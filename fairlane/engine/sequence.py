@@ -1,5 +1,6 @@
 """A request's progress inside the engine."""
 
+from array import array
 from typing import TYPE_CHECKING
 
 from fairlane.engine.pages import page_name, root_name
@@ -30,8 +31,9 @@ class Sequence:
         self.blocked_at_step: int | None = None  # since when it has had its turn, but no pages
         self.forecast_tokens = 0  # of the prompt, that were not cached when it arrived
         self.charged_tokens = 0  # of the prompt; computing them again after preemption is not the tenant's doing
-        self.pages: tuple[int, ...] = ()
+        self.pages = array("i")  # replaced and never changed, as plans refer to it
         self.cached_tokens: int | None = None  # fixed at first admission: a resume's hits are its own work
+        self._most_tokens = len(request.prompt) + request.sampling.max_tokens
         self._page_tokens = page_tokens
         self._root_name = root_name(request.cache_namespace)
         self._names: list[bytes] = []
@@ -66,7 +68,8 @@ class Sequence:
 
     def commit(self, tokens: int) -> None:
         self.committed_tokens = tokens
-        self._most_committed_tokens = max(self._most_committed_tokens, tokens)
+        if tokens > self._most_committed_tokens:
+            self._most_committed_tokens = tokens
 
     def extend(self, offered: list[Token]) -> tuple[list[Token], FinishReason | None]:
         """Appends tokens up to the first that ends the request or uses the last credit, and returns those."""
@@ -79,7 +82,7 @@ class Sequence:
             self.credit_tokens -= 1
             if token.id in sampling.stop_tokens:
                 return kept[:count], "stop"
-            if self.output_tokens == sampling.max_tokens:
+            if len(self.tokens) == self._most_tokens:
                 return kept[:count], "length"
         return kept, None
 

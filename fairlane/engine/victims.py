@@ -6,6 +6,7 @@ without end.
 """
 
 from collections.abc import Container, Iterator
+from operator import itemgetter
 from typing import Final
 
 from fairlane.engine.sequence import Sequence
@@ -45,7 +46,7 @@ def _widest(tier: TierShare, least_rows: int) -> Flow | None:
 
 
 def _largest(tier: TierShare) -> Flow:
-    return max(tier.page_loads, key=tier.page_loads.__getitem__)
+    return max(tier.page_loads.items(), key=itemgetter(1))[0]
 
 
 def _turn_is_over(flow: Flow, tiers: list[TierShare], spared: Container[Sequence]) -> Sequence | None:
