@@ -1,7 +1,7 @@
 """Grammars as trees, in no engine's notation."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 
@@ -113,6 +113,20 @@ def walk(expr: Expr) -> Iterator[Expr]:
         stack += top.parts if isinstance(top, Seq | Alt) else (top.part,) if isinstance(top, Repeat) else ()
 
 
+def references(expr: Expr) -> list[int]:
+    return [part.rule for part in walk(expr) if isinstance(part, Ref)]
+
+
+def map_leaves(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Rebuilds an expression, simplified, around changed leaves. A lexeme is a leaf."""
+    match expr:
+        case Seq(parts) | Alt(parts):
+            return (seq if isinstance(expr, Seq) else alt)(*(map_leaves(part, change) for part in parts))
+        case Repeat(part, least, most):
+            return repeat(map_leaves(part, change), least, most)
+    return change(expr)
+
+
 class Rules:
     """Numbered rules, which may refer to each other."""
 
@@ -132,14 +146,14 @@ class Rules:
         while stack:
             if (rule := stack.pop()) not in kept:
                 kept[rule] = _only(self.bodies[rule], live)
-                stack += _references(kept[rule])
+                stack += references(kept[rule])
         return kept
 
     def _live(self) -> set[int]:
         """The rules that can be finished."""
         live, users = set[int](), defaultdict(set)
         for rule, body in enumerate(self.bodies):
-            for used in _references(body):
+            for used in references(body):
                 users[used].add(rule)
         waiting = dict.fromkeys(range(len(self.bodies)))
         while waiting:
@@ -151,16 +165,5 @@ class Rules:
         return live
 
 
-def _references(expr: Expr) -> list[int]:
-    return [part.rule for part in walk(expr) if isinstance(part, Ref)]
-
-
 def _only(expr: Expr, live: set[int]) -> Expr:
-    match expr:
-        case Ref(rule):
-            return expr if rule in live else NOTHING
-        case Seq(parts) | Alt(parts):
-            return (seq if isinstance(expr, Seq) else alt)(*(_only(part, live) for part in parts))
-        case Repeat(part, least, most):
-            return repeat(_only(part, live), least, most)
-    return expr
+    return map_leaves(expr, lambda leaf: NOTHING if isinstance(leaf, Ref) and leaf.rule not in live else leaf)

@@ -22,6 +22,8 @@ from fairlane.grammar.expressions import (
     chars,
     complement,
     lexeme,
+    map_leaves,
+    references,
     repeat,
     seq,
     walk,
@@ -54,7 +56,7 @@ def read_gbnf(source: str, rules: Rules) -> Expr:
 
 def _regular_rules(bodies: dict[int, Expr]) -> dict[int, Expr]:
     """Those that reach no recursion, with their references filled in."""
-    uses = {rule: {part.rule for part in walk(body) if isinstance(part, Ref)} for rule, body in bodies.items()}
+    uses = {rule: set(references(body)) for rule, body in bodies.items()}
     order, regular = TopologicalSorter(uses), dict[int, Expr]()
     with suppress(CycleError):  # the rules outside every cycle still come out
         order.prepare()
@@ -65,14 +67,7 @@ def _regular_rules(bodies: dict[int, Expr]) -> dict[int, Expr]:
 
 
 def _filled(expr: Expr, regular: dict[int, Expr]) -> Expr:
-    match expr:
-        case Ref(rule):
-            return regular[rule]
-        case Seq(parts) | Alt(parts):
-            return (seq if isinstance(expr, Seq) else alt)(*(_filled(part, regular) for part in parts))
-        case Repeat(part, least, most):
-            return repeat(_filled(part, regular), least, most)
-    return expr
+    return map_leaves(expr, lambda leaf: regular[leaf.rule] if isinstance(leaf, Ref) else leaf)
 
 
 def _is_blank(expr: Expr) -> bool:
@@ -85,7 +80,7 @@ def _is_word(expr: Expr) -> bool:
 
 
 def _in_lexemes(expr: Expr, regular: dict[int, Expr]) -> Expr:
-    if all(part.rule in regular for part in walk(expr) if isinstance(part, Ref)):
+    if all(rule in regular for rule in references(expr)):
         whole = _filled(expr, regular)
         if _is_word(whole):
             return lexeme(whole)

@@ -6,18 +6,15 @@ from typing import Final
 
 from fairlane.grammar.expressions import (
     ANY_TEXT,
-    Alt,
     Chars,
     Expr,
     Lexeme,
     Ranges,
-    Repeat,
-    Seq,
     alt,
     chars,
     complement,
     lexeme,
-    repeat,
+    map_leaves,
     seq,
 )
 
@@ -30,22 +27,15 @@ def spell(text: str) -> str:
 
 def quoted(expr: Expr) -> Expr:
     """The JSON strings whose content matches a regular expression."""
-    return seq('"', _escape(expr), '"')
+    return seq('"', map_leaves(expr, _escape), '"')
 
 
 def in_quotes(texts: Lexeme) -> Lexeme:
     return Lexeme(tuple(map(quoted, texts.all_of)), tuple(map(quoted, texts.none_of)))
 
 
-def _escape(expr: Expr) -> Expr:
-    match expr:
-        case Chars(ranges):
-            return _escape_class(ranges)
-        case Seq(parts) | Alt(parts):
-            return (seq if isinstance(expr, Seq) else alt)(*map(_escape, parts))
-        case Repeat(part, least, most):
-            return repeat(_escape(part), least, most)
-    return spell(str(expr))[1:-1]
+def _escape(leaf: Expr) -> Expr:
+    return _escape_class(leaf.ranges) if isinstance(leaf, Chars) else spell(str(leaf))[1:-1]
 
 
 @lru_cache(maxsize=1024)

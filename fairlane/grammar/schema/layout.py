@@ -25,9 +25,8 @@ class Layout:
         shapes = [shape for node in nodes for shape in self._algebra.shapes(node)]
         if isinstance(value, dict):
             return self._object(value, [shape for shape in shapes if isinstance(shape, Object)], before)
-        text = before + "["
+        text, arrays = before + "[", [shape for shape in shapes if isinstance(shape, Array)]
         for index, item in enumerate(value):
-            arrays = [shape for shape in shapes if isinstance(shape, Array)]
             inner = [join(a.item(index), more) for a in arrays for more in ((), *(node for _, node in a.some))]
             text = self.write(item, join(inner), text + "," * (index > 0))
         return text + "]"
