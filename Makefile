@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow lint format dev
+.PHONY: run test test-slow test-compile gpu-check lint format dev
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: $(VENV)/.run
@@ -13,6 +13,13 @@ test: dev
 
 test-slow: dev
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-compile: dev
+	$(BIN)/pytest -m compiles $(ARGS)
+
+# It installs nothing, so it needs no network. It takes .venv if there is one, and else PYTHON's own packages.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m loadtest.gpu $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check

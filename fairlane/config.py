@@ -52,17 +52,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2)] | None, _help("Most tokens of prompt plus reply. Default: the model's.")
     ] = None
-    max_num_seqs: Annotated[Count, _help("Most sequences in a step.")] = 32
+    max_num_seqs: Annotated[Count | None, _help("Most sequences in a step. Default: 32, or 256 on a GPU.")] = None
     max_num_batched_tokens: Annotated[
         Count | None, _help("Most tokens in a step. Default: what takes about 0.1 s, as measured at start.")
     ] = None
     block_size: Annotated[Count, _help("Tokens in a KV page.")] = 16
     kv_cache_memory: Annotated[
-        Size | None, _help("Size of the KV pool, such as 512MiB. Default: a quarter of free memory, up to 4GiB.")
+        Size | None, _help("Size of the KV pool, such as 512MiB. On a CPU: a quarter of free memory, up to 4GiB.")
     ] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "float32", "float16", "bfloat16", "fp8"], _help("How KV is stored; auto is float16.")
+        Literal["auto", "float32", "float16", "bfloat16", "fp8"], _help("How KV is stored; auto is 16 bits.")
     ] = "auto"
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None, _help("Share of a GPU's memory to fill. Default: 0.9.")
+    ] = None
+    quantization: Annotated[Literal["int8", "fp8"] | None, _help("Round weights and activations to 8 bits.")] = None
 
     max_body_size: Annotated[Size, _help("Largest request body.")] = 4 << 20
     max_choices: Annotated[Count, _help("Most choices in a request: n times the number of prompts.")] = 16
@@ -88,8 +92,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         dict[Tier, Price] | None, _help('For a million tokens, as JSON: {"default": {"input": 0.1, "output": 0.4}}.')
     ] = None
 
-    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
-    quantization: Literal["int8", "fp8"] | None = None
     speculative: Literal["auto", "off", "ngram", "draft"] = "auto"
     draft_model: str | None = None
     tensor_parallel_size: Count = 1
@@ -102,11 +104,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 # Settings whose names are fixed but whose features this version lacks, with the values that it can honour.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
-    "device": ("auto", "cpu"),
-    "backend": ("auto", "reference", "cpu"),
-    "kv_cache_dtype": ("auto", "float32", "float16", "bfloat16"),
-    "gpu_memory_utilization": (None,),
-    "quantization": (None,),
+    "quantization": (None, "fp8"),
     "speculative": ("auto", "off"),
     "draft_model": (None,),
     "tensor_parallel_size": (1,),
@@ -138,7 +136,7 @@ def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], f
     settings = Settings(**values)
     for name, supported in _SUPPORTED.items():
         if getattr(settings, name) not in supported:
-            remedy = "leave it out" if supported == (None,) else "use " + " or ".join(map(str, supported))
+            remedy = "leave it out" if supported == (None,) else "use " + " or ".join(map(str, filter(None, supported)))
             shown = flag(name) if supported == (None,) else f"{flag(name)} {getattr(settings, name)}"
             raise StartupError(f"{shown} is not supported in this version; {remedy}")
     return settings

@@ -21,6 +21,7 @@ from fairlane.engine.build import build_engine
 from fairlane.engine.loop import Engine
 from fairlane.engine.machine import usable_cores
 from fairlane.engine.models.spec import read_spec
+from fairlane.engine.placement import place
 from fairlane.errors import StartupError
 from fairlane.gateway.app import create_app
 from fairlane.gateway.connection import IDLE_TIMEOUT_S, Connection
@@ -42,6 +43,7 @@ _SWITCH_INTERVAL_S = 0.001  # the longest that the engine waits for a busy event
 def serve(settings: Settings, admin_key: str | None) -> None:
     """Runs until SIGINT or SIGTERM. What is quick to check is checked before the weights are fetched."""
     threading.stack_size(SERVER_STACK_BYTES)
+    settings = place(settings)
     with ExitStack() as resources:
         listener = resources.enter_context(bind(settings.host, settings.port))
         loop = resources.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
@@ -56,7 +58,7 @@ def serve(settings: Settings, admin_key: str | None) -> None:
         model = describe_model(
             settings.model_name, folder, encoder, vocab_size=spec.vocab_size, context_tokens=parts.context_tokens
         )
-        engine, toolkit = Engine(parts.scheduler, parts.runner), None
+        engine, toolkit = Engine(parts.scheduler, parts.runner, watchdog=not parts.interpreted), None
         if model.end_tokens:
             toolkit = Toolkit(encoder.tokenizer, encoder.vocabulary, model.vocab_size, model.end_tokens)
             resources.callback(toolkit.close)

@@ -3,6 +3,7 @@ import shutil
 from contextlib import ExitStack, closing
 
 import pytest
+import torch
 
 from fairlane.grammar.toolkit import Toolkit
 from fairlane.model_folder import find_model
@@ -10,6 +11,9 @@ from fairlane.tokenize.encoder import load_encoder
 from tests.support import SMOLLM
 from tests.support.live import END, serving
 from tests.support.redis_server import RedisServer
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """A step plan as fixed buffers, which backends read in place."""
 
+from itertools import accumulate
+
 import torch
 
 from fairlane.engine.plan import StepPlan
@@ -12,17 +14,28 @@ class Batch:
         self.max_tokens = max_tokens
         self.max_rows = max_rows
         self.token_count = 0
+        self.chunk_count = 0
+        self.longest_chunk = 0
         self.output_count = 0
         self.full_count = 0  # of the outputs, those that need the whole output head
         self.tokens = torch.zeros(max_tokens, dtype=torch.int32)
         self.positions = torch.zeros(max_tokens, dtype=torch.int32)
         self.token_rows = torch.zeros(max_tokens, dtype=torch.int32)
+        self.chunk_starts = torch.zeros(max_rows + 1, dtype=torch.int32)  # the last is where the last chunk ends
         self.output_tokens = torch.zeros(max_rows, dtype=torch.int32)  # indexes into `tokens`
         self.full_outputs = torch.zeros(max_rows, dtype=torch.int32)  # indexes into the outputs
-        self._full_outputs = self.full_outputs.numpy()
         self.page_tables = torch.zeros(max_rows, max_pages, dtype=torch.int32)
+
+
+class HostBatch(Batch):
+    """A batch in this machine's memory, which plans are written into."""
+
+    def __init__(self, *, max_tokens: int, max_rows: int, max_pages: int) -> None:
+        super().__init__(max_tokens=max_tokens, max_rows=max_rows, max_pages=max_pages)
+        self.stale_pages: dict[int, slice] = {}  # by row: what has changed since a copy of the page tables cleared this
         self._known_pages = [0] * max_rows
         # Small writes through numpy cost a tenth of what they cost through torch, and keep the GIL.
+        self._chunk_starts, self._full_outputs = self.chunk_starts.numpy(), self.full_outputs.numpy()
         self._views = [
             tensor.numpy()
             for tensor in (self.tokens, self.positions, self.token_rows, self.output_tokens, self.page_tables)
@@ -33,17 +46,24 @@ class Batch:
         end = outputs = 0
         for chunk in plan.chunks:
             begin, end = end, end + len(chunk.tokens)
-            tokens[begin:end] = chunk.tokens
-            positions[begin:end] = range(chunk.start, chunk.start + len(chunk.tokens))
-            token_rows[begin:end] = chunk.row
+            if end == begin + 1:
+                tokens[begin], positions[begin], token_rows[begin] = chunk.tokens[0], chunk.start, chunk.row
+            else:
+                tokens[begin:end] = chunk.tokens
+                positions[begin:end] = range(chunk.start, chunk.start + len(chunk.tokens))
+                token_rows[begin:end] = chunk.row
             known = 0 if chunk.history else self._known_pages[chunk.row]
             if known < len(chunk.pages):
                 page_tables[chunk.row, known : len(chunk.pages)] = chunk.pages[known:]
                 self._known_pages[chunk.row] = len(chunk.pages)
+                self.stale_pages[chunk.row] = slice(0 if chunk.row in self.stale_pages else known, len(chunk.pages))
             if chunk.samples:
                 output_tokens[outputs] = end - 1
                 outputs += 1
+        lengths = [len(chunk.tokens) for chunk in plan.chunks]
+        self._chunk_starts[1 : len(lengths) + 1] = list(accumulate(lengths))
         self.token_count, self.output_count = end, outputs
+        self.chunk_count, self.longest_chunk = len(lengths), max(lengths, default=0)
 
     def choose_full(self, outputs: list[int]) -> None:
         self.full_count = len(outputs)

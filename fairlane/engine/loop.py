@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 
-from fairlane.engine.plan import Masks, StepPlan, StepResult, StepRunner
+from fairlane.engine.plan import StepRunner
 from fairlane.engine.scheduler import Scheduler
+from fairlane.engine.stepping import stepper_for
 from fairlane.messages import Deliver, Delta, Finish, Load, Request, Usage
 
 logger = logging.getLogger(__name__)
@@ -21,10 +22,11 @@ Command = Callable[[], list[Delta] | None]
 class Engine:
     """Commands come in through one inbox, and deltas leave through one call a step."""
 
-    def __init__(self, scheduler: Scheduler, runner: StepRunner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: StepRunner, *, watchdog: bool = True) -> None:
         self.load = Load()
         self._scheduler = scheduler
-        self._runner = runner
+        self._stepper = stepper_for(scheduler, runner)
+        self._watchdog = watchdog
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._unanswered: set[str] = set()  # submitted, and still owed a final delta
         self._submitting = threading.Lock()  # so that no request slips in while the loop is ending
@@ -34,7 +36,7 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        began = self._step_began
+        began = self._step_began if self._watchdog else None
         return self._serving and (began is None or time.monotonic() - began < STUCK_AFTER_S)
 
     def start(self, deliver: Deliver) -> None:
@@ -83,36 +85,17 @@ class Engine:
                 self._deliver([_failure(request_id) for request_id in self._unanswered])
 
     def _turn(self) -> None:
-        deltas = [] if self._scheduler.has_work else self._inbox.get()() or []
+        deltas = [] if self._stepper.has_work else self._inbox.get()() or []
         for _ in range(self._inbox.qsize()):
             deltas += self._inbox.get()() or []
-        if self._scheduler.has_work:
+        if self._stepper.has_work:
             self._step_began = time.monotonic()
-            plan = self._scheduler.plan()
-            result = self._compute(plan, self._scheduler.masks(plan))
-            deltas += self._scheduler.commit(plan, result)
+            deltas += self._stepper.step()
             self._step_began = None
         self.load = self._scheduler.load()
         if deltas:
             self._unanswered.difference_update([delta.request_id for delta in deltas if delta.finish])
             self._deliver(deltas)
-
-    def _compute(self, plan: StepPlan, masks: Masks) -> StepResult:
-        """Runs a plan. If that raises, runs it in halves, so that only the chunks at fault fail."""
-        try:
-            self._runner.forward(plan)
-            result = self._runner.sample(masks)
-            if result.failed_rows:
-                logger.error("The model's logits are not finite for %d requests", len(result.failed_rows))
-            return result
-        except Exception:
-            if len(plan.chunks) == 1:
-                logger.exception("A request failed in the model runner")
-                return StepResult(failed_rows={plan.chunks[0].row})
-        middle = len(plan.chunks) // 2
-        halves = plan.chunks[:middle], plan.chunks[middle:]
-        first, second = (self._compute(StepPlan(half), masks) for half in halves)
-        return StepResult(first.tokens | second.tokens, first.failed_rows | second.failed_rows)
 
 
 def _failure(request_id: str) -> Delta:

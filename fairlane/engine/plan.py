@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Final, Protocol, runtime_checkable
 
 import msgspec
 
 from fairlane.messages import Sampling, Token
+
+PENDING: Final = -1  # as a chunk's one token: whatever its row is sampling in the step before
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,3 +57,16 @@ class StepRunner(Protocol):
     def forward(self, plan: StepPlan) -> None: ...
 
     def sample(self, masks: Masks | None = None) -> StepResult: ...
+
+
+@runtime_checkable
+class AheadRunner(StepRunner, Protocol):
+    """Its `sample` comes in two halves, and the next step's `forward` may come between them, with PENDING tokens."""
+
+    def start_sampling(self, plan: StepPlan, masks: Masks) -> None:
+        """`plan` is the last `forward`'s with its tokens known. It may have lost chunks, and some may not sample."""
+
+    def collect(self) -> StepResult: ...
+
+    def drain(self) -> None:
+        """Waits for the device, and raises if it is broken."""

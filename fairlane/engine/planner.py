@@ -4,7 +4,7 @@ from typing import Final
 
 from fairlane.engine import victims
 from fairlane.engine.pacing import Pacer
-from fairlane.engine.plan import Chunk, StepPlan
+from fairlane.engine.plan import PENDING, Chunk, StepPlan
 from fairlane.engine.seats import Seats
 from fairlane.engine.sequence import Sequence
 from fairlane.engine.shares import FairQueue, Flow
@@ -52,9 +52,11 @@ class Planner:
         """Most rows are owed one token and have its page, and are looked at only here. Returns the others."""
         decodes, others, page_tokens = dict[Sequence, Chunk | None](), [], self._seats.pool.page_tokens
         for row, sequence in self._seats.running.items():
-            start = sequence.committed_tokens
+            start, last = sequence.committed_tokens, sequence.tokens[-1]
+            if last == PENDING and sequence.is_spent:
+                continue
             if start + 1 == len(sequence.tokens) and start % page_tokens and not sequence.guide:
-                decodes[sequence] = Chunk(row, start, (sequence.tokens[-1],), sequence.pages, True)
+                decodes[sequence] = Chunk(row, start, (last,), sequence.pages, True)
             else:
                 decodes[sequence] = None
                 others.append(sequence)
@@ -133,6 +135,8 @@ class Planner:
     def _admit(self, sequence: Sequence) -> bool:
         """Finds a waiting sequence a row and pages, at the cost of whoever is over their share."""
         seats, flow, tiers = self._seats, sequence.flow, self._queue.tiers
+        if sequence.pending:
+            return False  # it has just given way, and a new row would need its token
         row_victim = None if seats.free_rows else victims.for_row(flow, tiers, self._prefills)
         if not (seats.free_rows or row_victim):
             return False
@@ -168,7 +172,8 @@ class Planner:
         """Fills rows that the queue's order left empty with sequences that have their pages already."""
         seats = self._seats
         for sequence in list(seats.resting) if seats.free_rows else ():
-            if seats.free_rows and self._budget and sequence.credit_tokens and not seats.missing_pages(sequence):
+            is_ready = sequence.credit_tokens and not (sequence.pending or seats.missing_pages(sequence))
+            if seats.free_rows and self._budget and is_ready:
                 self._queue.remove(sequence)
                 seats.seat(sequence)
                 self._prefill(sequence)

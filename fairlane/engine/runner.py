@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fairlane.engine.batch import Batch
+from fairlane.engine.batch import HostBatch
 from fairlane.engine.models.decoder import Decoder
 from fairlane.engine.plan import Masks, StepPlan, StepResult
 from fairlane.engine.sampling import SamplingTable
@@ -13,9 +13,10 @@ from fairlane.engine.sampling import SamplingTable
 class Runner:
     """A step is two captured functions of fixed buffers: the layers, then the output head with the sampler."""
 
-    def __init__(self, decoder: Decoder[Any, Any], batch: Batch, *, pruning: bool = True) -> None:
+    def __init__(self, decoder: Decoder[Any, Any], batch: HostBatch, *, pruning: bool = True) -> None:
         backend = decoder.backend
         self.decoder = decoder
+        self.max_tokens = batch.max_tokens
         self._batch = batch
         self._table = SamplingTable(batch.max_rows, decoder.spec.vocab_size, pruning=pruning)
         self._layers = backend.capture(batch, lambda: decoder.forward(batch))

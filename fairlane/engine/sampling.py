@@ -32,12 +32,11 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
-class SamplingTable:
+class SamplingBuffers:
     """Inputs by row, and this step's draws and results by output."""
 
-    def __init__(self, rows: int, vocab_size: int, *, pruning: bool = True) -> None:
+    def __init__(self, rows: int, vocab_size: int) -> None:
         self.vocab_size = vocab_size
-        self._pruning = pruning
         self.settings = torch.zeros(rows, SETTING_COUNT, dtype=torch.float32)
         # These two hold meaning only in rows whose ADJUSTED is set, so other rows never touch their memory.
         self.bias = torch.empty(rows, vocab_size, dtype=torch.float32)
@@ -49,14 +48,22 @@ class SamplingTable:
         self.masks = torch.zeros(rows, -(-vocab_size // 32), dtype=torch.int32)
         self.candidate_counts = torch.zeros(rows, dtype=torch.int32)  # 0 unless pruned
         self.candidates = torch.zeros(rows, MOST_CANDIDATES, dtype=torch.int32)  # in id order
-        self._full_rows, self._masked, self._masks = self.full_rows.numpy(), self.masked.numpy(), self.masks.numpy()
-        self._candidate_counts, self._candidates = self.candidate_counts.numpy(), self.candidates.numpy()
-        self._counted: dict[int, int] = {}  # for guided rows with penalties: the tokens that `seen` has had
         self.tokens = torch.zeros(rows, LOGPROB_COLUMNS, dtype=torch.int32)
         self.logprobs = torch.zeros(rows, LOGPROB_COLUMNS, dtype=torch.float32)
+
+
+class SamplingTable(SamplingBuffers):
+    """Buffers in this machine's memory, kept in step with plans. Calls go `prepare`, `constrain`, `collect`."""
+
+    def __init__(self, rows: int, vocab_size: int, *, pruning: bool = True) -> None:
+        super().__init__(rows, vocab_size)
+        self._pruning = pruning
+        self._full_rows, self._masked, self._masks = self.full_rows.numpy(), self.masked.numpy(), self.masks.numpy()
+        self._candidate_counts, self._candidates = self.candidate_counts.numpy(), self.candidates.numpy()
         self._settings, self._bias, self._seen = self.settings.numpy(), self.bias.numpy(), self.seen.numpy()
         self._output_rows, self._uniforms = self.output_rows.numpy(), self.uniforms.numpy()
         self._tokens, self._logprobs = self.tokens.numpy(), self.logprobs.numpy()
+        self._counted: dict[int, int] = {}  # for guided rows with penalties: the tokens that `seen` has had
         self._sampling: dict[int, Sampling] = {}
         self._banned_for = [0] * rows  # output tokens still to come before a stop token is allowed
         self._drawn_rows: list[int] = []

@@ -4,11 +4,12 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fairlane.engine.forecast import Speed, queueing_s
 from fairlane.engine.pacing import Pacer
 from fairlane.engine.pages import PagePool
-from fairlane.engine.plan import Masks, StepPlan, StepResult
+from fairlane.engine.plan import PENDING, Chunk, Masks, StepPlan, StepResult
 from fairlane.engine.planner import Planner
 from fairlane.engine.seats import Seats
 from fairlane.engine.sequence import Sequence
@@ -18,10 +19,20 @@ from fairlane.messages import Delta, Finish, FinishReason, Guidance, GuideFailed
 MOST_GUIDE_S = 0.25  # of processor time for one step of one request
 
 
+class Flight(NamedTuple):
+    """A step that is launched, and whose tokens are not known yet."""
+
+    plan: StepPlan
+    tokens: int
+    planned_at_s: float
+    sampling: list[tuple[int, Sequence]]  # with the rows that they had
+
+
 class Scheduler:
     """Owns every open request. Each is running (it has a row), waiting in the queue, or parked (out of credit).
 
-    Calls alternate between `plan` and `commit`; the other methods are for between steps.
+    A step is `plan` and `commit`; or, looking ahead, `plan`, the last step's `land`, `settle` and `take_off`.
+    The other methods are for between steps.
     """
 
     def __init__(
@@ -47,7 +58,7 @@ class Scheduler:
         self._planner = Planner(self._queue, self._seats, budget_tokens, self._pacer)
         self._open: dict[str, Sequence] = {}
         self._arrivals = itertools.count()
-        self._planned_at_s = 0.0
+        self._planned_at_s = self._ended_at_s = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -121,26 +132,63 @@ class Scheduler:
         return {c.row: guide.mask() for c in plan.chunks if (guide := running[c.row].guide) and c.samples}
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
-        self._speed.observe(plan, self._planner.planned_tokens, self._clock() - self._planned_at_s)
-        self._guidance.pruned_rows += result.pruned_rows
-        deltas = []
+        self._observe(plan, self._planner.planned_tokens, self._planned_at_s, result)
+        running = self._seats.running
+        deltas = [self._absorb(running[c.row], c.row, c.start + len(c.tokens), result) for c in plan.chunks]
+        return list(filter(None, deltas))
+
+    def take_off(self, plan: StepPlan) -> Flight:
+        """Takes a launched step as done, so that the next can be planned. `land` then brings its tokens."""
+        sampling = []
         for chunk in plan.chunks:
             sequence = self._seats.running[chunk.row]
-            if chunk.row in result.failed_rows:
-                deltas.append(self._finish(sequence, "error", []))
-                continue
-            offered = result.tokens.get(chunk.row, [])
-            tokens, reason = self._guide(sequence, offered) if sequence.guide and offered else sequence.extend(offered)
-            sequence.flow.charge(OUTPUT_COST * len(tokens))
-            # The last token stays owed even if nothing was sampled after it, or the sequence would stall.
-            self._seats.commit(sequence, min(chunk.start + len(chunk.tokens), len(sequence.tokens) - 1))
-            if reason:
-                deltas.append(self._finish(sequence, reason, tokens))
-            elif tokens:
-                deltas.append(Delta(sequence.request.id, tokens, None, sequence.cached_tokens or 0))
-                if not sequence.credit_tokens:
-                    self._seats.unseat(sequence)
-        return deltas
+            self._seats.commit(sequence, chunk.start + len(chunk.tokens))
+            if chunk.samples:
+                sequence.tokens.append(PENDING)
+                sampling.append((chunk.row, sequence))
+        return Flight(plan, self._planner.planned_tokens, self._planned_at_s, sampling)
+
+    def land(self, flight: Flight, result: StepResult) -> list[Delta]:
+        """A sequence that has lost its row or its pages since still gets its token."""
+        self._observe(flight.plan, flight.tokens, flight.planned_at_s, result)
+        deltas = []
+        for row, sequence in flight.sampling:
+            if sequence.pending:  # or else it was aborted
+                sequence.retract()
+                deltas.append(self._absorb(sequence, row, sequence.committed_tokens, result))
+        return list(filter(None, deltas))
+
+    def settle(self, plan: StepPlan) -> StepPlan:
+        """A plan that was made before the last `land`, with its tokens filled in, and less the chunks that are void."""
+        chunks = []
+        for chunk in plan.chunks:
+            if chunk.tokens[0] != PENDING:
+                chunks.append(chunk)
+            elif (sequence := self._seats.running.get(chunk.row)) and len(sequence.tokens) > chunk.start:
+                samples = len(sequence.tokens) == chunk.start + 1  # or else forced text follows
+                chunks.append(Chunk(chunk.row, chunk.start, (sequence.tokens[chunk.start],), chunk.pages, samples))
+        return StepPlan(chunks)
+
+    def _observe(self, plan: StepPlan, tokens: int, planned_at_s: float, result: StepResult) -> None:
+        began_s, self._ended_at_s = max(planned_at_s, self._ended_at_s), self._clock()
+        self._speed.observe(plan, tokens, self._ended_at_s - began_s)
+        self._guidance.pruned_rows += result.pruned_rows
+
+    def _absorb(self, sequence: Sequence, row: int, computed_tokens: int, result: StepResult) -> Delta | None:
+        if row in result.failed_rows:
+            return self._finish(sequence, "error", [])
+        offered, was_queued = result.tokens.get(row, []), sequence.row is None
+        tokens, reason = self._guide(sequence, offered) if sequence.guide and offered else sequence.extend(offered)
+        sequence.flow.charge(OUTPUT_COST * len(tokens))
+        # The last token stays owed even if nothing was sampled after it, or the sequence would stall.
+        self._seats.commit(sequence, min(computed_tokens, len(sequence.tokens) - 1))
+        if not sequence.credit_tokens:
+            if was_queued:
+                self._queue.remove(sequence)
+            self._seats.unseat(sequence)
+        if reason:
+            return self._finish(sequence, reason, tokens)
+        return Delta(sequence.request.id, tokens, None, sequence.cached_tokens or 0) if tokens else None
 
     def _guide(self, sequence: Sequence, offered: list[Token]) -> tuple[list[Token], FinishReason | None]:
         if self._pacer.is_overdrawn(sequence, self._seats.running.values()):
@@ -160,6 +208,7 @@ class Scheduler:
         return tokens, reason or ("stuck" if guide_s > MOST_GUIDE_S else None)
 
     def _finish(self, sequence: Sequence, reason: FinishReason, tokens: list[Token]) -> Delta:
+        sequence.retract()
         if sequence.row is None and sequence.credit_tokens:
             self._queue.remove(sequence)
         self._seats.vacate(sequence)

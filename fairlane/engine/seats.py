@@ -31,7 +31,7 @@ class Seats:
         return hits, names[len(hits)] if len(hits) < len(names) else None
 
     def missing_pages(self, sequence: Sequence) -> int:
-        return self.pool.pages_for(len(sequence.tokens)) - len(sequence.pages)
+        return max(0, self.pool.pages_for(len(sequence.tokens)) - len(sequence.pages))
 
     def grow(self, sequence: Sequence, hits: list[int]) -> bool:
         """Gives it pages for all its known tokens, if the pool has them."""
@@ -59,8 +59,8 @@ class Seats:
             sequence.flow.stop(sequence)
             self._free_rows.append(sequence.row)
             sequence.row, self.resting[sequence] = None, None
-            if not sequence.credit_tokens:
-                self.parked[sequence] = None
+        if sequence.pages and not sequence.credit_tokens:
+            self.parked[sequence] = None
 
     def vacate(self, sequence: Sequence) -> None:
         """Takes back its row and pages. Full pages stay cached, so a prompt resume recomputes little."""

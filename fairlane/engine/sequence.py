@@ -4,7 +4,7 @@ from array import array
 from typing import TYPE_CHECKING
 
 from fairlane.engine.pages import page_name, root_name
-from fairlane.engine.plan import History
+from fairlane.engine.plan import PENDING, History
 from fairlane.messages import FinishReason, Guide, GuideFailed, Request, Token, Usage
 
 if TYPE_CHECKING:
@@ -51,6 +51,16 @@ class Sequence:
     @property
     def started(self) -> bool:
         return self.cached_tokens is not None
+
+    @property
+    def pending(self) -> bool:
+        """Its last token is being sampled, and is not known yet."""
+        return self.tokens[-1] == PENDING
+
+    @property
+    def is_spent(self) -> bool:
+        """For one that is pending: that token will end it or park it."""
+        return self.credit_tokens == 1 or len(self.tokens) == self._most_tokens
 
     @property
     def certain_tokens(self) -> int:
@@ -105,6 +115,11 @@ class Sequence:
             raise GuideFailed("an illegal token was sampled")
         self.run_tokens = len(kept)
         return kept
+
+    def retract(self) -> None:
+        """Takes back the place of a pending token."""
+        if self.tokens and self.pending:
+            self.tokens.pop()
 
     def history(self) -> History:
         prompt = self.request.prompt

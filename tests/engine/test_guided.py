@@ -11,42 +11,10 @@ import torch
 
 from fairlane.engine.plan import Chunk, History, StepPlan
 from fairlane.messages import GuideFailed, Sampling
-from tests.support.bench import Bench
+from tests.support.bench import AheadBench, Bench
 from tests.support.fake_runner import make_request
+from tests.support.guides import VOCAB, guided, mask_of
 from tests.support.tiny_models import build, run_to_end, save_tiny
-
-VOCAB = 2101
-
-
-def mask_of(tokens):
-    return sum(1 << token for token in tokens).to_bytes(4 * -(-VOCAB // 32), "little")
-
-
-class ListGuide:
-    """At each position, the tokens of one list are legal."""
-
-    def __init__(self, legal, *, forcing=True, on_advance=lambda position: None):
-        self.legal, self.forcing, self.on_advance, self.position = legal, forcing, on_advance, 0
-
-    @property
-    def forced_token(self):
-        now = self.legal[self.position % len(self.legal)]
-        return now[0] if self.forcing and len(now) == 1 else None
-
-    def mask(self):
-        return mask_of(self.legal[self.position % len(self.legal)])
-
-    def advance(self, token):
-        if token not in self.legal[self.position % len(self.legal)]:
-            return False
-        self.position += 1
-        self.on_advance(self.position)
-        return True
-
-
-def guided(name, legal, prompt=(1, 2, 3), *, forcing=True, on_advance=lambda position: None, **fields):
-    return replace(make_request(name, prompt, **fields), guide=ListGuide(legal, forcing=forcing, on_advance=on_advance))
-
 
 RUNS = [[1, 2], *[[7]] * 9]  # a choice, and nine forced tokens
 
@@ -64,21 +32,28 @@ def test_forced_text_is_computed_as_one_chunk_and_cut_to_credit_and_max_tokens()
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_under_any_load_a_guided_request_gets_the_tokens_that_it_gets_alone_unforced(seed):
+@pytest.mark.parametrize("bench_class", [Bench, AheadBench])
+def test_under_any_load_a_guided_request_gets_the_tokens_that_it_gets_alone_unforced(seed, bench_class, monkeypatch):
+    clock = [0.0]  # in every other case some masks are slow, so that draws are dropped and rows sit out
+    monkeypatch.setattr(time, "thread_time", lambda: clock[0])
+
+    def spend(position):
+        clock[0] += 0.02 * (seed % 2 and position % 5 == 0)
+
     def requests(forcing):
         rng = random.Random(seed)
         for number in range(12):
             legal = [rng.sample(range(40), rng.choice([1, 1, 1, 5])) for _ in range(17)]
             prompt, most = rng.choices(range(40), k=rng.randint(1, 20)), rng.randint(1, 30)
             fields = {"tenant": rng.choice("abc"), "max_tokens": most, "credit": rng.randint(1, 9) + 99 * (not forcing)}
-            request = guided(str(number), legal, prompt, forcing=forcing, **fields)
+            request = guided(str(number), legal, prompt, forcing=forcing, on_advance=spend, **fields)
             yield replace(request, guide=None) if number % 4 == 0 else request
 
-    rng, crowded = random.Random(seed), Bench(pages=20, rows=4, budget=12)
+    rng, crowded = random.Random(seed), bench_class(pages=20, rows=4, budget=12)
     crowded.add(*requests(True))
     while len(crowded.finishes) < 12:
         crowded.scheduler.grant(str(rng.randrange(12)), rng.randint(1, 9))
-        if crowded.scheduler.has_work:
+        if crowded.has_work:
             crowded.step()
     for request in requests(False):
         alone = Bench()

@@ -5,14 +5,14 @@ import pytest
 
 from fairlane.engine import planner, victims
 from fairlane.messages import TIERS
-from tests.support.bench import Bench, alone
+from tests.support.bench import AheadBench, Bench, alone
 from tests.support.fake_runner import make_request
 
 
-def random_mix(seed):
+def random_mix(bench_class, seed):
     rng = random.Random(seed)
     page_tokens = rng.choice([1, 3, 4, 16])
-    bench = Bench(
+    bench = bench_class(
         pages=-(-rng.choice([64, 80, 400]) // page_tokens),
         page_tokens=page_tokens,
         rows=rng.randint(1, 8),
@@ -48,18 +48,19 @@ def random_mix(seed):
         if unfinished and rng.random() < 0.5:
             bench.scheduler.grant(name := rng.choice(unfinished), tokens := rng.randint(1, 6))
             credit[name] += tokens
-        if bench.scheduler.has_work:
+        if bench.has_work:
             bench.step()
         assert all(len(bench.tokens[name]) <= tokens for name, tokens in credit.items())
     return bench, requests, aborted
 
 
-def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_delta(monkeypatch):
+@pytest.mark.parametrize("bench_class", [Bench, AheadBench])
+def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_delta(monkeypatch, bench_class):
     for module, name in ((victims, "TURN_TOKENS"), (victims, "LEAD_SERVICE"), (planner, "PATIENCE_STEPS")):
         monkeypatch.setattr(module, name, 3)  # so that these short requests meet every rule
     seen = Counter()
     for seed in range(200):
-        bench, requests, aborted = random_mix(seed)
+        bench, requests, aborted = random_mix(bench_class, seed)
         assert bench.finishes.keys() == requests.keys(), f"seed {seed}"
         for name, request in requests.items():
             (expected, reason), tokens, finish = alone(request), bench.tokens[name], bench.finishes[name]
@@ -147,3 +148,10 @@ def test_a_request_that_could_never_finish_ends_at_once(prompt, max_tokens):
     bench.add(make_request("bad", prompt, max_tokens=max_tokens))
     assert bench.finishes["bad"].reason == "error"
     assert not bench.scheduler.has_work
+
+
+def test_looking_ahead_costs_a_step_in_all_and_computes_nothing_past_a_known_end():
+    bench = AheadBench()
+    bench.add(make_request("long", [1, 2], max_tokens=9), make_request("parked", [3], max_tokens=9, credit=4))
+    assert bench.steps_until(lambda: not bench.has_work) == 9 + 1
+    assert bench.runner.computed_tokens == (2 + 8) + (1 + 3)

@@ -5,12 +5,15 @@ from collections import defaultdict
 from fairlane.engine.forecast import Speed
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
-from tests.support.fake_runner import FakeRunner, hashed_token
+from fairlane.engine.stepping import LookAhead
+from tests.support.fake_runner import FakeAheadRunner, FakeRunner, hashed_token
 
 STEP_S, TOKEN_S = 0.01, 0.001
 
 
 class Bench:
+    runner_class = FakeRunner
+
     def __init__(self, *, pages=64, page_tokens=4, rows=4, budget=16, queue_depth=10**6, audits=True, **runner):
         self.rows, self.budget, self.now_s = rows, budget, 1.0
         self.scheduler = Scheduler(
@@ -23,7 +26,7 @@ class Bench:
             clock=lambda: self.now_s,
         )
         self.audits = audits
-        self.runner = FakeRunner(page_tokens, **runner)
+        self.runner = self.runner_class(page_tokens, **runner)
         self.tokens, self.finishes = defaultdict(list), {}
 
     def note(self, deltas):
@@ -56,8 +59,30 @@ class Bench:
         raise AssertionError("the condition never held")
 
     def drain(self):
-        while self.scheduler.has_work:
+        while self.has_work:
             self.step()
+
+    @property
+    def has_work(self):
+        return self.scheduler.has_work
+
+
+class AheadBench(Bench):
+    runner_class = FakeAheadRunner
+
+    def __init__(self, **given):
+        super().__init__(**given)
+        self.runner.tokens_a_step = lambda: 1
+        self.stepper = LookAhead(self.scheduler, self.runner)
+
+    def step(self):
+        self.now_s += STEP_S
+        self.note(self.stepper.step())
+        self.scheduler.audit()
+
+    @property
+    def has_work(self):
+        return self.stepper.has_work
 
 
 def alone(request):

@@ -2,7 +2,9 @@
 
 import threading
 
-from fairlane.engine.plan import StepResult
+from msgspec.structs import replace
+
+from fairlane.engine.plan import PENDING, StepPlan, StepResult
 from fairlane.messages import Request, Sampling, Token
 
 
@@ -105,3 +107,26 @@ class FakeRunner(ScriptedRunner):
         if chunk.history and chunk.samples:
             assert context == [*chunk.history.prompt, *chunk.history.output]
         return context
+
+
+class FakeAheadRunner(FakeRunner):
+    """Like a device, it finds pending tokens for itself."""
+
+    def forward(self, plan):
+        known = [
+            replace(chunk, tokens=[self._result.tokens[chunk.row][0].id]) if chunk.tokens[0] == PENDING else chunk
+            for chunk in plan.chunks
+        ]
+        super().forward(StepPlan(known))
+
+    def start_sampling(self, plan, masks):
+        launched = {chunk.row: chunk for chunk in self._plan.chunks}
+        assert all(list(chunk.tokens) == list(launched[chunk.row].tokens) for chunk in plan.chunks)
+        self._plan = plan
+        self._result = self.sample(masks)
+
+    def collect(self):
+        return self._result
+
+    def drain(self):
+        pass

@@ -19,7 +19,7 @@ def clean_environment(**variables):
 @contextmanager
 def server_process(folder, *flags, command=COMMAND, admin_key=ADMIN_KEY, model=SMOLLM):
     """Yields a client of the server, with its `process` and its `greeting`."""
-    arguments = [*command, "serve", model, "--port", "0", "--data-dir", str(folder / "data"), *flags]
+    arguments = [*command, "serve", model, "--port", "0", "--device", "cpu", "--data-dir", str(folder / "data"), *flags]
     log, environment = folder / "server.log", clean_environment(FAIRLANE_ADMIN_KEY=admin_key)
     with (
         log.open("w") as out,

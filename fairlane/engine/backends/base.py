@@ -6,8 +6,9 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from fairlane.engine.backends.kv import KvLayout
 from fairlane.engine.batch import Batch
-from fairlane.engine.sampling import SamplingTable
+from fairlane.engine.sampling import SamplingBuffers
 
 Rows = TypeVar("Rows")  # a backend's own handle on activations: one row for each token, or for each output
 Matrix = TypeVar("Matrix")  # a backend's own layout of weights
@@ -32,15 +33,13 @@ class Attention:
     """One layer's attention, apart from its projections."""
 
     heads: int
-    kv_heads: int
-    head_dim: int
     scale: float
     window: int | None  # a token sees itself and the `window - 1` before it
     rotations: torch.Tensor  # [position, 2 (cos, sin), head_dim / 2], float32
     query_norm: Norm | None
     key_norm: Norm | None
-    page_tokens: int
-    pages: torch.Tensor  # from `Backend.kv_pages`
+    layout: KvLayout
+    pages: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,17 @@ class Captured(Protocol[Output]):
     def run(self) -> None: ...
 
 
+class Eager:
+    """Captures nothing: it calls the function each time."""
+
+    def __init__(self, function: Callable[[], torch.Tensor]) -> None:
+        self._function = function
+        self.output = torch.empty(0)
+
+    def run(self) -> None:
+        self.output = self._function()
+
+
 class Backend(Protocol[Rows, Matrix]):
     """Operations are called only inside a function given to `capture`, which must not branch on a batch's content."""
 
@@ -71,8 +81,14 @@ class Backend(Protocol[Rows, Matrix]):
     def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Matrix:
         """Like `matrix`, for a layer that computes silu(gate(x)) * up(x)."""
 
-    def kv_pages(self, page_count: int, page_tokens: int, kv_heads: int, head_dim: int) -> torch.Tensor:
-        """One layer's keys and values, in the backend's own layout, indexed first by page."""
+    def score_matrix(self, projection: Projection) -> Matrix:
+        """Like `matrix`, for the embedding, the output head and routers: their products stay in float32."""
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor, where the backend's operations can read it."""
+
+    def kv_pages(self, layout: KvLayout, page_count: int) -> torch.Tensor:
+        """One layer's pool."""
 
     def capture(self, batch: Batch, function: Callable[[], Rows]) -> Captured[Rows]: ...
 
@@ -99,8 +115,8 @@ class Backend(Protocol[Rows, Matrix]):
     def select_full(self, batch: Batch, x: Rows) -> Rows:
         """Keeps the outputs that need the whole output head."""
 
-    def candidate_logits(self, x: Rows, head: Matrix, table: SamplingTable) -> Rows:
+    def candidate_logits(self, x: Rows, head: Matrix, table: SamplingBuffers) -> Rows:
         """For each pruned output, the logits of its candidates, in their order. Other rows hold nothing."""
 
-    def sample(self, logits: Rows, candidate_logits: Rows, table: SamplingTable) -> None:
+    def sample(self, logits: Rows, candidate_logits: Rows, table: SamplingBuffers) -> None:
         """Writes each output's token, and its logprobs if asked for, into the table."""

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairlane.engine import sampling
-from fairlane.engine.backends.base import Attention, Experts, Norm, Projection
+from fairlane.engine.backends import fp8
+from fairlane.engine.backends.base import Attention, Eager, Experts, Norm, Projection
+from fairlane.engine.backends.kv import KvLayout
 from fairlane.engine.batch import Batch
 
 
@@ -18,39 +20,36 @@ class Matrix:
 
     projections: list[Projection]
     gates: list[Projection] | None = None
+    quantized: bool = False
 
     def apply(self, x: Tensor, expert: int = 0) -> Tensor:
+        x = fp8.widen(*fp8.quantize(x)) if self.quantized else x
         y = functional.linear(x, *self.projections[expert])
         return y * functional.silu(functional.linear(x, *self.gates[expert])) if self.gates else y
 
 
-class Eager:
-    """Captures nothing: it calls the function each time."""
-
-    def __init__(self, function: Callable[[], Tensor]) -> None:
-        self._function = function
-        self.output = torch.empty(0)
-
-    def run(self) -> None:
-        self.output = self._function()
-
-
 class ReferenceBackend:
-    """Weights are rounded to `dtype`, then kept and multiplied as float32."""
+    """Weights are rounded to `dtype`, then kept and multiplied as float32. `quantized` rounds both factors to FP8."""
 
-    def __init__(self, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, *, quantized: bool = False) -> None:
         self._dtype = dtype
-        self._kv_dtype = kv_dtype
+        self._quantized = quantized
 
     def matrix(self, projections: Iterable[Projection], count: int = 1) -> Matrix:
-        return Matrix([self._widen(projection) for projection in projections])
+        return Matrix([self._widen(projection, self._quantized) for projection in projections], None, self._quantized)
 
     def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Matrix:
-        pairs = [(self._widen(gate), self._widen(up)) for gate, up in gates_and_ups]
-        return Matrix([up for _, up in pairs], [gate for gate, _ in pairs])
+        gates, ups = map(self.matrix, zip(*gates_and_ups, strict=True))
+        return Matrix(ups.projections, gates.projections, self._quantized)
 
-    def kv_pages(self, page_count: int, page_tokens: int, kv_heads: int, head_dim: int) -> Tensor:
-        return torch.empty(page_count, page_tokens, 2, kv_heads, head_dim, dtype=self._kv_dtype)
+    def score_matrix(self, projection: Projection) -> Matrix:
+        return Matrix([self._widen(projection, False)])
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def kv_pages(self, layout: KvLayout, page_count: int) -> Tensor:
+        return torch.empty(layout.shape(page_count), dtype=layout.dtype)
 
     def capture(self, batch: Batch, function: Callable[[], Tensor]) -> Eager:
         return Eager(function)
@@ -70,25 +69,23 @@ class ReferenceBackend:
         return matrix.apply(x)
 
     def rope_and_cache(self, batch: Batch, qkv: Tensor, attention: Attention) -> Tensor:
-        positions, rows = batch.positions[: len(qkv)], batch.token_rows[: len(qkv)]
-        heads = torch.unflatten(qkv, 1, (-1, attention.head_dim))
-        queries, keys, values = heads.split_with_sizes([attention.heads, attention.kv_heads, attention.kv_heads], 1)
+        positions, rows, layout = batch.positions[: len(qkv)], batch.token_rows[: len(qkv)], attention.layout
+        heads = torch.unflatten(qkv, 1, (-1, layout.head_dim))
+        queries, keys, values = heads.split_with_sizes([attention.heads, layout.kv_heads, layout.kv_heads], 1)
         rotations = attention.rotations[positions]
         keys = _rotate(_rms_norm(keys, attention.key_norm), rotations)
-        largest = torch.finfo(self._kv_dtype).max
-        entries = torch.stack([keys, values], 1).clamp(-largest, largest).to(self._kv_dtype)
-        attention.pages[_slots(batch, rows, positions, attention)] = entries
+        layout.write(attention.pages, *_slots(batch, rows, positions, layout), keys, values)
         return _rotate(_rms_norm(queries, attention.query_norm), rotations).flatten(1)
 
     def attend(self, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
-        out = torch.empty_like(queries)
+        out, layout = torch.empty_like(queries), attention.layout
         token_rows = batch.token_rows[: len(queries)]
         for row in torch.unique(token_rows):
             mine = (token_rows == row).nonzero()[:, 0]
             positions = batch.positions[mine]
             context = torch.arange(int(positions[-1]) + 1)
-            keys, values = attention.pages[_slots(batch, row, context, attention)].float().unbind(1)
-            grouped = torch.unflatten(queries[mine], 1, (attention.kv_heads, -1, attention.head_dim))
+            keys, values = layout.read(attention.pages, *_slots(batch, row, context, layout))
+            grouped = torch.unflatten(queries[mine], 1, (layout.kv_heads, -1, layout.head_dim))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * attention.scale
             distance = positions[:, None] - context
             hidden = (distance < 0) | (distance >= (attention.window or len(context)))
@@ -112,14 +109,14 @@ class ReferenceBackend:
     def select_full(self, batch: Batch, x: Tensor) -> Tensor:
         return x[batch.full_outputs[: batch.full_count]]
 
-    def candidate_logits(self, x: Tensor, head: Matrix, table: sampling.SamplingTable) -> Tensor:
+    def candidate_logits(self, x: Tensor, head: Matrix, table: sampling.SamplingBuffers) -> Tensor:
         (weight, bias), out = head.projections[0], torch.zeros(len(x), sampling.MOST_CANDIDATES)
         for output, count in enumerate(table.candidate_counts[: len(x)].tolist()):
             tokens = table.candidates[output, :count]
             out[output, :count] = functional.linear(x[output], weight[tokens], None if bias is None else bias[tokens])
         return out
 
-    def sample(self, logits: Tensor, candidate_logits: Tensor, table: sampling.SamplingTable) -> None:
+    def sample(self, logits: Tensor, candidate_logits: Tensor, table: sampling.SamplingBuffers) -> None:
         for output, few in enumerate(candidate_logits):
             row = int(table.output_rows[output])
             settings = table.settings[row].tolist()
@@ -134,9 +131,10 @@ class ReferenceBackend:
                 table.tokens[output, 1:count] = raw.sort(descending=True, stable=True).indices[: count - 1]
                 table.logprobs[output, :count] = raw.log_softmax(0)[table.tokens[output, :count]]
 
-    def _widen(self, projection: Projection) -> Projection:
-        weight, bias = projection
-        return Projection(weight.to(self._dtype).to(torch.float32, copy=True), None if bias is None else bias.float())
+    def _widen(self, projection: Projection, quantized: bool) -> Projection:
+        weight, bias = projection.weight.to(self._dtype), projection.bias
+        weight = fp8.widen(*fp8.quantize(weight)) if quantized else weight.to(torch.float32, copy=True)
+        return Projection(weight, None if bias is None else bias.float())
 
 
 def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -149,11 +147,11 @@ def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _slots(batch: Batch, rows: Tensor, positions: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
-    return batch.page_tables[rows, positions // attention.page_tokens], positions % attention.page_tokens
+def _slots(batch: Batch, rows: Tensor, positions: Tensor, layout: KvLayout) -> tuple[Tensor, Tensor]:
+    return batch.page_tables[rows, positions // layout.page_tokens], positions % layout.page_tokens
 
 
-def _legal_logits(logits: Tensor, few: Tensor, table: sampling.SamplingTable, output: int) -> tuple[Tensor, Tensor]:
+def _legal_logits(logits: Tensor, few: Tensor, table: sampling.SamplingBuffers, output: int) -> tuple[Tensor, Tensor]:
     """An output's logits over the whole vocabulary, and which tokens it may sample."""
     tokens = torch.arange(table.vocab_size)
     if count := int(table.candidate_counts[output]):

@@ -98,8 +98,8 @@ class DummyCheckpoint:
 
     dtype = torch.bfloat16
 
-    def __init__(self) -> None:
-        self._random = torch.Generator().manual_seed(0)
+    def __init__(self, device: str = "cpu") -> None:
+        self._random = torch.Generator(device).manual_seed(0)
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -107,7 +107,8 @@ class DummyCheckpoint:
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
-        return torch.empty(shape, dtype=self.dtype).uniform_(-0.03, 0.03, generator=self._random)
+        numbers = torch.empty(shape, dtype=self.dtype, device=self._random.device)
+        return numbers.uniform_(-0.03, 0.03, generator=self._random)
 
     def finish(self) -> None:
         pass

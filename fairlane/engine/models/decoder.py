@@ -1,6 +1,6 @@
 """The decoder of every supported family, written once in terms of a backend's operations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic
 
 from fairlane.engine.backends.base import Attention, Backend, Experts, Matrix, Norm, Rows
@@ -38,6 +38,16 @@ class Decoder(Generic[Rows, Matrix]):
     layers: list[Layer[Matrix]]
     final_norm: Norm  # its weight includes the model's logit scale
     head: Matrix
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(layer.attention.layout.page_bytes for layer in self.layers)
+
+    def with_pages(self, page_count: int) -> "Decoder[Rows, Matrix]":
+        """The same weights with a new, blank KV pool."""
+        pools = [self.backend.kv_pages(layer.attention.layout, page_count) for layer in self.layers]
+        pairs = zip(self.layers, pools, strict=True)
+        return replace(self, layers=[replace(old, attention=replace(old.attention, pages=new)) for old, new in pairs])
 
     def forward(self, batch: Batch) -> Rows:
         """Writes every token's keys and values, and returns the final state of each of the batch's outputs."""

@@ -6,6 +6,7 @@ from typing import Generic
 import torch
 
 from fairlane.engine.backends.base import Attention, Backend, Experts, Matrix, Norm, Projection, Rows
+from fairlane.engine.backends.kv import KvLayout
 from fairlane.engine.models.checkpoint import EMBEDDING, Checkpoint
 from fairlane.engine.models.decoder import Decoder, Dense, Layer, Sparse
 from fairlane.engine.models.rope import rotations
@@ -35,15 +36,15 @@ class Loader(Generic[Rows, Matrix]):
         backend: Backend[Rows, Matrix],
         *,
         context_tokens: int,
+        layout: KvLayout,
         page_count: int,
-        page_tokens: int,
     ) -> None:
         self._spec = spec
         self._checkpoint = checkpoint
         self._backend = backend
         self._page_count = page_count
-        self._page_tokens = page_tokens
-        self._rotations = rotations(spec.rope, spec.head_dim, context_tokens)
+        self._layout = layout
+        self._rotations = backend.place(rotations(spec.rope, spec.head_dim, context_tokens))
 
     def load(self) -> Decoder[Rows, Matrix]:
         spec = self._spec
@@ -56,11 +57,11 @@ class Loader(Generic[Rows, Matrix]):
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
         shape = (self._spec.vocab_size, self._spec.hidden_size)
         table = self._checkpoint.tensor(EMBEDDING, *shape)
-        embedding = self._backend.matrix([Projection(table)])
+        embedding = self._backend.score_matrix(Projection(table))
         if self._spec.tied_head and _HEAD not in self._checkpoint:
             return embedding, embedding
         head = self._checkpoint.tensor(_HEAD, *shape)
-        return embedding, embedding if torch.equal(head, table) else self._backend.matrix([Projection(head)])
+        return embedding, embedding if torch.equal(head, table) else self._backend.score_matrix(Projection(head))
 
     def _layer(self, prefix: str, layer: LayerSpec) -> Layer[Matrix]:
         spec, backend = self._spec, self._backend
@@ -75,15 +76,13 @@ class Loader(Generic[Rows, Matrix]):
         )
         attention = Attention(
             heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            head_dim=spec.head_dim,
             scale=spec.attention_scale,
             window=layer.window,
             rotations=self._rotations,
             query_norm=self._norm(f"{prefix}self_attn.q_norm", spec.head_dim) if spec.qk_norm else None,
             key_norm=self._norm(f"{prefix}self_attn.k_norm", spec.head_dim) if spec.qk_norm else None,
-            page_tokens=self._page_tokens,
-            pages=backend.kv_pages(self._page_count, self._page_tokens, spec.kv_heads, spec.head_dim),
+            layout=self._layout,
+            pages=backend.kv_pages(self._layout, self._page_count),
         )
         return Layer(
             attention_norm=self._norm(f"{prefix}input_layernorm", spec.hidden_size),
@@ -108,7 +107,7 @@ class Loader(Generic[Rows, Matrix]):
         gate_up = backend.gated_matrix(zip(gates, ups, strict=True), layer.experts)
         down = backend.matrix(downs, layer.experts)
         return Sparse(
-            backend.matrix([router]), Experts(gate_up, down, spec.experts_per_token, spec.renormalize_experts)
+            backend.score_matrix(router), Experts(gate_up, down, spec.experts_per_token, spec.renormalize_experts)
         )
 
     def _expert_projections(self, prefix: str, layer: LayerSpec) -> list[Iterator[Projection]]:
@@ -132,4 +131,5 @@ class Loader(Generic[Rows, Matrix]):
         return Projection(self._checkpoint.tensor(f"{name}.weight", outputs, inputs), bias)
 
     def _norm(self, name: str, size: int, scale: float = 1.0) -> Norm:
-        return Norm(self._checkpoint.tensor(f"{name}.weight", size).float() * scale, self._spec.norm_eps)
+        weight = self._checkpoint.tensor(f"{name}.weight", size).float() * scale
+        return Norm(self._backend.place(weight), self._spec.norm_eps)

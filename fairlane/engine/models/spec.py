@@ -121,9 +121,12 @@ class ModelSpec:
     experts_per_token: int
     renormalize_experts: bool
 
-    @property
-    def kv_numbers_per_token(self) -> int:
-        return len(self.layers) * 2 * self.kv_heads * self.head_dim
+    def weight_bytes(self, itemsize: int, quantized: bool) -> int:
+        """Of the matrices. Quantizing leaves the embedding, the head and the routers as they are."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        inner = sum(attention + 3 * layer.inner_size * max(1, layer.experts) for layer in self.layers)
+        scores = self.vocab_size * (1 if self.tied_head else 2) + sum(layer.experts for layer in self.layers)
+        return self.hidden_size * (inner * (1 if quantized else itemsize) + scores * itemsize)
 
 
 def read_spec(folder: Path) -> ModelSpec:

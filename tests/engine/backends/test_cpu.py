@@ -9,10 +9,18 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fairlane.engine.backends import fp8
+from fairlane.engine.backends.base import Attention, Projection
 from fairlane.engine.backends.cpu import processor
+from fairlane.engine.backends.cpu.backend import CpuBackend
+from fairlane.engine.backends.kv import KvLayout
+from fairlane.engine.backends.reference import ReferenceBackend
+from fairlane.engine.batch import HostBatch
+from fairlane.engine.models.rope import Rope, rotations
 from fairlane.engine.plan import Chunk, History, StepPlan
 from fairlane.messages import Sampling
 from tests.support.fake_runner import make_request
+from tests.support.fp8_cases import EVERY_CODE, EVERY_VALUE, HARD_NUMBERS
 from tests.support.tiny_models import EXPERTS, QWEN_EXPERTS, build, logits_at, random_tokens, run_to_end, save_tiny
 
 MODELS = {
@@ -33,12 +41,20 @@ def folder(request, tmp_path_factory):
 def poison(runner):
     """Fills every page with NaN, which must not reach a result from any slot that is not in use."""
     for layer in runner.decoder.layers:
-        layer.attention.pages.fill_(torch.nan)
+        layer.attention.pages.fill_(0xFF if layer.attention.layout.scaled else torch.nan)
 
 
 @pytest.mark.parametrize(
     ("kv_dtype", "block_size", "tolerance"),
-    [("float32", 16, 5e-5), ("float32", 5, 5e-5), ("float32", 1, 5e-5), ("float16", 40, 5e-3), ("bfloat16", 16, 3e-2)],
+    [
+        ("float32", 16, 5e-5),
+        ("float32", 5, 5e-5),
+        ("float32", 1, 5e-5),
+        ("float16", 40, 5e-3),
+        ("bfloat16", 16, 3e-2),
+        ("fp8", 16, 5e-2),
+        ("fp8", 5, 5e-2),
+    ],
 )
 def test_logits_match_the_reference_on_shuffled_pages(folder, kv_dtype, block_size, tolerance):
     tokens, ends, results = random_tokens(150), [15, 16, 17, 48, 49, 149, 150], []
@@ -61,7 +77,46 @@ def test_cached_values_are_rounded_as_torch_rounds_them(tmp_path, dtype):
     assert torch.equal(pages["float32"].to(getattr(torch, dtype)), pages[dtype])
 
 
-@pytest.mark.parametrize(("kv_dtype", "threads"), [("float16", 2), ("float32", 1), ("bfloat16", 5)])
+def fp8_layer(rows):
+    """Runs `rows` of queries, keys and values, each alone at position 0, where rope changes nothing."""
+    backend, layout = CpuBackend(torch.float32, 2), KvLayout(16, 1, rows.shape[1] // 3, fp8.CODES)
+    turns = rotations(Rope("default", 1), layout.head_dim, 1)
+    layer = Attention(1, 0.1, None, turns, None, None, layout, backend.kv_pages(layout, len(rows)))
+    batch, table = HostBatch(max_tokens=len(rows), max_rows=len(rows), max_pages=1), backend.matrix([Projection(rows)])
+    batch.fill(StepPlan([Chunk(row, 0, [row], [row], True) for row in range(len(rows))]))
+    write = backend.capture(batch, lambda: backend.rope_and_cache(batch, backend.embed(batch, table, 1), layer))
+    attend = backend.capture(batch, lambda: backend.attend(batch, write.output, layer))
+    return batch, layer, write, attend
+
+
+def test_fp8_pages_are_the_references_byte_for_byte_on_every_value_and_tie():
+    numbers = torch.cat([HARD_NUMBERS, torch.zeros(26 * 63 - len(HARD_NUMBERS))]).view(26, 63)
+    rows = torch.cat([numbers, torch.full((26, 1), 448)], 1).repeat(1, 3)
+    rows[:, 64:128], rows[-1] = rows[:, 64:128].abs() * 0.37, 0
+    batch, layer, write, _ = fp8_layer(rows)
+    write.run()
+    expected = replace(layer, pages=torch.zeros_like(layer.pages))
+    ReferenceBackend(torch.float32).rope_and_cache(batch, rows, expected)
+    assert torch.equal(layer.pages, expected.pages)
+
+
+def test_every_fp8_code_is_read_as_torch_reads_it():
+    _, layer, write, attend = fp8_layer(torch.full((1, 3 * 256), 448.0))
+    write.run()
+    layer.pages[0, 0, 16 * 256 : 17 * 256] = EVERY_CODE  # the one token's value, whose scale is 1
+    attend.run()
+    torch.testing.assert_close(attend.output.read()[0], EVERY_VALUE, atol=0, rtol=2e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("head_dim", [64, 96, 128])
+def test_an_fp8_pool_holds_1_8_times_the_tokens(tmp_path, head_dim):
+    save_tiny(tmp_path, "Llama", head_dim=head_dim)
+    small, wide = (build(tmp_path, kv_cache_dtype=dtype) for dtype in ("fp8", "float16"))
+    assert small.kv_capacity_tokens >= 1.8 * wide.kv_capacity_tokens
+    assert sum(layer.attention.pages.nbytes for layer in small.runner.decoder.layers) <= 4 << 20
+
+
+@pytest.mark.parametrize(("kv_dtype", "threads"), [("float16", 2), ("float32", 1), ("bfloat16", 5), ("fp8", 2)])
 def test_a_rows_logits_are_bit_identical_in_any_batch_and_chunking(folder, kv_dtype, threads):
     sequences = [random_tokens(length, seed=length) for length in (90, 64, 33, 17, 75, 5, 48, 120, 31, 16, 2)]
     runner = build(folder, kv_cache_dtype=kv_dtype).runner

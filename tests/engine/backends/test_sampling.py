@@ -10,14 +10,14 @@ import torch
 from fairlane.engine.backends.base import Projection
 from fairlane.engine.backends.cpu.backend import CpuBackend
 from fairlane.engine.backends.reference import ReferenceBackend
-from fairlane.engine.batch import Batch
+from fairlane.engine.batch import HostBatch
 from fairlane.engine.plan import Chunk, History, StepPlan
 from fairlane.engine.sampling import SamplingTable
 from fairlane.messages import Sampling
 
 BACKENDS = {
-    "reference": lambda: ReferenceBackend(torch.float32, torch.float32),
-    "cpu": lambda: CpuBackend(torch.float32, torch.float32, 2),
+    "reference": lambda: ReferenceBackend(torch.float32),
+    "cpu": lambda: CpuBackend(torch.float32, 2),
 }
 SHARES = [0.05, 0.4, 0.1, 0.25, 0.2]
 
@@ -25,7 +25,7 @@ SHARES = [0.05, 0.4, 0.1, 0.25, 0.2]
 class Sampler:
     def __init__(self, backend_name, logits):
         backend, logits = BACKENDS[backend_name](), torch.as_tensor(logits, dtype=torch.float32)
-        self.batch = Batch(max_tokens=len(logits), max_rows=len(logits), max_pages=1)
+        self.batch = HostBatch(max_tokens=len(logits), max_rows=len(logits), max_pages=1)
         self.table = SamplingTable(*logits.shape)
         matrix = backend.matrix([Projection(logits)])
 

@@ -1,20 +1,21 @@
 """Paged attention, and the fused norm, rope and cache write before it.
 
-A layer's pages are [page][kv head][keys, values]. Keys are stored [head_dim][token], so that one vector holds one
-dimension of many tokens and scores need no sum across lanes. Values are stored [token][head_dim].
+Keys are stored [head_dim][token], so one vector holds one dimension of many tokens and scores need no sum across lanes.
+FP8 scales are applied to the scores and the shares, which are far fewer than the codes.
 """
 
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from fairlane.engine.backends import fp8
 from fairlane.engine.backends.base import Attention
 from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, kernel, native
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Extent, Program, Rows
 from fairlane.engine.backends.cpu.rowwise import copy, rms_norm
-from fairlane.engine.backends.cpu.simd import as_longs, exp, lane_max, lane_sum, load, maximum, splat, store
-from fairlane.engine.backends.cpu.storage import FORMATS, write_number
+from fairlane.engine.backends.cpu.simd import as_floats, as_longs, exp, lane_max, lane_sum, load, maximum, splat, store
+from fairlane.engine.backends.cpu.storage import CODE_UNIT, KV_FORMATS, write_number
 from fairlane.engine.backends.cpu.tiles import ATTENTION_ROWS, ATTENTION_VECTORS, key_tile, value_tile
 from fairlane.engine.batch import Batch
 
@@ -32,6 +33,8 @@ class _Layer(NamedTuple):
     pages: Bytes
     page_format: int
     page_tokens: int
+    entry_size: int
+    scaled: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -53,8 +56,42 @@ class _Layer(NamedTuple):
 def _keys_at(a: Any, row: int, page_index: int, kv_head: int) -> int:
     """Index in `a.pages` of a head's keys in a row's nth page. Its values follow them."""
     page = a.page_tables[row * a.table_stride + page_index]
-    index: int = (page * a.kv_heads + kv_head) * 2 * a.head_dim * a.page_tokens
+    index: int = (page * a.kv_heads + kv_head) * a.entry_size
     return index
+
+
+@native
+def _scales_at(a: Any, keys: int) -> Any:
+    """In FP8: the scales of an entry's keys. Those of its values follow them."""
+    return as_floats(a.pages + (keys + 2 * a.head_dim * a.page_tokens))
+
+
+@native
+def _to_code_range(numbers: Any, count: int, out: Any) -> Any:
+    """Returns the scale that gives `numbers` back from `out`."""
+    peak = np.float32(fp8.LEAST_PEAK)
+    for i in range(count):
+        peak = max(peak, abs(numbers[i]))
+    factor = np.float32(fp8.LARGEST) / peak
+    for i in range(count):
+        out[i] = numbers[i] * factor
+    return peak * np.float32(1 / fp8.LARGEST)
+
+
+@native
+def _apply_scales(a: Any, row: int, kv_head: int, begin: int, end: int, part: int, height: int, scores: Any) -> None:
+    """Multiplies scores[r][position] by the scale of that position's key (part 0) or value (part 1)."""
+    for page_index in range(begin // a.page_tokens, -(-end // a.page_tokens)):
+        first = page_index * a.page_tokens
+        scales = _scales_at(a, _keys_at(a, row, page_index, kv_head)) + part * a.page_tokens
+        for r in range(height):
+            own = scores + (r * a.score_stride + first)
+            if a.page_tokens % LANES:
+                for slot in range(min(a.page_tokens, end - first)):
+                    own[slot] *= scales[slot] * np.float32(CODE_UNIT)
+            else:
+                for slot in range(0, a.page_tokens, LANES):
+                    store(own + slot, load(own + slot) * (load(scales + slot) * splat(CODE_UNIT)))
 
 
 @native
@@ -84,6 +121,10 @@ def _rope_and_cache(arguments: Any, task: int, scratch: Any) -> None:
     _norm_and_rotate(a, x + (a.heads + kv_head) * a.head_dim, a.key_weight, position, scratch, key)
     page_index, slot = divmod(position, a.page_tokens)
     keys = _keys_at(a, a.token_rows[token], page_index, kv_head)
+    if a.scaled:
+        _scales_at(a, keys)[slot] = _to_code_range(key, a.head_dim, key)
+        _scales_at(a, keys)[a.page_tokens + slot] = _to_code_range(value, a.head_dim, scratch)
+        value = scratch
     for i in range(a.head_dim):
         write_number(a.pages, keys + i * a.page_tokens + slot, a.page_format, key[i])
     for i in range(a.head_dim):
@@ -141,6 +182,8 @@ def _attend_tile(a: Any, token: int, kv_head: int, first: int, height: int, valu
         query = a.x + ((token + offset) * a.x_stride + (kv_head * group + head) * a.head_dim)
         copy(query, queries + r * a.head_dim, a.head_dim)
     _score(a, a.token_rows[token], kv_head, begin, end, queries, height, scores, runs)
+    if a.scaled:
+        _apply_scales(a, a.token_rows[token], kv_head, begin, end, 0, height, scores)
 
     # Each row's softmax starts at its own first position, and what it may not see gets a share of exactly 0.
     # So its sums do not depend on the rows that share its tile.
@@ -152,6 +195,8 @@ def _attend_tile(a: Any, token: int, kv_head: int, first: int, height: int, valu
             own[i] = 0
         for i in range(own_end, end):
             own[i] = 0
+    if a.scaled:
+        _apply_scales(a, a.token_rows[token], kv_head, begin, end, 1, height, scores)
 
     for column in range(0, a.head_dim, _COLUMNS):
         value_tile(
@@ -193,8 +238,9 @@ def _attend(arguments: Any, task: int, scratch: Any) -> None:
 
 
 def _describe(program: Program, batch: Batch, x: Rows, layer: Attention) -> tuple[_Layer, Rows]:
-    out = program.rows(layer.heads * layer.head_dim, Extent.TOKENS)
-    context_tokens = batch.page_tables.shape[1] * layer.page_tokens
+    layout = layer.layout
+    out = program.rows(layer.heads * layout.head_dim, Extent.TOKENS)
+    context_tokens = batch.page_tables.shape[1] * layout.page_tokens
     arguments = _Layer(
         positions=batch.positions,
         token_rows=batch.token_rows,
@@ -202,11 +248,13 @@ def _describe(program: Program, batch: Batch, x: Rows, layer: Attention) -> tupl
         page_tables=batch.page_tables,
         table_stride=batch.page_tables.stride(0),
         pages=layer.pages,
-        page_format=FORMATS.index(layer.pages.dtype),
-        page_tokens=layer.page_tokens,
+        page_format=KV_FORMATS.index(layout.dtype),
+        page_tokens=layout.page_tokens,
+        entry_size=layout.entry_size,
+        scaled=layout.scaled,
         heads=layer.heads,
-        kv_heads=layer.kv_heads,
-        head_dim=layer.head_dim,
+        kv_heads=layout.kv_heads,
+        head_dim=layout.head_dim,
         scale=layer.scale,
         window=layer.window or context_tokens,
         rotations=layer.rotations,
@@ -226,7 +274,11 @@ def _describe(program: Program, batch: Batch, x: Rows, layer: Attention) -> tupl
 def rope_and_cache(program: Program, batch: Batch, qkv: Rows, layer: Attention) -> Rows:
     arguments, queries = _describe(program, batch, qkv, layer)
     program.launch(
-        _rope_and_cache, arguments, Extent.TOKENS, tasks_across=layer.kv_heads, scratch_floats=2 * layer.head_dim
+        _rope_and_cache,
+        arguments,
+        Extent.TOKENS,
+        tasks_across=arguments.kv_heads,
+        scratch_floats=2 * arguments.head_dim,
     )
     return queries
 
@@ -234,6 +286,6 @@ def rope_and_cache(program: Program, batch: Batch, qkv: Rows, layer: Attention) 
 def attend(program: Program, batch: Batch, queries: Rows, layer: Attention) -> Rows:
     arguments, out = _describe(program, batch, queries, layer)
     stride = arguments.score_stride
-    scratch_floats = 2 * stride + _HEADER_FLOATS + ATTENTION_ROWS * (_COLUMNS + stride + layer.head_dim)
-    program.launch(_attend, arguments, Extent.TOKENS, tasks_across=layer.kv_heads, scratch_floats=scratch_floats)
+    scratch_floats = 2 * stride + _HEADER_FLOATS + ATTENTION_ROWS * (_COLUMNS + stride + arguments.head_dim)
+    program.launch(_attend, arguments, Extent.TOKENS, tasks_across=arguments.kv_heads, scratch_floats=scratch_floats)
     return out

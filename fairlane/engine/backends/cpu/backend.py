@@ -10,24 +10,27 @@ from fairlane.engine.backends.cpu import candidates, rowwise, sampler
 from fairlane.engine.backends.cpu.experts import mix_experts
 from fairlane.engine.backends.cpu.linear import Packed, linear, pack
 from fairlane.engine.backends.cpu.program import Extent, Program, Rows
-from fairlane.engine.backends.cpu.storage import FORMATS, allocate
+from fairlane.engine.backends.cpu.storage import FORMATS, KV_FORMATS, allocate
 from fairlane.engine.backends.cpu.team import Team
+from fairlane.engine.backends.kv import KvLayout
 from fairlane.engine.batch import Batch
-from fairlane.engine.sampling import SamplingTable
+from fairlane.engine.sampling import SamplingBuffers
 from fairlane.errors import StartupError
 
 
+def _require(supported: bool, flag: str) -> None:
+    if not supported:
+        raise StartupError(f"this processor cannot convert float16 or fp8; pass {flag} bfloat16 or float32")
+
+
 class CpuBackend:
-    """Weights and KV pages are stored as `dtype` and `kv_dtype`; activations and sums are float32."""
+    """Weights are stored as `dtype`; activations and sums are float32."""
 
     _program: Program
 
-    def __init__(self, dtype: torch.dtype, kv_dtype: torch.dtype, threads: int) -> None:
-        for flag, wanted in (("--dtype", dtype), ("--kv-cache-dtype", kv_dtype)):
-            if wanted not in FORMATS:
-                raise StartupError(f"this processor cannot convert {wanted}; pass {flag} bfloat16 or float32")
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        _require(dtype in FORMATS, "--dtype")
         self._dtype = dtype
-        self._kv_dtype = kv_dtype
         self._team = Team(threads)
 
     def matrix(self, projections: Iterable[Projection], count: int = 1) -> Packed:
@@ -36,8 +39,15 @@ class CpuBackend:
     def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Packed:
         return pack(gates_and_ups, count, self._dtype)
 
-    def kv_pages(self, page_count: int, page_tokens: int, kv_heads: int, head_dim: int) -> torch.Tensor:
-        return allocate((page_count, kv_heads, 2, page_tokens * head_dim), self._kv_dtype)
+    def score_matrix(self, projection: Projection) -> Packed:
+        return self.matrix([projection])
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def kv_pages(self, layout: KvLayout, page_count: int) -> torch.Tensor:
+        _require(layout.dtype in KV_FORMATS, "--kv-cache-dtype")
+        return allocate(layout.shape(page_count), layout.dtype)
 
     def capture(self, batch: Batch, function: Callable[[], Rows]) -> Program:
         program = self._program = Program(batch, self._team)
@@ -72,8 +82,8 @@ class CpuBackend:
     def select_full(self, batch: Batch, x: Rows) -> Rows:
         return rowwise.gather(self._program, x, batch.full_outputs, Extent.FULL_OUTPUTS)
 
-    def candidate_logits(self, x: Rows, head: Packed, table: SamplingTable) -> Rows:
+    def candidate_logits(self, x: Rows, head: Packed, table: SamplingBuffers) -> Rows:
         return candidates.candidate_logits(self._program, x, head, table)
 
-    def sample(self, logits: Rows, candidate_logits: Rows, table: SamplingTable) -> None:
+    def sample(self, logits: Rows, candidate_logits: Rows, table: SamplingBuffers) -> None:
         sampler.sample(self._program, logits, candidate_logits, table)

@@ -45,7 +45,7 @@ def _candidates(arguments: Any, task: int, scratch: Any) -> None:
         out[i] = scratch[column]
 
 
-def candidate_logits(program: Program, x: Rows, head: Packed, table: sampling.SamplingTable) -> Rows:
+def candidate_logits(program: Program, x: Rows, head: Packed, table: sampling.SamplingBuffers) -> Rows:
     out = program.rows(sampling.MOST_CANDIDATES, x.extent)
     arguments = _Candidates(
         x=x.data,

@@ -30,7 +30,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 def _cache_folder() -> str:
     # numba checks only the file that a kernel is defined in, and would miss a change to what the kernel calls.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    sources += (Path(__file__).parents[2] / "sampling.py").read_bytes()
+    sources += b"".join((Path(__file__).parents[2] / name).read_bytes() for name in ("sampling.py", "backends/fp8.py"))
     root = Path(numba.config.CACHE_DIR or platformdirs.user_cache_path("fairlane") / "kernels")
     return str(root / hashlib.sha256(sources).hexdigest()[:16])
 

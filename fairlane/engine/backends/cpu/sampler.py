@@ -234,7 +234,7 @@ def _sample(arguments: Any, output: int, scratch: Any) -> None:
         _report(logits, count, scratch, tokens, logprobs, int(settings[sampling.LOGPROB_COUNT]))
 
 
-def sample(program: Program, logits: Rows, candidate_logits: Rows, table: sampling.SamplingTable) -> None:
+def sample(program: Program, logits: Rows, candidate_logits: Rows, table: sampling.SamplingBuffers) -> None:
     arguments = _Sample(
         logits=logits.data,
         stride=logits.stride,

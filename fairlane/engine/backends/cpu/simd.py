@@ -20,7 +20,7 @@ from fairlane.engine.backends.cpu.processor import LANES
 Builder = Any
 Value = Any
 
-F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F32_LANES, I32_LANES = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -140,6 +140,11 @@ def exp(builder: Builder, x: Value) -> Value:
 @primitive(INTS(FLOATS))
 def as_ints(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, I32.as_pointer())
+
+
+@primitive(FLOATS(BYTES))
+def as_floats(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, F32.as_pointer())
 
 
 @primitive(LONGS(FLOATS))

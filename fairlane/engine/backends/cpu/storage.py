@@ -11,12 +11,15 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from fairlane.engine.backends import fp8
 from fairlane.engine.backends.cpu.compiler import BYTES, primitive
 from fairlane.engine.backends.cpu.processor import HAS_FLOAT16
-from fairlane.engine.backends.cpu.simd import F32, I16, I32, Builder, Value, advance, load_as, store_as
+from fairlane.engine.backends.cpu.simd import F32, I8, I16, I32, Builder, Value, advance, call, load_as, store_as
 
 # A format reaches a kernel as its index here.
 FORMATS: Final = [torch.float32, torch.bfloat16, *([torch.float16] if HAS_FLOAT16 else [])]
+KV_FORMATS: Final = [*FORMATS, *([fp8.CODES] if HAS_FLOAT16 else [])]
+CODE_UNIT: Final = 256  # FP8 codes widen to their value over this, which their scale makes up for
 
 _OVERREAD_BYTES: Final = 4096
 
@@ -43,8 +46,10 @@ def switch(builder: Builder, value: Value, cases: dict[int, Any], emit: Callable
     builder.position_at_end(after)
 
 
-def for_each_format(builder: Builder, format_index: Value, emit: Callable[[torch.dtype], None]) -> None:
-    switch(builder, format_index, dict(enumerate(FORMATS)), emit)
+def for_each_format(
+    builder: Builder, formats: Sequence[torch.dtype], format_index: Value, emit: Callable[[torch.dtype], None]
+) -> None:
+    switch(builder, format_index, dict(enumerate(formats)), emit)
 
 
 def element(builder: Builder, numbers: Value, index: Value, dtype: torch.dtype) -> Value:
@@ -57,9 +62,34 @@ def load_widened(builder: Builder, pointer: Value, dtype: torch.dtype, lanes: in
         return load_as(builder, pointer, floats)
     if dtype == torch.float16:
         return builder.fpext(load_as(builder, pointer, ir.VectorType(ir.HalfType(), lanes)), floats)
+    if dtype == fp8.CODES:
+        halves = _codes_as_halves(builder, load_as(builder, pointer, ir.VectorType(I8, lanes)))
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
     words = ir.VectorType(I32, lanes)
     bits = builder.zext(load_as(builder, pointer, ir.VectorType(I16, lanes)), words)
     return builder.bitcast(builder.shl(bits, words([16] * lanes)), floats)
+
+
+def _codes_as_halves(builder: Builder, codes: Value) -> Value:
+    """Moves sign and magnitude to their places in a float16. Only NaN's magnitude carries into the top exponent bit."""
+    shorts = ir.VectorType(I16, codes.type.count)
+    seven, one, top = (shorts([number] * shorts.count) for number in (7, 1 << 7, 1 << 14))
+    bits = builder.shl(builder.sext(codes, shorts), seven)  # the sign is now in both of the top bits
+    return builder.xor(bits, builder.and_(builder.add(bits, one), top))
+
+
+def _to_code(builder: Builder, number: Value) -> Value:
+    """For a number within FP8's range, or NaN."""
+    size = call(builder, "llvm.fabs.f32", F32, number)
+    bits = builder.bitcast(size, I32)
+    half_up = builder.add(builder.and_(builder.lshr(bits, I32(20)), I32(1)), I32(0x7FFFF))
+    normal = builder.sub(builder.lshr(builder.add(bits, half_up), I32(20)), I32((127 - 7) << 3))
+    # The last place of 2^14 is 2^-9, the least subnormal code, so adding it does the rounding.
+    subnormal = builder.bitcast(builder.fadd(size, F32(2.0**14)), I32)
+    code = builder.select(builder.fcmp_ordered("<", size, F32(2.0**-6)), subnormal, normal)
+    code = builder.select(builder.fcmp_unordered("uno", size, size), I32(0x7F), code)
+    sign = builder.and_(builder.lshr(builder.bitcast(number, I32), I32(24)), I32(0x80))
+    return builder.trunc(builder.or_(code, sign), I8)
 
 
 @primitive(types.float32(BYTES, types.int64, types.int64))
@@ -70,7 +100,7 @@ def read_number(builder: Builder, numbers: Value, index: Value, format_index: Va
         pointer = element(builder, numbers, index, dtype)
         builder.store(builder.extract_element(load_widened(builder, pointer, dtype, 1), I32(0)), result)
 
-    for_each_format(builder, format_index, emit)
+    for_each_format(builder, KV_FORMATS, format_index, emit)
     return builder.load(result)
 
 
@@ -79,15 +109,17 @@ def write_number(builder: Builder, numbers: Value, index: Value, format_index: V
     """Rounds to nearest, ties to even, and saturates instead of overflowing to infinity."""
 
     def emit(dtype: torch.dtype) -> None:
-        largest = torch.finfo(dtype).max
+        largest = fp8.LARGEST if dtype == fp8.CODES else torch.finfo(dtype).max
         value = builder.select(builder.fcmp_ordered(">", number, F32(largest)), F32(largest), number)
         value = builder.select(builder.fcmp_ordered("<", value, F32(-largest)), F32(-largest), value)
         if dtype == torch.float16:
             value = builder.fptrunc(value, ir.HalfType())
+        elif dtype == fp8.CODES:
+            value = _to_code(builder, value)
         elif dtype == torch.bfloat16:
             bits = builder.bitcast(value, I32)
             half_up = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
             value = builder.trunc(builder.lshr(builder.add(bits, half_up), I32(16)), I16)
         store_as(builder, element(builder, numbers, index, dtype), value)
 
-    for_each_format(builder, format_index, emit)
+    for_each_format(builder, KV_FORMATS, format_index, emit)

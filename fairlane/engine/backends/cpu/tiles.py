@@ -6,6 +6,7 @@ same, to the bit, in any batch.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Final
 
 import torch
@@ -17,7 +18,7 @@ from fairlane.engine.backends.cpu import simd
 from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, LONGS, primitive
 from fairlane.engine.backends.cpu.processor import LANES, REGISTERS
 from fairlane.engine.backends.cpu.simd import F32_LANES, I32, I32_LANES, I64, Builder, Value, advance
-from fairlane.engine.backends.cpu.storage import element, for_each_format, load_widened, switch
+from fairlane.engine.backends.cpu.storage import FORMATS, KV_FORMATS, element, for_each_format, load_widened, switch
 
 PANEL: Final = 2 * LANES  # outputs in a panel of weights
 PANEL_ROWS: Final = 8 if REGISTERS == 32 else 6
@@ -35,6 +36,7 @@ def _tile(
     a: Value,
     a_stride: Value,
     depth: Value,
+    formats: Sequence[torch.dtype],
     format_index: Value,
     load_b: Callable[[torch.dtype, Value], Sequence[Value]],
     start: Sequence[Value],
@@ -62,7 +64,7 @@ def _tile(
                 simd.store(builder, advance(builder, out_row, column), builder.load(total))
 
     heights = {height: height for height in range(1, max_rows + 1)}
-    for_each_format(builder, format_index, lambda dtype: switch(builder, rows, heights, lambda h: emit(dtype, h)))
+    for_each_format(builder, formats, format_index, lambda d: switch(builder, rows, heights, partial(emit, d)))
 
 
 def _prefetch(builder: Builder, pointer: Value) -> None:
@@ -101,8 +103,8 @@ def panel_tile(
 
     start = [simd.load(builder, advance(builder, bias, column)) for column in (0, LANES)]
     _tile(
-        builder, rows=rows, max_rows=PANEL_ROWS, a=x, a_stride=x_stride, depth=depth, format_index=format_index,
-        load_b=load_b, start=start, out=out, out_stride=out_stride, out_columns=(0, LANES),
+        builder, rows=rows, max_rows=PANEL_ROWS, a=x, a_stride=x_stride, depth=depth, formats=FORMATS,
+        format_index=format_index, load_b=load_b, start=start, out=out, out_stride=out_stride, out_columns=(0, LANES),
     )  # fmt: skip
 
 
@@ -140,7 +142,7 @@ def key_tile(
         return [load_widened(builder, line, dtype, LANES) for line in lines]
 
     _tile(
-        builder, rows=rows, max_rows=ATTENTION_ROWS, a=queries, a_stride=head_dim, depth=head_dim,
+        builder, rows=rows, max_rows=ATTENTION_ROWS, a=queries, a_stride=head_dim, depth=head_dim, formats=KV_FORMATS,
         format_index=format_index, load_b=load_b, start=[simd.constant(0)] * ATTENTION_VECTORS, out=scores,
         out_stride=score_stride, out_columns=[_entry(builder, score_columns, run) for run in range(ATTENTION_VECTORS)],
     )  # fmt: skip
@@ -167,7 +169,7 @@ def value_tile(
         return [load_widened(builder, advance(builder, line, c * dtype.itemsize), dtype, LANES) for c in columns]
 
     _tile(
-        builder, rows=rows, max_rows=ATTENTION_ROWS, a=shares, a_stride=share_stride, depth=tokens,
+        builder, rows=rows, max_rows=ATTENTION_ROWS, a=shares, a_stride=share_stride, depth=tokens, formats=KV_FORMATS,
         format_index=format_index, load_b=load_b, start=[simd.constant(0)] * ATTENTION_VECTORS, out=out,
         out_stride=I64(ATTENTION_VECTORS * LANES), out_columns=columns,
     )  # fmt: skip

@@ -1,0 +1,61 @@
+"""The parts that every backend's engine is made of, from settings that have been resolved."""
+
+from typing import Any
+
+import torch
+
+from fairlane.config import Settings
+from fairlane.engine.backends import fp8
+from fairlane.engine.backends.base import Backend, Matrix, Rows
+from fairlane.engine.backends.kv import KvLayout
+from fairlane.engine.batch import HostBatch
+from fairlane.engine.models.checkpoint import Checkpoint
+from fairlane.engine.models.decoder import Decoder
+from fairlane.engine.models.loader import Loader
+from fairlane.engine.models.spec import ModelSpec
+from fairlane.engine.runner import Runner
+from fairlane.errors import StartupError
+
+_MOST_BUDGET_TOKENS = 2048
+_LEAST_PREFILL_TOKENS = 16  # in a step in which every row decodes
+_MOST_PAGES = 1 << 20  # keeps the bookkeeping small when the model is tiny
+
+
+def kv_layout(settings: Settings, spec: ModelSpec) -> KvLayout:
+    dtype = fp8.CODES if settings.kv_cache_dtype == "fp8" else getattr(torch, settings.kv_cache_dtype)
+    return KvLayout(settings.block_size, spec.kv_heads, spec.head_dim, dtype)
+
+
+def page_count(pool_bytes: int, page_bytes: int) -> int:
+    if pool_bytes < page_bytes:
+        raise StartupError(f"--kv-cache-memory {pool_bytes} bytes is less than one KV page, which takes {page_bytes}")
+    return min(pool_bytes // page_bytes, _MOST_PAGES)
+
+
+def least_budget_tokens(settings: Settings) -> int:
+    assert settings.max_num_seqs
+    return settings.max_num_seqs + _LEAST_PREFILL_TOKENS
+
+
+def host_batch(settings: Settings) -> HostBatch:
+    assert settings.max_num_seqs
+    assert settings.max_model_len
+    return HostBatch(
+        max_tokens=settings.max_num_batched_tokens or max(_MOST_BUDGET_TOKENS, least_budget_tokens(settings)),
+        max_rows=settings.max_num_seqs,
+        max_pages=-(-settings.max_model_len // settings.block_size),
+    )
+
+
+def load_decoder(
+    settings: Settings, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend[Rows, Matrix], pages: int
+) -> Decoder[Rows, Matrix]:
+    assert settings.max_model_len
+    layout = kv_layout(settings, spec)
+    return Loader(
+        spec, checkpoint, backend, context_tokens=settings.max_model_len, layout=layout, page_count=pages
+    ).load()
+
+
+def host_runner(settings: Settings, decoder: Decoder[Any, Any]) -> Runner:
+    return Runner(decoder, host_batch(settings), pruning=settings.candidate_pruning)

@@ -1,0 +1,26 @@
+"""The one FP8 rounding, in torch: e4m3 codes kept as bytes, with a float32 scale for each row.
+
+A row's largest magnitude becomes 448, the largest code. Numbers are multiplied by `448 / peak` in float32 and rounded
+to nearest, ties to even. The CPU's and Triton's kernels do the same arithmetic and give the same bytes.
+"""
+
+from typing import Final
+
+import torch
+from torch import Tensor
+
+CODES: Final = torch.uint8  # as a pool's dtype, it means FP8
+LARGEST: Final = 448.0
+LEAST_PEAK: Final = 1e-20  # so that a row of zeros has a finite scale
+
+
+def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes, and a scale for each run of the last dimension."""
+    rows = rows.float()
+    peaks = rows.abs().amax(-1).clamp(min=LEAST_PEAK)
+    scaled = rows * torch.full_like(peaks, LARGEST).div(peaks)[..., None]  # `448 / peaks` would round twice
+    return scaled.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn).view(CODES), peaks * (1 / LARGEST)
+
+
+def widen(codes: Tensor, scales: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float() * scales[..., None]

@@ -1,0 +1,12 @@
+"""What the launchers need to know of a GPU."""
+
+from typing import NamedTuple
+
+
+class Chip(NamedTuple):
+    capability: int  # 90 is sm_90
+    multiprocessors: int
+
+    @property
+    def native_fp8(self) -> bool:
+        return self.capability >= 89

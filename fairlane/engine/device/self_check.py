@@ -1,0 +1,99 @@
+"""The check at start that a device computes what it should.
+
+Each runner is given the same requests, whose tokens a bias fixes, and is judged by the logprobs that it reports for
+them.
+"""
+
+import random
+import statistics
+from collections import defaultdict
+from dataclasses import replace
+
+from fairlane.engine.device.runner import DeviceRunner
+from fairlane.engine.models.spec import ModelSpec
+from fairlane.engine.pages import PagePool
+from fairlane.engine.plan import StepRunner
+from fairlane.engine.scheduler import Scheduler
+from fairlane.engine.stepping import stepper_for
+from fairlane.errors import StartupError
+from fairlane.messages import Request, Sampling
+
+LONG_PROMPT_TOKENS = 300  # enough for tall tiles and for a split context
+_LEAST_REPLY_TOKENS = 5
+_GRAPH_TOLERANCE = 0.1  # the same kernels on the same numbers should not differ at all
+# Of the spread between logprobs. Rounding to bfloat16 costs about a hundredth, and to FP8 about a twentieth.
+_REFERENCE_TOLERANCE = {False: 0.06, True: 0.2}
+
+Logprobs = dict[str, list[float]]
+
+
+def miniature(spec: ModelSpec) -> ModelSpec:
+    """The model's own attention and each kind of layer, small enough for the reference to run on the processor."""
+    layers = [
+        replace(layer, inner_size=min(layer.inner_size, 64 if layer.experts else 1024))
+        for layer in dict.fromkeys(spec.layers)
+    ]
+    return replace(spec, vocab_size=min(spec.vocab_size, 5000), layers=(*layers, layers[0]))
+
+
+class Trial:
+    """Requests that end one after another, so that steps pass through the buckets."""
+
+    def __init__(self, pool: PagePool, *, rows: int, budget_tokens: int, context_tokens: int, vocab_size: int) -> None:
+        self._pool_shape = pool.page_count, pool.page_tokens
+        self._limits = rows, budget_tokens, context_tokens
+        rng = random.Random(0)
+        self._requests = []
+        for row in range(rows):
+            endings_before = (rows - 1 - row) // 8 + max(0, min(4, rows - 1) - row)  # the last few end one by one
+            reply_tokens = min(_LEAST_REPLY_TOKENS + endings_before, context_tokens - 1)
+            prompt_tokens = min(row % 3 + 1 if row else LONG_PROMPT_TOKENS, context_tokens - reply_tokens)
+            prompt = rng.choices(range(vocab_size), k=prompt_tokens)
+            sampling = Sampling(reply_tokens, 0, logit_bias={rng.randrange(vocab_size): 1e4}, top_logprobs=1)
+            self._requests.append(Request(str(row), "", prompt, sampling, (str(row),), reply_tokens))
+
+    def check_graphs(self, runner: DeviceRunner) -> None:
+        replayed = self._run(runner)
+        runner.replaying = False
+        eager = self._run(runner)
+        runner.replaying = True
+        error = max(max(errors) for errors in _errors(replayed, eager))
+        _require(error <= _GRAPH_TOLERANCE, f"CUDA graphs and plain launches differ by {error:.3g} in a logprob")
+
+    def check_kernels(self, runner: DeviceRunner, reference: StepRunner, *, coarse: bool) -> None:
+        """It takes each request's median, as rounding may send a token to another expert. `coarse` allows for FP8."""
+        expected = self._run(reference)
+        spread = statistics.pstdev(logprob for logprobs in expected.values() for logprob in logprobs[::2])
+        error = max(map(statistics.median, _errors(self._run(runner), expected))) / spread
+        _require(
+            error <= _REFERENCE_TOLERANCE[coarse],
+            f"the kernels and the reference differ by {error:.1%} of the spread of their logprobs",
+        )
+
+    def _run(self, runner: StepRunner) -> Logprobs:
+        """By request: for each token, its logprob and then the likeliest token's."""
+        rows, budget, context = self._limits
+        scheduler = Scheduler(PagePool(*self._pool_shape), rows=rows, budget_tokens=budget, context_tokens=context)
+        stepper, logprobs = stepper_for(scheduler, runner), defaultdict[str, list[float]](list)
+        deltas = [delta for request in self._requests for delta in scheduler.add(request)]
+        while stepper.has_work:
+            deltas += stepper.step()
+        for delta in deltas:
+            _require(not delta.finish or delta.finish.reason == "length", "a step failed, or its logits are not finite")
+            for token in delta.tokens:
+                logprobs[delta.request_id] += [token.logprob or 0, token.top_logprobs[0][1]]
+        return logprobs
+
+
+def _errors(ours: Logprobs, theirs: Logprobs) -> list[list[float]]:
+    """By request and token."""
+    each = [[abs(a - b) for a, b in zip(ours[name], theirs[name], strict=True)] for name in theirs]
+    return [list(map(max, errors[::2], errors[1::2])) for errors in each]
+
+
+def _require(passed: bool, fault: str) -> None:
+    if not passed:
+        raise StartupError(
+            f"the GPU's self-check failed, so it is not safe to serve: {fault}; "
+            "`make gpu-check` shows which kernel is at fault, and --device cpu serves without the GPU"
+        )

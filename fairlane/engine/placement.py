@@ -1,0 +1,94 @@
+"""Fills in the engine's `auto` settings for this machine, and refuses those that cannot go together."""
+
+import logging
+import os
+from importlib.util import find_spec
+
+import torch
+from msgspec.structs import replace
+
+from fairlane.config import Settings
+from fairlane.engine.machine import free_memory_bytes, usable_cores
+from fairlane.engine.models.spec import ModelSpec
+from fairlane.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_MOST_DEFAULT_KV_BYTES = 4 << 30
+_ROWS = {"cpu": 32, "cuda": 256}
+_GPU_MEMORY_UTILIZATION = 0.9
+_MOST_GPU_HEAD_DIM = 256
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def gpu_obstacle() -> str | None:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU"
+    if (capability := torch.cuda.get_device_capability(0)) < (8, 0):
+        return f"{torch.cuda.get_device_name(0)} is sm_{capability[0]}{capability[1]}, and the least is sm_80"
+    return "TRITON_INTERPRET is set" if is_interpreted() else None
+
+
+def place(settings: Settings) -> Settings:
+    """Chooses the device and the backend. It needs no model, so a mistake shows before any download."""
+    device, backend = settings.device, settings.backend
+    if backend in ("cpu", "reference") and device == "cuda":
+        raise StartupError(f"--backend {backend} runs only on --device cpu; use --backend triton")
+    if device != "cpu" and backend in ("auto", "triton") and (obstacle := gpu_obstacle()) is None:
+        device, backend = "cuda", "triton"
+    elif device == "cuda":
+        raise StartupError(f"--device cuda cannot be used: {obstacle}")
+    else:
+        if device == backend == "auto" and torch.cuda.is_available():
+            logger.warning("The GPU is not used: %s", obstacle)
+        device, backend = "cpu", "cpu" if backend == "auto" else backend
+    if backend == "triton" and not find_spec("triton"):
+        raise StartupError("--backend triton needs the package triton, 3.6 or later")
+    if backend == "triton" and device == "cpu" and not is_interpreted():
+        raise StartupError(
+            "--backend triton needs a GPU; to run its kernels slowly without one, set TRITON_INTERPRET=1"
+        )
+    if settings.quantization == "fp8" and backend == "cpu":
+        raise StartupError("--quantization fp8 needs a GPU; --kv-cache-dtype fp8 works without one")
+    if settings.gpu_memory_utilization and device == "cpu":
+        logger.warning("--gpu-memory-utilization is ignored on the CPU, where --kv-cache-memory sizes the pool")
+    return replace(settings, device=device, backend=backend)
+
+
+def resolve(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.dtype) -> Settings:
+    """For settings that are placed. Only the token budget, and a GPU's pool, are left to be measured."""
+    if (settings.max_model_len or 0) > spec.context_tokens:
+        raise StartupError(f"--max-model-len {settings.max_model_len} exceeds this model's {spec.context_tokens}")
+    on_gpu, dtype, kv_dtype = settings.device == "cuda", settings.dtype, settings.kv_cache_dtype
+    if on_gpu and spec.head_dim > _MOST_GPU_HEAD_DIM:
+        raise StartupError(f"head_dim {spec.head_dim} exceeds the GPU kernels' {_MOST_GPU_HEAD_DIM}; use --device cpu")
+    chosen: dict[str, object] = {"dtype": str(checkpoint_dtype).removeprefix("torch.") if dtype == "auto" else dtype}
+    if settings.backend == "triton" and not on_gpu:
+        if "bfloat16" in (dtype, kv_dtype):
+            raise StartupError("Triton's interpreter gets bfloat16 wrong; use float32 or float16")
+        chosen["dtype"] = "float32" if chosen["dtype"] == "bfloat16" else chosen["dtype"]
+    if kv_dtype == "auto":
+        chosen["kv_cache_dtype"] = "bfloat16" if on_gpu and chosen["dtype"] == "bfloat16" else "float16"
+    if on_gpu:
+        chosen["gpu_memory_utilization"] = settings.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION
+    else:
+        chosen["kv_cache_memory"] = _host_pool_bytes(settings.kv_cache_memory)
+    return replace(
+        settings,
+        threads=settings.threads or usable_cores(),
+        max_model_len=settings.max_model_len or spec.context_tokens,
+        max_num_seqs=settings.max_num_seqs or _ROWS[settings.device],
+        **chosen,
+    )
+
+
+def _host_pool_bytes(wanted_bytes: int | None) -> int:
+    free_bytes = free_memory_bytes()
+    if wanted_bytes and wanted_bytes > free_bytes:
+        raise StartupError(f"--kv-cache-memory {wanted_bytes >> 20}MiB exceeds the {free_bytes >> 20}MiB that are free")
+    return wanted_bytes or min(_MOST_DEFAULT_KV_BYTES, free_bytes // 4)

@@ -1,0 +1,65 @@
+"""What the Triton backend launches compiles for real chips, with none at hand."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from fairlane.engine.backends.triton import kernels
+
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that one program may have
+KERNELS = {"_embed", "_add_norm", "_gate", "_quantize", "_rope_and_cache", "_attend", "_merge", "_product"}
+KERNELS |= {"_candidate_logits", "_route", "_list_pairs", "_mix", "_sample"}
+
+
+def compiles(test):
+    return pytest.mark.compiles(pytest.mark.timeout(3000)(test))
+
+
+@pytest.fixture(scope="module")
+def variants():
+    def compile_for(capability):
+        command = [sys.executable, "-m", "tests.support.ahead_of_time", str(capability)]
+        environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "1"}
+        run = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr[-5000:]
+        return [json.loads(line) for line in run.stdout.splitlines()]
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+
+
+@compiles
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles_within_shared_memory_and_with_native_fp8_only_where_it_exists(variants, capability):
+    assert {variant["name"] for variant in variants[capability]} == KERNELS
+    attention = [v for v in variants[capability] if v["name"] == "_attend"]
+    assert {(v["types"]["pool"], v["constants"]["HEAD"], "parts" in v["types"]) for v in attention} == {
+        (pool, head, short) for pool in ("*bf16", "*fp16", "*fp32", "*u8") for head in (64, 96, 128) for short in (0, 1)
+    }
+    for variant in variants[capability]:
+        reads_codes = variant["name"] in ("_attend", "_product") and "*u8" in variant["types"].values()
+        assert variant["native_fp8"] == (reads_codes and capability >= 89), variant
+        assert variant["shared_bytes"] <= SHARED_BYTES[capability], variant
+
+
+@compiles
+def test_on_sm_90_attention_uses_tensor_cores_and_no_kernel_spills(variants):
+    for variant in variants[90]:
+        assert variant["tensor_cores"] or variant["name"] != "_attend", variant
+        assert variant["spilled_bytes"] == 0, variant
+
+
+def test_the_kernels_import_only_torch_and_triton():
+    imported = set()
+    for path in Path(kernels.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            imported |= {name.name for name in node.names} if isinstance(node, ast.Import) else set()
+            imported |= {node.module} if isinstance(node, ast.ImportFrom) else set()
+    outside = {name.split(".")[0] for name in imported if not name.startswith(kernels.__name__)}
+    assert outside - sys.stdlib_module_names == {"torch", "triton"}

@@ -1,0 +1,144 @@
+"""Compiles what real runners launch, for a GPU that is not here: `python -m tests.support.ahead_of_time 90`.
+
+Runners are built on torch's meta device and warmed up as at a real start. Triton's own binder turns each launch into a
+signature; only the driver is a stand-in. It prints a line of JSON for each variant.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fairlane.config import Settings
+from fairlane.engine.backends.triton.kernels.chip import Chip
+from fairlane.engine.device.build import load_runner
+from fairlane.engine.device.seam import InterpretedDevice
+from fairlane.engine.models.spec import read_spec
+from fairlane.engine.plan import Chunk, History, StepPlan
+from fairlane.messages import Sampling
+
+
+def shape(model_type, hidden, inner, heads, kv_heads, head_dim, vocab_size, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "vocab_size": vocab_size, "head_dim": head_dim}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192}
+    return sizes | {"model_type": model_type, "num_hidden_layers": 2, "tie_word_embeddings": True} | more
+
+
+LLAMA_8B = shape("llama", 4096, 14336, 32, 8, 128, 128256)
+HEADS_OF_96 = shape("qwen2", 4096, 14336, 32, 32, 96, 128256)  # with biases
+QWEN3_30B = shape("qwen3_moe", 2048, 768, 32, 4, 128, 151936, num_experts=128)  # with query and key norms
+GRANITE = shape("granitemoe", 1024, 512, 16, 8, 64, 49155, num_local_experts=32, num_experts_per_tok=8)
+KV_DTYPES = ("bfloat16", "float16", "float32", "fp8")
+# (shape, dtype, KV dtype, quantization, block size): each head size with each KV format, each product in each dtype,
+# and each way in which a page can lie in a tile.
+RUNNERS = [
+    *(
+        (config, "bfloat16", kv_dtype, None, 16)
+        for config in (LLAMA_8B, HEADS_OF_96, GRANITE)
+        for kv_dtype in KV_DTYPES
+    ),
+    *((config, "bfloat16", "fp8", "fp8", 16) for config in (HEADS_OF_96, QWEN3_30B)),
+    *((GRANITE, dtype, kv_dtype, None, 16) for dtype in ("float16", "float32") for kv_dtype in KV_DTYPES),
+    *((GRANITE, dtype, "fp8", "fp8", 16) for dtype in ("float16", "float32")),
+    *((GRANITE, "bfloat16", kv_dtype, None, size) for kv_dtype in ("bfloat16", "fp8") for size in (5, 128)),
+]
+
+
+class Driver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class MetaDevice(InterpretedDevice):
+    where = torch.device("meta")
+
+    def __init__(self, capability):
+        self.chip = Chip(capability, 132)
+
+    def copy(self, target, source):
+        pass
+
+
+class MetaCheckpoint:
+    def __contains__(self, name):
+        return False
+
+    def tensor(self, name, *shape):
+        return torch.empty(shape, device="meta")
+
+    def finish(self):
+        pass
+
+
+@contextmanager
+def noting_variants():
+    """Yields the compiled kernels that were launched, by hash."""
+    variants, run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        compiled = run(kernel, *arguments, warmup=True, **options)
+        variants[compiled.hash] = compiled
+
+    triton.JITFunction.run = compile_only
+    yield variants
+    triton.JITFunction.run = run
+
+
+def launch_steps(runner):
+    history = History(Sampling(max_tokens=1), [0], ())
+    for lengths in ([1], [1] * 17, [1] * 256, [4, 1], [40], [600, 1], [1100], [1793, *[1] * 255]):
+        runner.forward(plan := StepPlan([Chunk(r, 0, [0] * n, [0], True, history) for r, n in enumerate(lengths)]))
+        runner.start_sampling(plan, {})
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.run([tool, "--dump-resource-usage", file.name], capture_output=True, text=True, check=True)
+    names, ptx = compiled.src.fn.arg_names, compiled.asm["ptx"]
+    return {
+        "name": compiled.name,
+        "types": {name: kind for name, kind in compiled.src.signature.items() if kind.startswith("*")},
+        "constants": {names[path[0]]: value for path, value in compiled.src.constants.items()},
+        "shared_bytes": compiled.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage.stdout)[1]),
+        "spilled_bytes": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage.stdout))),
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
+        "native_fp8": bool(re.search("e4m3|f8f6f4", ptx)),
+    }
+
+
+def main(capability):
+    triton.runtime.driver.set_active(Driver(capability))
+    everything = {}
+    for config, dtype, kv_dtype, quantization, block_size in RUNNERS:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            spec = read_spec(Path(folder))
+        chosen = {"dtype": dtype, "kv_cache_dtype": kv_dtype, "quantization": quantization, "block_size": block_size}
+        settings = Settings(max_num_seqs=256, max_model_len=8192, **chosen)
+        runner = load_runner(settings, spec, MetaCheckpoint(), MetaDevice(capability), pages=1)
+        with noting_variants() as warmed:
+            runner.warm_up()
+        runner.decoder = runner.decoder.with_pages(1 << 17)
+        with noting_variants() as served:
+            launch_steps(runner)
+        assert served
+        assert served.keys() <= warmed.keys(), f"warm-up misses a variant with {chosen}"
+        everything |= warmed
+    for compiled in everything.values():
+        print(json.dumps(describe(compiled)))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

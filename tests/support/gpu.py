@@ -1,0 +1,54 @@
+"""Where the Triton backend's tests run: on the GPU if there is one, and else under the interpreter."""
+
+from copy import copy
+
+import pytest
+import torch
+
+from fairlane.config import Settings
+from fairlane.engine.device.build import load_runner
+from fairlane.engine.device.seam import CudaDevice, InterpretedDevice
+from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
+from fairlane.engine.models.spec import read_spec
+from fairlane.engine.placement import resolve
+from tests.support.fake_device import FakeDevice
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = CudaDevice() if ON_GPU else InterpretedDevice()
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]  # the interpreter gets bfloat16 wrong
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+needs_the_fake = pytest.mark.skipif(ON_GPU, reason="looks inside the fake device, which needs the interpreter")
+
+
+def new_device():
+    return CudaDevice() if ON_GPU else FakeDevice()
+
+
+def assert_close(ours, expected, tolerance):
+    """In each row, the largest error over the largest number. NaN never passes."""
+    ours, expected = ours.cpu().float(), expected.float()
+    assert ours.shape == expected.shape
+    errors = (ours - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)
+    assert errors.max() <= tolerance
+
+
+def batch_on_device(buffers):
+    """A copy of a batch or a sampling table."""
+    moved = copy(buffers)
+    vars(moved).update({name: t.to(DEVICE.where) for name, t in vars(buffers).items() if isinstance(t, torch.Tensor)})
+    return moved
+
+
+def gpu_settings(folder, **given):
+    defaults = {"dtype": "float32", "kv_cache_dtype": "float32", "max_num_batched_tokens": 64, "max_num_seqs": 4}
+    return resolve(Settings(device="cuda", backend="triton", **defaults | given), read_spec(folder), torch.float32)
+
+
+def device_runner(folder, device=None, *, pages=16, graphs=False, **settings):
+    checkpoint = SafetensorsCheckpoint(folder)
+    runner = load_runner(gpu_settings(folder, **settings), read_spec(folder), checkpoint, device or new_device(), pages)
+    if graphs:
+        runner.warm_up()
+        runner.capture()
+    return runner
