@@ -1,0 +1,168 @@
+"""Attention and the whole engine, each against a limit that is measured on the same device."""
+
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from fairlane.config import Settings
+from fairlane.engine.backends import fp8
+from fairlane.engine.backends.kv import KvLayout
+from fairlane.engine.backends.triton.kernels.attention import Chunks, attend
+from fairlane.engine.backends.triton.kernels.pages import Pages
+from fairlane.engine.build import EngineParts, build_engine
+from fairlane.engine.device.seam import Device, Work
+from fairlane.engine.models.spec import ModelSpec, read_spec
+from fairlane.engine.stepping import stepper_for
+from fairlane.messages import Request, Sampling
+
+_PAGE_TOKENS = 16
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
+
+@dataclass(frozen=True)
+class Scale:
+    config: dict[str, Any] = field(default_factory=LLAMA_8B.copy)
+    dtype: str = "bfloat16"
+    copy_bytes: int = 1 << 30
+    matrix_side: int = 8192
+    decode_rows: int = 32  # so that their keys and values are far larger than any cache
+    context_tokens: int = 8192
+    prefill_tokens: int = 4096
+    batches: tuple[int, ...] = (1, 32, 256)
+    prompt_tokens: int = 128
+    timed_steps: int = 100
+    repeats: int = 20
+
+
+class Bench:
+    def __init__(self, device: Device, scale: Scale, spec: ModelSpec) -> None:
+        self._device, self._scale, self._spec = device, scale, spec
+        self._dtype = getattr(torch, scale.dtype)
+        source = self._random(scale.copy_bytes // self._dtype.itemsize)
+        target, square = torch.empty_like(source), self._random(scale.matrix_side, scale.matrix_side)
+        self.bytes_per_s = 2 * source.nbytes / self._time(lambda: target.copy_(source))  # read and written
+        self.flops = 2 * scale.matrix_side**3 / self._time(lambda: square @ square)
+
+    def decode_attention(self, kv_dtype: torch.dtype) -> tuple[float, int]:
+        """Seconds, and the bytes that it must read."""
+        return self._attention(kv_dtype, self._scale.decode_rows, self._scale.context_tokens, 1)
+
+    def prefill_attention_s(self) -> float:
+        return self._attention(self._dtype, 1, self._scale.prefill_tokens, self._scale.prefill_tokens)[0]
+
+    def sdpa_s(self) -> float:
+        spec, tokens = self._spec, self._scale.prefill_tokens
+        q, k, v = (self._random(1, n, tokens, spec.head_dim) for n in (spec.heads, spec.kv_heads, spec.kv_heads))
+        return self._time(lambda: functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+
+    def roofline_step_s(self, rows: int) -> float:
+        """Reading the weights or multiplying by them, whichever is slower, and then reading the contexts."""
+        spec, itemsize = self._spec, self._dtype.itemsize
+        weights = spec.weight_bytes(1, False) - spec.vocab_size * spec.hidden_size * (not spec.tied_head)
+        token_bytes = len(spec.layers) * KvLayout(1, spec.kv_heads, spec.head_dim, self._dtype).page_bytes
+        context_bytes = rows * (self._scale.prompt_tokens + self._scale.timed_steps / 2) * token_bytes
+        products_s = max(weights * itemsize / self.bytes_per_s, 2 * weights * rows / self.flops)
+        return products_s + context_bytes / self.bytes_per_s
+
+    def _attention(self, kv_dtype: torch.dtype, rows: int, context_tokens: int, new_tokens: int) -> tuple[float, int]:
+        spec, each = self._spec, -(-context_tokens // _PAGE_TOKENS)
+        layout = KvLayout(_PAGE_TOKENS, spec.kv_heads, spec.head_dim, kv_dtype)
+        with self._device.where:
+            pool, at = torch.empty(layout.shape(rows * each), dtype=kv_dtype), torch.arange(rows * each * _PAGE_TOKENS)
+            for part in torch.split(at, 1 << 14):
+                layout.write(
+                    pool,
+                    part // _PAGE_TOKENS,
+                    part % _PAGE_TOKENS,
+                    *torch.randn(2, len(part), spec.kv_heads, spec.head_dim),
+                )
+            pages = Pages(pool, torch.randperm(rows * each).int().view(rows, each), _PAGE_TOKENS, spec.head_dim)
+            token = torch.arange(rows * new_tokens).int()
+            starts, positions = (
+                torch.arange(rows + 1).int() * new_tokens,
+                token % new_tokens + context_tokens - new_tokens,
+            )
+        chunks = Chunks(starts, token // new_tokens, positions, new_tokens)
+        queries = self._random(len(token), spec.heads * spec.head_dim).to(pages.dtype)
+        seconds = self._time(lambda: attend(queries, pages, chunks, spec.attention_scale, None, self._device.chip))
+        return seconds, pool.nbytes
+
+    def _random(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=self._dtype, device=self._device.where)
+
+    def _time(self, work: Work) -> float:
+        """The median of three rounds of replays."""
+        self._device.run(work)
+        replay, rounds_s = self._device.capture(work), []
+        for _ in range(3):
+            self._device.mark()()
+            began_s = time.perf_counter()
+            for _ in range(self._scale.repeats):
+                replay()
+            self._device.mark()()
+            rounds_s.append((time.perf_counter() - began_s) / self._scale.repeats)
+        return statistics.median(rounds_s)
+
+
+def _decoded_tokens_per_s(parts: EngineParts, rows: int, scale: Scale, vocab_size: int) -> float:
+    """Through the scheduler and the sampler, once every row is decoding."""
+    stepper, rng = stepper_for(parts.scheduler, parts.runner), random.Random(rows)
+    most_tokens, names = parts.context_tokens - scale.prompt_tokens, [f"{rows}/{row}" for row in range(rows)]
+    for seed, name in enumerate(names):
+        sampling = Sampling(most_tokens, temperature=0.8, top_k=40, top_p=0.95, seed=seed)
+        parts.scheduler.add(
+            Request(name, "", rng.choices(range(vocab_size), k=scale.prompt_tokens), sampling, (), most_tokens)
+        )
+    while len(stepper.step()) < rows:
+        if parts.scheduler.load().preemptions or not stepper.has_work:
+            raise RuntimeError(f"{rows} rows cannot all decode: the KV pool is too small, or a step failed")
+    began_s = time.perf_counter()
+    tokens = sum(len(delta.tokens) for _ in range(scale.timed_steps) for delta in stepper.step())
+    elapsed_s = time.perf_counter() - began_s
+    for name in names:
+        parts.scheduler.abort(name)
+    while stepper.has_work:
+        stepper.step()
+    return tokens / elapsed_s
+
+
+def figures(device: Device, scale: Scale) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as name:
+        (Path(name) / "config.json").write_text(json.dumps(scale.config))
+        bench = Bench(device, scale, spec := read_spec(Path(name)))
+        yield f"copy bandwidth {bench.bytes_per_s / 1e9:.0f} GB/s; products {bench.flops / 1e12:.0f} TFLOP/s"
+        (wide_s, wide_bytes), (fp8_s, _) = map(bench.decode_attention, (getattr(torch, scale.dtype), fp8.CODES))
+        yield (
+            f"decode attention, {scale.decode_rows} rows of {scale.context_tokens} tokens: {1e6 * wide_s:.0f} us, "
+            f"{wide_bytes / wide_s / bench.bytes_per_s:.0%} of the bandwidth (aim 80%)"
+        )
+        yield f"the same in FP8: {1e6 * fp8_s:.0f} us, {wide_s / fp8_s:.2f}x as fast (aim 1.6x)"
+        prefill_s = bench.prefill_attention_s()
+        yield (
+            f"prefill attention, {scale.prefill_tokens} tokens: {1e6 * prefill_s:.0f} us, "
+            f"{bench.sdpa_s() / prefill_s:.2f}x as fast as torch's SDPA"
+        )
+        chosen: dict[str, Any] = {"device": device.where.type, "dtype": scale.dtype, "max_num_seqs": max(scale.batches)}
+        parts = build_engine(Settings(backend="triton", load_format="dummy", **chosen), Path(name), spec)
+    for rows in scale.batches:
+        speed = _decoded_tokens_per_s(parts, rows, scale, spec.vocab_size)
+        share = speed * bench.roofline_step_s(rows) / rows
+        yield f"batch {rows}: {speed:.0f} tokens/s, {share:.0%} of the roofline (aim 75%)"

@@ -1,0 +1,134 @@
+"""What a smaller number format costs a real model, against its 16-bit self."""
+
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+from fairlane.config import load_settings
+from fairlane.engine.build import EngineParts, build_engine
+from fairlane.engine.models.spec import read_spec
+from fairlane.engine.plan import Chunk, History, StepPlan
+from fairlane.engine.stepping import stepper_for
+from fairlane.errors import StartupError
+from fairlane.messages import Request, Sampling
+from fairlane.model_folder import find_model
+from fairlane.tokenize.encoder import load_encoder
+
+_OPENINGS = [
+    "The history of the printing press",
+    "def parse_arguments(",
+    "To make a good bread at home,",
+    "The patient was admitted with",
+    "Once upon a time,",
+    "Theorem. Every bounded sequence",
+    "The central bank said on Tuesday",
+    "Dear neighbours,",
+]
+_PLACES = ["harbour", "library", "garden", "museum", "station", "bakery", "tower", "cellar", "school", "market"]
+_FILLER = [
+    "The {} was quiet that morning.",
+    "Some people walked past the {} and did not stop.",
+    "It had rained on the {} during the night.",
+    "A bird sat for a while on the roof of the {}.",
+]
+_REPLY_TOKENS = 8
+
+
+def _generate(parts: EngineParts, prompts: Sequence[list[int]], sampling: Callable[[int], Sampling]) -> list[list[int]]:
+    stepper, outputs = stepper_for(parts.scheduler, parts.runner), [list[int]() for _ in prompts]
+    for number, prompt in enumerate(prompts):
+        parts.scheduler.add(Request(str(number), "", prompt, own := sampling(number), (), own.max_tokens))
+    while stepper.has_work:
+        for delta in stepper.step():
+            outputs[int(delta.request_id)] += [token.id for token in delta.tokens]
+    return outputs
+
+
+def _logprobs(parts: EngineParts, texts: list[list[int]], position: int) -> torch.Tensor:
+    """[text, vocabulary], after each text's token at `position`. It takes the pool's first pages for itself."""
+    each, history = -(-len(texts[0]) // parts.settings.block_size), History(Sampling(max_tokens=1), [0], ())
+    chunks = [
+        Chunk(row, position, [text[position]], range(row * each, (row + 1) * each), True, None if position else history)
+        for row, text in enumerate(texts)
+    ]
+    parts.runner.forward(StepPlan(chunks))
+    parts.runner.sample()
+    return parts.runner.logits().double().log_softmax(1)
+
+
+def _haystack(tokenizer: Tokenizer, tokens: int, rng: random.Random) -> tuple[list[int], dict[str, str]]:
+    """A text with a number for each place, at even depths."""
+    numbers, text = (
+        {place: str(rng.randrange(10_000, 100_000)) for place in rng.sample(_PLACES, len(_PLACES))},
+        list[int](),
+    )
+    for index, (place, number) in enumerate(numbers.items(), 1):
+        text += tokenizer.encode(f" The secret number of the {place} is {number}.", add_special_tokens=not text).ids
+        while len(text) < tokens * index // len(numbers):
+            text += tokenizer.encode(
+                " " + rng.choice(_FILLER).format(rng.choice(_PLACES)), add_special_tokens=False
+            ).ids
+    return text[:tokens], numbers
+
+
+def _facts_found(parts: EngineParts, tokenizer: Tokenizer, context_tokens: int, seed: int) -> int:
+    asks = {p: tokenizer.encode(f"\nThe secret number of the {p} is", add_special_tokens=False).ids for p in _PLACES}
+    room = context_tokens - _REPLY_TOKENS - max(map(len, asks.values()))
+    text, numbers = _haystack(tokenizer, room, random.Random(seed))
+    replies = _generate(parts, [text + asks[place] for place in numbers], lambda _: Sampling(_REPLY_TOKENS, 0))
+    return sum(number in tokenizer.decode(reply) for number, reply in zip(numbers.values(), replies, strict=True))
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--kv-cache-dtype", default="fp8", help="The format that is tried; auto is 16 bits.")
+@click.option("--quantization", help="The weights' format that is tried.")
+@click.option("--tokens", type=click.IntRange(min=32), default=512, help="In each of 8 texts that the model writes.")
+@click.option("--context", type=click.IntRange(min=256), help="For the planted facts. Default: the model's longest.")
+@click.option("--haystacks", type=click.IntRange(min=0), default=3, help="Each holds 10 facts.")
+def fidelity(model: str, tokens: int, context: int | None, haystacks: int, **tried: Any) -> None:
+    """Top-1 agreement and KL on text that the 16-bit model wrote, and facts found at the longest context."""
+    try:
+        folder: Path = find_model(model, weights=True)
+        limits: dict[str, Any] = {"max_num_seqs": len(_PLACES), "max_model_len": context and max(context, tokens)}
+        # On a GPU, the two engines share its memory.
+        limits |= {"gpu_memory_utilization": 0.45} if torch.cuda.is_available() else {}
+        engines = [
+            build_engine(load_settings(limits | own, {}, None), folder, read_spec(folder)) for own in ({}, tried)
+        ]
+    except StartupError as error:
+        raise click.ClickException(str(error)) from error
+    with closing(load_encoder(folder, 1)) as encoder:
+        tokenizer = encoder.tokenizer
+    context = context or min(engine.context_tokens for engine in engines)
+    if len(_OPENINGS) * (tokens + 16) > engines[0].kv_capacity_tokens or tokens > engines[0].context_tokens:
+        raise click.ClickException(f"--tokens {tokens} is too many for this model's context or the KV pool")
+
+    openings = [tokenizer.encode(opening).ids for opening in _OPENINGS]
+    written = _generate(engines[0], openings, lambda n: Sampling(tokens - len(openings[n]), top_p=0.95, seed=n))
+    found = [
+        sum(_facts_found(engine, tokenizer, context, seed) for seed in tqdm(range(haystacks), "Haystacks", leave=False))
+        for engine in engines
+    ]
+    texts, agreed, divergences = [a + b for a, b in zip(openings, written, strict=True)], [], []
+    for position in tqdm(range(tokens), "Positions", leave=False):  # last, as it overwrites cached pages
+        wide, narrow = (_logprobs(engine, texts, position) for engine in engines)
+        agreed += (wide.argmax(1) == narrow.argmax(1)).tolist()
+        divergences += (wide.exp() * (wide - narrow)).sum(1).tolist()
+
+    wide_bytes, narrow_bytes = (engine.runner.decoder.page_bytes for engine in engines)
+    click.echo(f"tokens in the same KV memory: {wide_bytes / narrow_bytes:.2f}x")
+    click.echo(f"top-1 agreement over {len(agreed)} positions: {statistics.fmean(agreed):.1%}")
+    worst = statistics.quantiles(divergences, n=100)[-1]
+    click.echo(f"KL from the 16-bit model, in nats: mean {statistics.fmean(divergences):.4f}, p99 {worst:.4f}")
+    if haystacks:
+        facts = haystacks * len(_PLACES)
+        click.echo(f"facts found in {context} tokens: {found[1]} of {facts}, against {found[0]} with 16 bits")
