@@ -1,10 +1,10 @@
 """All that the runner asks of a device: one stream, events, graphs, pinned memory and the memory's size."""
 
 import os
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,7 +102,7 @@ class InterpretedDevice:
         target.copy_(source)
 
     def run(self, work: Work) -> None:
-        with np.errstate(all="ignore"):  # padding and unused slots may hold anything
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # padding may hold anything
             work()
 
     def capture(self, work: Work) -> Callable[[], None]:

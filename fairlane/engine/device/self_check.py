@@ -21,7 +21,8 @@ from fairlane.messages import Request, Sampling
 LONG_PROMPT_TOKENS = 300  # enough for tall tiles and for a split context
 _LEAST_REPLY_TOKENS = 5
 _GRAPH_TOLERANCE = 0.1  # the same kernels on the same numbers should not differ at all
-# Of the spread between logprobs. Rounding to bfloat16 costs about a hundredth, and to FP8 about a twentieth.
+# Of the spread between logprobs. Interpreted, float16 is off by 0.001 and FP8 by 0.035; bfloat16 is 8 times coarser
+# than float16.
 _REFERENCE_TOLERANCE = {False: 0.06, True: 0.2}
 
 Logprobs = dict[str, list[float]]
