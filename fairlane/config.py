@@ -66,7 +66,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None, _help("Share of a GPU's memory to fill. Default: 0.9.")
     ] = None
-    quantization: Annotated[Literal["int8", "fp8"] | None, _help("Round weights and activations to 8 bits.")] = None
+    quantization: Annotated[Literal["int8", "fp8"] | None, _help("8-bit weights: int8 on a CPU, fp8 on a GPU.")] = None
+    kv_host_memory: Annotated[Size | None, _help("Keep evicted KV pages in this much host memory.")] = None
+    kv_disk_space: Annotated[Size | None, _help("And then in this much of the data folder's disk.")] = None
+    speculative: Annotated[
+        Literal["auto", "off", "ngram", "draft"], _help("Guess tokens ahead; auto does when it measures a gain.")
+    ] = "auto"
+    draft_model: Annotated[Text | None, _help("A smaller model with the same tokenizer, to guess with.")] = None
 
     max_body_size: Annotated[Size, _help("Largest request body.")] = 4 << 20
     max_choices: Annotated[Count, _help("Most choices in a request: n times the number of prompts.")] = 16
@@ -92,8 +98,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         dict[Tier, Price] | None, _help('For a million tokens, as JSON: {"default": {"input": 0.1, "output": 0.4}}.')
     ] = None
 
-    speculative: Literal["auto", "off", "ngram", "draft"] = "auto"
-    draft_model: str | None = None
     tensor_parallel_size: Count = 1
     pipeline_parallel_size: Count = 1
 
@@ -104,15 +108,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 # Settings whose names are fixed but whose features this version lacks, with the values that it can honour.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
-    "quantization": (None, "fp8"),
-    "speculative": ("auto", "off"),
-    "draft_model": (None,),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
 }
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
-_SIZES = ("kv_cache_memory", "max_body_size")
+_SIZES = ("kv_cache_memory", "kv_host_memory", "kv_disk_space", "max_body_size")
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 
 
@@ -136,9 +137,12 @@ def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], f
     settings = Settings(**values)
     for name, supported in _SUPPORTED.items():
         if getattr(settings, name) not in supported:
-            remedy = "leave it out" if supported == (None,) else "use " + " or ".join(map(str, filter(None, supported)))
-            shown = flag(name) if supported == (None,) else f"{flag(name)} {getattr(settings, name)}"
-            raise StartupError(f"{shown} is not supported in this version; {remedy}")
+            remedy = " or ".join(map(str, supported))
+            raise StartupError(f"{flag(name)} {getattr(settings, name)} is not supported in this version; use {remedy}")
+    if settings.speculative == "draft" and not settings.draft_model:
+        raise StartupError("--speculative draft needs --draft-model")
+    if settings.draft_model and settings.speculative in ("off", "ngram"):
+        raise StartupError(f"--draft-model has no use with --speculative {settings.speculative}; leave one out")
     return settings
 
 

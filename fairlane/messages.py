@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 import msgspec
 
@@ -13,7 +13,12 @@ Tier = Literal["priority", "default", "flex"]
 
 TIERS: tuple[Tier, ...] = ("priority", "default", "flex")  # highest first
 
+# Of a step. "forward" and "sample" are the kernels; the rest is Python.
+Phase = Literal["plan", "draft", "prepare", "forward", "sample", "commit", "deliver"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
 MAX_TOP_LOGPROBS = 20
+MOST_DRAFT_TOKENS = 16  # for one request in one step
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +120,14 @@ class Guidance:
     seconds: float = 0.0  # in guides
 
 
+@dataclass(slots=True)
+class Speculation:
+    """Totals over the drafts that were checked."""
+
+    drafted_tokens: int = 0
+    accepted_lengths: list[int] = field(default_factory=lambda: [0] * (MOST_DRAFT_TOKENS + 1))  # drafts, by length
+
+
 @dataclass(frozen=True, slots=True)
 class Load:
     """The engine's state between two steps."""
@@ -126,7 +139,10 @@ class Load:
     preemptions: int = 0  # sequences that lost their pages
     displacements: int = 0  # sequences that lost only their row
     kv_used_tokens: int = 0
+    restored_tokens: int = 0  # from host memory or disk
     guidance: Guidance = field(default_factory=Guidance, compare=False)
+    speculation: Speculation = field(default_factory=Speculation, compare=False)
+    phases_s: Mapping[Phase, float] = field(default_factory=dict, compare=False)  # totals
 
 
 Deliver = Callable[[list[Delta]], object]

@@ -54,11 +54,11 @@ def serve(settings: Settings, admin_key: str | None) -> None:
         encoder = resources.enter_context(closing(load_encoder(folder, usable_cores())))
         if settings.load_format != "dummy":
             folder = find_model(settings.model, weights=True)
-        parts = build_engine(settings, folder, spec)
+        parts = resources.enter_context(closing(build_engine(settings, folder, spec)))
         model = describe_model(
             settings.model_name, folder, encoder, vocab_size=spec.vocab_size, context_tokens=parts.context_tokens
         )
-        engine, toolkit = Engine(parts.scheduler, parts.runner, watchdog=not parts.interpreted), None
+        engine, toolkit = Engine(parts.stepper, watchdog=not parts.interpreted), None
         if model.end_tokens:
             toolkit = Toolkit(encoder.tokenizer, encoder.vocabulary, model.vocab_size, model.end_tokens)
             resources.callback(toolkit.close)

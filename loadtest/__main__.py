@@ -17,8 +17,8 @@ import uvloop
 from loadtest import beside, neighbour
 from loadtest.client import Client, Trace
 from loadtest.metrics import Slo, measure
-from loadtest.report import Comparison, Result, describe_machine, render
-from loadtest.targets import Target, open_target, prepare
+from loadtest.report import Comparison, Result, describe_machine, render, step_ms
+from loadtest.targets import Target, open_target, prepare, read_times
 from loadtest.workloads import WORKLOADS, Workload
 
 _TWO_TENANTS = {neighbour.NAME: neighbour.FLOOD, beside.NAME: beside.NEIGHBOURS}
@@ -148,12 +148,15 @@ async def _run(
                     paired[workload.name].append(await run(target.name, *pair, workload, rounds, seed))
                 continue
             traces: dict[str, list[list[Trace]]] = {name: [] for name in clients}
+            before = {target.name: await read_times(session, target) for target in targets}
             for number in range(1, rounds + 1):
                 for name, client in clients.items():
                     click.echo(f"{workload.name}: round {number} of {rounds} on {name}", err=True)
                     traces[name].append(await client.run(workload, f"{seed} {workload.name} {number}"))
+            times = {target.name: await read_times(session, target) - before[target.name] for target in targets}
             results = [
-                Result(name, [measure([r], slo) for r in ran], measure(ran, slo)) for name, ran in traces.items()
+                Result(name, [measure([r], slo) for r in ran], measure(ran, slo), step_ms(times[name]))
+                for name, ran in traces.items()
             ]
             comparisons.append(Comparison(workload, results))
         return facts, comparisons, paired

@@ -3,9 +3,9 @@
 import os
 import platform
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -25,6 +25,7 @@ class Result:
     target: str
     rounds: Sequence[Figures]
     overall: Figures
+    step_ms: dict[str, float] = field(default_factory=dict)  # by phase, where the server tells
 
     def rates(self, workload: Workload) -> list[float]:
         """Each round's valid documents a second where those are asked for, and otherwise its output tokens."""
@@ -46,6 +47,14 @@ class Comparison:
         if not fastest or any(result.overall.errors for result in self.results):
             return None
         return first / fastest
+
+
+def step_ms(totals: Mapping[str, float]) -> dict[str, float]:
+    return {
+        name: 1000 * seconds / totals["steps"]
+        for name, seconds in totals.items()
+        if name != "steps" and totals["steps"]
+    }
 
 
 def describe_machine() -> dict[str, Any]:
@@ -78,7 +87,7 @@ def render(machine: dict[str, Any], targets: dict[str, Any], slo: Slo, compariso
         f"- Hardware: {machine['processor']} ({', '.join(machine['vector_units'])}), {machine['cores']} cores, "
         f"{machine['memory_gib']} GiB, {machine['system']}",
         f"- Versions here: {_pairs(machine['versions'])}",
-        f"- Sampling: {_pairs(SAMPLING)}; order notes are greedy",
+        f"- Sampling: {_pairs(SAMPLING)}; order notes and copies are greedy",
         f"- Goodput counts requests with TTFT within {slo.ttft_ms:g} ms and TPOT within {slo.tpot_ms:g} ms",
     ]
     for name, facts in targets.items():
@@ -123,6 +132,14 @@ def _section(comparison: Comparison) -> list[str]:
     if comparison.ratio:
         lines += ["", f"{comparison.results[0].target} over the fastest other: **{comparison.ratio:.2f}x**"]
     for result in comparison.results:
+        if phases := result.step_ms:
+            step = sum(ms for name, ms in phases.items() if name != "gateway")
+            python = sum(ms for name, ms in phases.items() if name not in ("forward", "sample"))
+            each = ", ".join(f"{name} {ms:.2f}" for name, ms in phases.items())
+            lines += [
+                "",
+                f"{result.target}, ms a step: {each}. Python and gateway are {python / step:.1%} of {step:.1f}",
+            ]
         for error, count in result.overall.errors.items():
             lines += ["", f"{result.target} failed {count} times: {error!r}"]
     return lines

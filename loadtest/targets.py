@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -98,6 +99,17 @@ async def prepare(session: aiohttp.ClientSession, target: Target, model: str | N
             return facts | {"model": model or (await response.json())["data"][0]["id"]}
     except (*_NO_ANSWER, LookupError, TypeError) as error:
         raise click.ClickException(f"{target.name}: no model list at {target.url}/models: {error}") from error
+
+
+async def read_times(session: aiohttp.ClientSession, target: Target) -> Counter[str]:
+    """From a Fairlane that was started here: its steps so far, and the seconds in each phase and on its event loop."""
+    status = (
+        await _ask(session, "GET", f"{target.root}/admin/status", _bearer(target.admin_key)) if target.admin_key else {}
+    )
+    load = status.get("load", {})
+    if "phases_s" not in load:
+        return Counter()
+    return Counter({"steps": load["steps"], **load["phases_s"], "gateway": status["event_loop_s"]})
 
 
 async def _await_start(session: aiohttp.ClientSession, target: Target, process: subprocess.Popen[bytes]) -> None:

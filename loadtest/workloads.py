@@ -23,6 +23,7 @@ class Workload:
     output_lengths: tuple[int, ...] = ()  # taken in turn, in place of `output_tokens`
     notes: bool = False  # greedy chat requests that each hold an order note, in place of random words
     constrained: bool = False  # by the order's strict schema
+    copies: bool = False  # greedy requests that each hold `input_tokens` words of order notes, to be written out again
 
     def prompts(self, rng: random.Random) -> list[str]:
         def words(count: int) -> str:
@@ -30,6 +31,8 @@ class Workload:
 
         if self.notes:
             return [documents.order_note(rng) for _ in range(self.requests)]
+        if self.copies:
+            return [_copy_task(rng, self.input_tokens) for _ in range(self.requests)]
         shared = words(self.shared_tokens)
         return [shared + words(self.input_tokens) for _ in range(self.requests)]
 
@@ -37,9 +40,16 @@ class Workload:
         text = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         ending = {"response_format": documents.RESPONSE_FORMAT} if self.constrained else {"ignore_eos": True}
-        sampling = {"temperature": 0, **ending} if self.notes else SAMPLING
+        sampling = {"temperature": 0, **ending} if self.notes or self.copies else SAMPLING
         lengths = self.output_lengths or (self.output_tokens,)
         return {"model": model, **text, "max_tokens": lengths[number % len(lengths)], **sampling, **streaming}
+
+
+def _copy_task(rng: random.Random, word_count: int) -> str:
+    words: list[str] = []
+    while len(words) < word_count:
+        words += documents.order_note(rng).split()
+    return f"Text:\n{' '.join(words[:word_count])}\n\nThe same text again:\n{' '.join(words[:4])}"
 
 
 WORKLOADS = {
@@ -48,6 +58,7 @@ WORKLOADS = {
         Workload("solo", clients=1, requests=4, input_tokens=32, output_tokens=128),
         Workload("chat", clients=16, requests=32, input_tokens=128, output_tokens=128),
         Workload("prefix", clients=16, requests=48, input_tokens=32, output_tokens=64, shared_tokens=1024),
+        Workload("copy", clients=1, requests=4, input_tokens=120, output_tokens=128, copies=True),
         Workload("documents", clients=16, requests=48, input_tokens=0, output_tokens=128, notes=True, constrained=True),
     )
 }

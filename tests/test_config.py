@@ -47,8 +47,9 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
         ("kv_cache_memory = 'lots'", "like 512MiB"),
         ("block_size = 1\nblock-size = 2", "set twice"),
         ("gpu_memory_utilization = 90", "gpu_memory_utilization: 90"),
-        ("quantization = 'int8'", "--quantization int8 is not supported in this version; use fp8"),
-        ("draft_model = 'small'", "^--draft-model is not supported"),
+        ("tensor_parallel_size = 2", "--tensor-parallel-size 2 is not supported in this version; use 1"),
+        ("speculative = 'draft'", "--speculative draft needs --draft-model"),
+        ("draft_model = 'small'\nspeculative = 'off'", "--draft-model has no use with --speculative off"),
         ("[prices.default]\ninput = -1\noutput = 1", "input must be from 0"),
     ],
 )

@@ -1,8 +1,9 @@
 """The parts that every backend's engine is made of, from settings that have been resolved."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from fairlane.config import Settings
 from fairlane.engine.backends import fp8
@@ -15,10 +16,23 @@ from fairlane.engine.models.loader import Loader
 from fairlane.engine.models.spec import ModelSpec
 from fairlane.engine.runner import Runner
 from fairlane.errors import StartupError
+from fairlane.messages import MOST_DRAFT_TOKENS
 
 _MOST_BUDGET_TOKENS = 2048
 _LEAST_PREFILL_TOKENS = 16  # in a step in which every row decodes
 _MOST_PAGES = 1 << 20  # keeps the bookkeeping small when the model is tiny
+
+
+class Model(NamedTuple):
+    spec: ModelSpec
+    checkpoint: Checkpoint
+
+
+def fitted(settings: Settings, spec: ModelSpec, most_tokens: int | None = None) -> Settings:
+    """With a context that this model has; a draft model's may be shorter than the main one's."""
+    return replace(
+        settings, max_model_len=min(filter(None, (settings.max_model_len, spec.context_tokens, most_tokens)))
+    )
 
 
 def kv_layout(settings: Settings, spec: ModelSpec) -> KvLayout:
@@ -43,6 +57,7 @@ def host_batch(settings: Settings) -> HostBatch:
     return HostBatch(
         max_tokens=settings.max_num_batched_tokens or max(_MOST_BUDGET_TOKENS, least_budget_tokens(settings)),
         max_rows=settings.max_num_seqs,
+        max_drafts=2 * MOST_DRAFT_TOKENS,
         max_pages=-(-settings.max_model_len // settings.block_size),
     )
 

@@ -4,12 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
-from fairlane.engine.plan import StepRunner
-from fairlane.engine.scheduler import Scheduler
-from fairlane.engine.stepping import stepper_for
+from fairlane.engine.stepping import Stepper
 from fairlane.messages import Deliver, Delta, Finish, Load, Request, Usage
 
 logger = logging.getLogger(__name__)
@@ -22,10 +21,10 @@ Command = Callable[[], list[Delta] | None]
 class Engine:
     """Commands come in through one inbox, and deltas leave through one call a step."""
 
-    def __init__(self, scheduler: Scheduler, runner: StepRunner, *, watchdog: bool = True) -> None:
+    def __init__(self, stepper: Stepper, *, watchdog: bool = True) -> None:
         self.load = Load()
-        self._scheduler = scheduler
-        self._stepper = stepper_for(scheduler, runner)
+        self._scheduler = stepper.scheduler
+        self._stepper = stepper
         self._watchdog = watchdog
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._unanswered: set[str] = set()  # submitted, and still owed a final delta
@@ -85,17 +84,20 @@ class Engine:
                 self._deliver([_failure(request_id) for request_id in self._unanswered])
 
     def _turn(self) -> None:
-        deltas = [] if self._stepper.has_work else self._inbox.get()() or []
+        stepper = self._stepper
+        deltas = [] if stepper.has_work else self._inbox.get()() or []
+        stepper.watch.restart()
         for _ in range(self._inbox.qsize()):
             deltas += self._inbox.get()() or []
-        if self._stepper.has_work:
+        if stepper.has_work:
             self._step_began = time.monotonic()
-            deltas += self._stepper.step()
+            deltas += stepper.step()
             self._step_began = None
-        self.load = self._scheduler.load()
+        self.load = replace(self._scheduler.load(), speculation=stepper.speculation, phases_s=stepper.watch.totals_s)
         if deltas:
             self._unanswered.difference_update([delta.request_id for delta in deltas if delta.finish])
             self._deliver(deltas)
+        stepper.watch.lap("deliver")
 
 
 def _failure(request_id: str) -> Delta:

@@ -4,8 +4,10 @@ import hashlib
 import heapq
 import itertools
 from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from fairlane.engine.eviction import CachedPages, Credit, no_credit
 
 _EVICTION_RUN = 16  # pages taken from one owner before the order of owners is looked at again
 
@@ -26,12 +28,13 @@ def page_name(parent: bytes, tokens: Sequence[int]) -> bytes:
 class Owner:
     """A tenant's account of the pages that it computed, whether they are held or cached."""
 
-    __slots__ = ("cached", "pages", "ticket", "weight")
+    __slots__ = ("cached", "pages", "tenant", "ticket", "weight")
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: str = "") -> None:
+        self.tenant = tenant
         self.weight = 1.0
         self.pages = 0
-        self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.cached = CachedPages()
         self.ticket = 0  # which of its entries in the eviction heap is the live one
 
 
@@ -44,11 +47,17 @@ class PagePool:
     Eviction takes from the owner that has the most pages for its weight, so a flood turns over its own cache.
     """
 
-    def __init__(self, page_count: int, page_tokens: int) -> None:
+    def __init__(self, page_count: int, page_tokens: int, credit: Credit = no_credit) -> None:
+        self.on_evict: Callable[[str, list[int], list[bytes]], None] | None = (
+            None  # a tenant, its pages and their names
+        )
         self.page_count = page_count
         self.page_tokens = page_tokens
         self.free_pages = page_count  # blank or cached
         self._references = [0] * page_count
+        self._credit = credit
+        self._handed_out = 0
+        self._dues = [0.0] * page_count
         self._blank = list(reversed(range(page_count)))
         self._owners = [_NOBODY] * page_count
         self._evictable: list[tuple[float, int, Owner]] = []  # a heap of (-pages / weight, ticket, owner)
@@ -79,35 +88,44 @@ class PagePool:
             return None
         for page in shared:
             if not self._references[page]:
-                del self._owners[page].cached[page]
+                del self._owners[page].cached.runs[page]
                 self.free_pages -= 1
             self._references[page] += 1
         owner.pages += fresh
         self.free_pages -= fresh
+        self._handed_out += fresh
         self._rank(owner)
         while len(self._blank) < fresh:
             self._evict(max(self._least_eviction, min(fresh - len(self._blank), _EVICTION_RUN)))
         pages = self._blank[: -fresh - 1 : -1]
         del self._blank[len(self._blank) - fresh :]
         for page in pages:
-            self._references[page] = 1
-            self._owners[page] = owner
+            self._references[page], self._owners[page], self._dues[page] = 1, owner, 0
         return [*shared, *pages]
 
-    def release(self, pages: Sequence[int]) -> None:
-        owners: dict[Owner, None] = {}
-        # Last page first: a tail is useless without its head, so it should be evicted sooner.
+    def release(self, pages: Sequence[int], reused_tokens: int = 0) -> None:
+        """`reused_tokens` is how many of the sequence's came from the cache."""
+        if not pages:
+            return
+        due = self._handed_out + self.page_count * self._credit(len(pages) * self.page_tokens, reused_tokens)
+        runs: list[tuple[Owner, float, list[int]]] = []
+        # A tail is useless without its head, so no page falls due before one that follows it, here or elsewhere.
         for page in reversed(pages):
+            if self._dues[page] > due:
+                due = self._dues[page]
+            self._dues[page] = due
             self._references[page] -= 1
             if self._references[page]:
                 continue
             self.free_pages += 1
-            owner = self._owners[page]
-            if self._names[page]:
-                owner.cached[page] = owners[owner] = None
-            else:
+            if not self._names[page]:
                 self._make_blank(page)
-        for owner in owners:
+            elif runs and runs[-1][1] == due and runs[-1][0] is self._owners[page]:
+                runs[-1][2].append(page)
+            else:
+                runs.append((self._owners[page], due, [page]))
+        for owner, due, run in runs:
+            owner.cached.add(due, run)
             self._rank(owner)
 
     def publish(self, page: int, name: bytes) -> None:
@@ -121,15 +139,14 @@ class PagePool:
         for page in [page for page in self._page_by_name.values() if self._owners[page] is owner]:
             del self._page_by_name[self._names[page]]
             self._names[page] = b""
-        while owner.cached:
-            page, _ = owner.cached.popitem()
+        for page in owner.cached.take(self.page_count):
             self._make_blank(page)
 
     def audit(self, page_tables: Iterable[Sequence[int]]) -> None:
         """Raises unless the pool's counts are exactly what these page tables account for."""
         held = Counter(page for table in page_tables for page in table)
         owned = Counter(owner for owner in self._owners if owner is not _NOBODY)
-        cached = [page for owner in owned for page in owner.cached]
+        cached = [page for owner in owned for page in owner.cached.runs]
         checks = {
             "reference counts differ from the page tables": all(
                 count == held[page] for page, count in enumerate(self._references)
@@ -153,7 +170,7 @@ class PagePool:
 
     def _rank(self, owner: Owner) -> None:
         """Called when an owner may have moved up the order of eviction. `_evict` notices moves down."""
-        if owner.cached:
+        if owner.cached.runs:
             owner.ticket = next(self._tickets)
             heapq.heappush(self._evictable, (-owner.pages / owner.weight, owner.ticket, owner))
         if len(self._evictable) > self._compact_at:
@@ -164,14 +181,16 @@ class PagePool:
     def _evict(self, most: int) -> None:
         while True:
             rank, ticket, owner = self._evictable[0]
-            if ticket != owner.ticket or not owner.cached:
+            if ticket != owner.ticket or not owner.cached.runs:
                 heapq.heappop(self._evictable)
             elif rank != -owner.pages / owner.weight:
                 heapq.heapreplace(self._evictable, (-owner.pages / owner.weight, ticket, owner))
             else:
-                pages = list(itertools.islice(owner.cached, most))
+                pages = owner.cached.take(most)
+                if self.on_evict:
+                    self.on_evict(owner.tenant, pages, [self._names[page] for page in pages])
                 for page in pages:
-                    del owner.cached[page], self._page_by_name[self._names[page]]
+                    del self._page_by_name[self._names[page]]
                     self._names[page], self._owners[page] = b"", _NOBODY
                 owner.pages -= len(pages)
                 self._blank += pages

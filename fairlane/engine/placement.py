@@ -55,8 +55,8 @@ def place(settings: Settings) -> Settings:
         )
     if settings.quantization == "fp8" and backend == "cpu":
         raise StartupError("--quantization fp8 needs a GPU; --kv-cache-dtype fp8 works without one")
-    if settings.gpu_memory_utilization and device == "cpu":
-        logger.warning("--gpu-memory-utilization is ignored on the CPU, where --kv-cache-memory sizes the pool")
+    if settings.quantization == "int8" and backend == "triton":
+        raise StartupError("--quantization int8 is for the CPU's kernels; use --quantization fp8, or --backend cpu")
     return replace(settings, device=device, backend=backend)
 
 
@@ -74,6 +74,8 @@ def resolve(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.dtype) 
         chosen["dtype"] = "float32" if chosen["dtype"] == "bfloat16" else chosen["dtype"]
     if kv_dtype == "auto":
         chosen["kv_cache_dtype"] = "bfloat16" if on_gpu and chosen["dtype"] == "bfloat16" else "float16"
+    if settings.gpu_memory_utilization and not on_gpu:
+        logger.warning("--gpu-memory-utilization is ignored on the CPU, where --kv-cache-memory sizes the pool")
     if on_gpu:
         chosen["gpu_memory_utilization"] = settings.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION
     else:

@@ -30,6 +30,7 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     pages: Sequence[int]  # the whole page table; it only grows while the sequence keeps its row
     samples: bool  # the chunk reaches the sequence's end, so what follows is to be sampled
     history: History | None = None  # given with the first chunk after the sequence takes the row
+    drafts: int = 0  # its last tokens are guesses. What is sampled is the token in the first one's place
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,9 @@ class StepRunner(Protocol):
     def forward(self, plan: StepPlan) -> None: ...
 
     def sample(self, masks: Masks | None = None) -> StepResult: ...
+
+    def sample_again(self, plan: StepPlan, masks: Masks) -> StepResult:
+        """For the ends of some of the last `forward`'s chunks, fewer of whose tokens are now drafts."""
 
 
 @runtime_checkable

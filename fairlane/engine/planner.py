@@ -8,13 +8,16 @@ from fairlane.engine.plan import PENDING, Chunk, StepPlan
 from fairlane.engine.seats import Seats
 from fairlane.engine.sequence import Sequence
 from fairlane.engine.shares import FairQueue, Flow
+from fairlane.engine.tiers.restorer import Restorer
 
 PATIENCE_STEPS: Final = 64  # after which a sequence that has its turn, but too few pages, is overdue
 _MOST_PASSES: Final = 3  # flows of one tier that a step passes over before it gives up on that tier
 
 
 class Planner:
-    def __init__(self, queue: FairQueue, seats: Seats, budget_tokens: int, pacer: Pacer) -> None:
+    def __init__(
+        self, queue: FairQueue, seats: Seats, budget_tokens: int, pacer: Pacer, restorer: Restorer | None
+    ) -> None:
         self.steps = 0
         self.preemptions = 0
         self.displacements = 0
@@ -22,13 +25,14 @@ class Planner:
         self._queue = queue
         self._seats = seats
         self._pacer = pacer
-        self._budget_tokens = budget_tokens
+        self._restorer = restorer
+        self.budget_tokens = budget_tokens
         # The step that is being planned.
         self._decodes: dict[Sequence, Chunk | None] = {}  # None until its pages and tokens are settled
         self._forced_tokens = 0  # that decodes have beyond one each
         self._prefills: dict[Sequence, Chunk] = {}
         self._prefill_tokens = 0
-        self._underway: set[bytes] = set()  # names of the pages that it fills
+        self._underway: set[bytes] = set()  # names of the pages that it fills, or that are being fetched
 
     def plan(self) -> StepPlan:
         self.steps += 1
@@ -44,8 +48,10 @@ class Planner:
         self._forced_tokens = min(forced_tokens, self._budget // 2)
         self._share_budget(prefilling, admitting=not (crowded and self._seats.running))
         self._give_forced(guided, forced_tokens)
-        self.planned_tokens = self._budget_tokens - self._budget
+        self.planned_tokens = self.budget_tokens - self._budget
         decodes = [chunk or self._chunk(sequence, 1) for sequence, chunk in self._decodes.items()]
+        if self._restorer and not (decodes or self._prefills):
+            self._restorer.idle()
         return StepPlan([*decodes, *self._prefills.values()])
 
     def _decode_plain_rows(self) -> list[Sequence]:
@@ -65,7 +71,7 @@ class Planner:
 
     @property
     def _budget(self) -> int:
-        return self._budget_tokens - len(self._decodes) - self._forced_tokens - self._prefill_tokens
+        return self.budget_tokens - len(self._decodes) - self._forced_tokens - self._prefill_tokens
 
     def _pace_guided(self, guided: list[Sequence]) -> tuple[list[Sequence], int]:
         """The guided sequences that decode in this step, and how many forced tokens they may have between them."""
@@ -194,6 +200,9 @@ class Planner:
 
     def _prefill(self, sequence: Sequence) -> bool:
         """Gives it what it is owed, within the budget, and charges for it. Says whether it will sample."""
+        if self._restorer and (awaited := self._restorer.awaited(sequence)):
+            self._underway.update(awaited)
+            return False
         chunk = self._prefills[sequence] = self._chunk(sequence, self._budget)
         self._prefill_tokens += len(chunk.tokens)
         end, page_tokens = chunk.start + len(chunk.tokens), self._seats.pool.page_tokens

@@ -6,7 +6,7 @@ An output whose mask leaves few tokens is pruned: it has logits only for those c
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Final
 
 import numpy as np
@@ -74,16 +74,17 @@ class SamplingTable(SamplingBuffers):
         for chunk in chunks:
             if chunk.history:
                 self._seat(chunk.row, chunk.history)
+            known = len(chunk.tokens) - chunk.drafts
             if chunk.row in self._counted:
-                for token in chunk.tokens[self._counted[chunk.row] - chunk.start :]:
+                for token in chunk.tokens[self._counted[chunk.row] - chunk.start : known]:
                     self._count(chunk.row, token)
             if chunk.samples:
                 sampling, output = self._sampling[chunk.row], len(self._drawn_rows)
                 self._output_rows[output] = chunk.row
-                self._uniforms[output] = uniform(sampling.seed, sampling.choice, chunk.start + len(chunk.tokens))
+                self._uniforms[output] = uniform(sampling.seed, sampling.choice, chunk.start + known)
                 self._drawn_rows.append(chunk.row)
 
-    def constrain(self, masks: Masks) -> list[int]:
+    def constrain(self, masks: Masks, unpruned_rows: Container[int] = ()) -> list[int]:
         """Masks or prunes this step's outputs, and returns those that need the whole output head."""
         self._masked[:] = self._candidate_counts[:] = 0
         full: list[int] = []
@@ -91,12 +92,17 @@ class SamplingTable(SamplingBuffers):
             if mask := masks.get(row):
                 words = np.frombuffer(mask, "<i4")
                 # Logprobs are the unmasked model's, so they take the whole head.
-                if self._pruning and self._sampling[row].top_logprobs is None and self._prune(output, words):
+                prunable = self._pruning and row not in unpruned_rows and self._sampling[row].top_logprobs is None
+                if prunable and self._prune(output, words):
                     continue
                 self._masked[output], self._masks[output] = 1, words
             self._full_rows[output] = len(full)
             full.append(output)
         return full
+
+    def point(self, full_rows: list[int]) -> None:
+        """For logits that are not just those of the outputs that `constrain` returned: each output's row in them."""
+        self._full_rows[: len(full_rows)] = full_rows
 
     def _prune(self, output: int, words: NDArray[np.int32]) -> bool:
         if not 0 < (count := int(np.bitwise_count(words.view(np.uint32)).sum())) <= MOST_CANDIDATES:

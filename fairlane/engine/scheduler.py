@@ -14,6 +14,8 @@ from fairlane.engine.planner import Planner
 from fairlane.engine.seats import Seats
 from fairlane.engine.sequence import Sequence
 from fairlane.engine.shares import OUTPUT_COST, FairQueue
+from fairlane.engine.tiers.restorer import Restorer
+from fairlane.engine.tiers.store import Tiers
 from fairlane.messages import Delta, Finish, FinishReason, Guidance, GuideFailed, Load, Request, Token
 
 MOST_GUIDE_S = 0.25  # of processor time for one step of one request
@@ -44,6 +46,7 @@ class Scheduler:
         context_tokens: int,
         queue_depth: float = math.inf,
         speed: Speed | None = None,
+        tiers: Tiers | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._pool = pool
@@ -55,7 +58,9 @@ class Scheduler:
         self._seats = Seats(pool, min(rows, budget_tokens))  # so that every running sequence can decode
         self._pacer = Pacer(self._speed)
         self._guidance = Guidance()
-        self._planner = Planner(self._queue, self._seats, budget_tokens, self._pacer)
+        self._tiers, pool.on_evict = tiers, tiers.save if tiers else None
+        self._restorer = Restorer(tiers, self._seats, self._speed) if tiers else None
+        self._planner = Planner(self._queue, self._seats, budget_tokens, self._pacer, self._restorer)
         self._open: dict[str, Sequence] = {}
         self._arrivals = itertools.count()
         self._planned_at_s = self._ended_at_s = 0.0
@@ -63,6 +68,11 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._seats.running or self._queue)
+
+    @property
+    def spare_tokens(self) -> int:
+        """Of the last plan's budget."""
+        return self._planner.budget_tokens - self._planner.planned_tokens
 
     def load(self) -> Load:
         planner, running, waiting = self._planner, len(self._seats.running), len(self._queue)
@@ -74,6 +84,7 @@ class Scheduler:
             preemptions=planner.preemptions,
             displacements=planner.displacements,
             kv_used_tokens=(self._pool.page_count - self._pool.free_pages) * self._pool.page_tokens,
+            restored_tokens=self._restorer.restored_tokens if self._restorer else 0,
             guidance=self._guidance,
         )
 
@@ -86,8 +97,7 @@ class Scheduler:
         """Queues a request. It ends at once if it could never finish, or not in time; a full queue sheds one."""
         flow = self._queue.open(request.tenant, request.tier, request.weight)
         sequence = self._open[request.id] = Sequence(request, self._pool.page_tokens, flow)
-        hits, _ = self._seats.cached_prefix(sequence)
-        sequence.forecast_tokens = len(request.prompt) - len(hits) * self._pool.page_tokens
+        sequence.forecast_tokens = len(request.prompt) - self._known_pages(sequence) * self._pool.page_tokens
         alone_s = self._speed.alone_s(sequence.forecast_tokens, max(1, request.sampling.min_tokens))
         latest_start_s = math.inf if request.deadline_s is None else request.deadline_s - alone_s
         sequence.rank = (latest_start_s, next(self._arrivals))
@@ -121,6 +131,8 @@ class Scheduler:
         deltas = [self._finish(s, "abort", []) for s in list(self._open.values()) if s.request.tenant == tenant]
         if account := self._queue.accounts.pop(tenant, None):
             self._pool.forget(account)
+        if self._tiers:
+            self._tiers.forget(tenant)
         return deltas
 
     def plan(self) -> StepPlan:
@@ -132,10 +144,36 @@ class Scheduler:
         return {c.row: guide.mask() for c in plan.chunks if (guide := running[c.row].guide) and c.samples}
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
-        self._observe(plan, self._planner.planned_tokens, self._planned_at_s, result)
+        tokens = self._planner.planned_tokens + sum([chunk.drafts for chunk in plan.chunks])
+        self._observe(plan, tokens, self._planned_at_s)
+        return self.absorb(plan, result)
+
+    def absorb(self, plan: StepPlan, result: StepResult) -> list[Delta]:
+        self._guidance.pruned_rows += result.pruned_rows
         running = self._seats.running
-        deltas = [self._absorb(running[c.row], c.row, c.start + len(c.tokens), result) for c in plan.chunks]
+        deltas = [self._absorb(running[c.row], c.row, c.start + len(c.tokens) - c.drafts, result) for c in plan.chunks]
         return list(filter(None, deltas))
+
+    def draft_room(self, plan: StepPlan) -> dict[Sequence, int]:
+        """The sequences that decode in this plan, and how many draft tokens each could use."""
+        decoding = (self._seats.running[c.row] for c in plan.chunks if c.samples and len(c.tokens) == 1)
+        return {sequence: tokens for sequence in decoding if (tokens := sequence.draft_room)}
+
+    def reserve(self, sequence: Sequence, tokens: int) -> int:
+        """Finds pages for draft tokens, and says for how many. Drafts get none while a request waits."""
+        if self._seats.missing_pages(sequence, tokens) and not self._queue:
+            self._seats.grow(sequence, [], tokens)
+        return min(tokens, len(sequence.pages) * self._pool.page_tokens - len(sequence.tokens))
+
+    def agreed(self, plan: StepPlan) -> StepPlan:
+        """After `absorb`: what is left of the chunks whose new tokens, sampled or forced, were all drafted."""
+        chunks = []
+        for chunk in plan.chunks:
+            if chunk.drafts and (sequence := self._seats.running.get(chunk.row)):
+                start, drafts = chunk.start + len(chunk.tokens) - chunk.drafts, chunk.tokens[-chunk.drafts :]
+                if (new := sequence.tokens[start:]) and new == drafts[: len(new)]:
+                    chunks.append(Chunk(chunk.row, start, drafts, chunk.pages, True, None, len(drafts) - len(new)))
+        return StepPlan(chunks)
 
     def take_off(self, plan: StepPlan) -> Flight:
         """Takes a launched step as done, so that the next can be planned. `land` then brings its tokens."""
@@ -150,7 +188,8 @@ class Scheduler:
 
     def land(self, flight: Flight, result: StepResult) -> list[Delta]:
         """A sequence that has lost its row or its pages since still gets its token."""
-        self._observe(flight.plan, flight.tokens, flight.planned_at_s, result)
+        self._observe(flight.plan, flight.tokens, flight.planned_at_s)
+        self._guidance.pruned_rows += result.pruned_rows
         deltas = []
         for row, sequence in flight.sampling:
             if sequence.pending:  # or else it was aborted
@@ -169,10 +208,17 @@ class Scheduler:
                 chunks.append(Chunk(chunk.row, chunk.start, (sequence.tokens[chunk.start],), chunk.pages, samples))
         return StepPlan(chunks)
 
-    def _observe(self, plan: StepPlan, tokens: int, planned_at_s: float, result: StepResult) -> None:
+    def _known_pages(self, sequence: Sequence) -> int:
+        """Of its first pages, how many need no computing."""
+        count = len(self._seats.cached_prefix(sequence)[0])
+        if self._tiers:
+            names = sequence.page_names(count, (len(sequence.tokens) - 1) // self._pool.page_tokens)
+            count += len(list(itertools.takewhile(self._tiers.has, names)))
+        return count
+
+    def _observe(self, plan: StepPlan, tokens: int, planned_at_s: float) -> None:
         began_s, self._ended_at_s = max(planned_at_s, self._ended_at_s), self._clock()
         self._speed.observe(plan, tokens, self._ended_at_s - began_s)
-        self._guidance.pruned_rows += result.pruned_rows
 
     def _absorb(self, sequence: Sequence, row: int, computed_tokens: int, result: StepResult) -> Delta | None:
         if row in result.failed_rows:

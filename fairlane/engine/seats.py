@@ -30,12 +30,12 @@ class Seats:
         hits = self.pool.find_prefix(names)
         return hits, names[len(hits)] if len(hits) < len(names) else None
 
-    def missing_pages(self, sequence: Sequence) -> int:
-        return max(0, self.pool.pages_for(len(sequence.tokens)) - len(sequence.pages))
+    def missing_pages(self, sequence: Sequence, more_tokens: int = 0) -> int:
+        return max(0, self.pool.pages_for(len(sequence.tokens) + more_tokens) - len(sequence.pages))
 
-    def grow(self, sequence: Sequence, hits: list[int]) -> bool:
+    def grow(self, sequence: Sequence, hits: list[int], more_tokens: int = 0) -> bool:
         """Gives it pages for all its known tokens, if the pool has them."""
-        pages = self.pool.acquire(sequence.flow.account, hits, self.missing_pages(sequence) - len(hits))
+        pages = self.pool.acquire(sequence.flow.account, hits, self.missing_pages(sequence, more_tokens) - len(hits))
         if pages is None:
             return False
         sequence.pages = sequence.pages + array("i", pages)
@@ -67,9 +67,10 @@ class Seats:
         self.unseat(sequence)
         self.resting.pop(sequence, None)
         self.parked.pop(sequence, None)
-        self.pool.release(sequence.pages)
+        self.pool.release(sequence.pages, sequence.cached_tokens or 0)
         sequence.flow.hold(-len(sequence.pages))
         sequence.pages = array("i")
+        sequence.tenure += 1
         sequence.commit(0)
 
     def commit(self, sequence: Sequence, committed_tokens: int) -> None:

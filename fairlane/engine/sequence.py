@@ -25,6 +25,8 @@ class Sequence:
         self.guide_s = 0.0  # that its last step's tokens took in the guide
         self.guided_at_step = 0
         self.run_tokens = 1  # that it may be owed and still be decoding: the sampled one, and those forced after it
+        self.acceptance: float | None = None  # of its draft tokens, lately
+        self.tenure = 0  # counts the times that it has lost its pages
         self.row: int | None = None
         self.row_is_new = False
         self.tokens_when_seated = 0
@@ -61,6 +63,11 @@ class Sequence:
     def is_spent(self) -> bool:
         """For one that is pending: that token will end it or park it."""
         return self.credit_tokens == 1 or len(self.tokens) == self._most_tokens
+
+    @property
+    def draft_room(self) -> int:
+        """Tokens that it may still make after the next."""
+        return min(self.credit_tokens, self._most_tokens - len(self.tokens)) - 1
 
     @property
     def certain_tokens(self) -> int:

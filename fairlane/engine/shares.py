@@ -104,8 +104,8 @@ class Flow(Share):
 class Account(Owner):
     """A tenant: its pages, and a flow in each tier."""
 
-    def __init__(self, tiers: Iterable[TierShare]) -> None:
-        super().__init__()
+    def __init__(self, tenant: str, tiers: Iterable[TierShare]) -> None:
+        super().__init__(tenant)
         self.flows = [Flow(tier, self) for tier in tiers]
 
     def set_weight(self, weight: float) -> None:
@@ -131,7 +131,7 @@ class FairQueue:
 
     def open(self, tenant: str, tier: Tier, weight: float) -> Flow:
         """The flow that a new request joins."""
-        account = self.accounts.get(tenant) or self.accounts.setdefault(tenant, Account(self.tiers))
+        account = self.accounts.get(tenant) or self.accounts.setdefault(tenant, Account(tenant, self.tiers))
         if weight != account.weight:
             account.set_weight(weight)
         flow = account.flows[TIERS.index(tier)]

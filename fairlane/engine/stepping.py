@@ -4,25 +4,38 @@ import logging
 
 from fairlane.engine.plan import AheadRunner, Masks, StepPlan, StepResult, StepRunner
 from fairlane.engine.scheduler import Flight, Scheduler
-from fairlane.messages import Delta
+from fairlane.engine.stopwatch import Stopwatch
+from fairlane.messages import Delta, Speculation
 
 logger = logging.getLogger(__name__)
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler, runner: StepRunner) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, runner: StepRunner, watch: Stopwatch | None = None) -> None:
+        self.watch = watch or Stopwatch()
+        self.speculation = Speculation()
+        self.scheduler = scheduler
         self._runner = runner
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work
+        return self.scheduler.has_work
 
     def step(self) -> list[Delta]:
-        return self._run(self._scheduler.plan())
+        return self._run(self._plan())
+
+    def _plan(self) -> StepPlan:
+        plan = self.scheduler.plan()
+        self.watch.lap("plan")
+        return plan
 
     def _run(self, plan: StepPlan) -> list[Delta]:
-        return self._scheduler.commit(plan, _logged(self._compute(plan, self._scheduler.masks(plan))))
+        return self._commit(plan, self._compute(plan, self.scheduler.masks(plan))) if plan.chunks else []
+
+    def _commit(self, plan: StepPlan, result: StepResult) -> list[Delta]:
+        deltas = self.scheduler.commit(plan, _logged(result))
+        self.watch.lap("commit")
+        return deltas
 
     def _compute(self, plan: StepPlan, masks: Masks) -> StepResult:
         """Runs a plan. If that raises, runs it in halves, so that only the chunks at fault fail."""
@@ -30,6 +43,8 @@ class Stepper:
             self._runner.forward(plan)
             return self._runner.sample(masks)
         except Exception:
+            if isinstance(self._runner, AheadRunner):
+                self._runner.drain()  # raises, and so stops the engine, if the fault is the device's
             if len(plan.chunks) == 1:
                 logger.exception("A request failed in the model runner")
                 return StepResult(failed_rows={plan.chunks[0].row})
@@ -51,11 +66,11 @@ class LookAhead(Stepper):
 
     @property
     def has_work(self) -> bool:
-        return self._flight is not None or self._scheduler.has_work
+        return self._flight is not None or self.scheduler.has_work
 
     def step(self) -> list[Delta]:
-        scheduler, runner = self._scheduler, self._runner
-        plan, launched = scheduler.plan(), True
+        scheduler, runner = self.scheduler, self._runner
+        plan, launched = self._plan(), True
         try:
             if plan.chunks:
                 runner.forward(plan)
@@ -63,24 +78,24 @@ class LookAhead(Stepper):
             launched = False
         deltas = scheduler.land(self._flight, _logged(runner.collect())) if self._flight else []
         self._flight, plan = None, scheduler.settle(plan)
+        self.watch.lap("commit")
         if not plan.chunks:
             return deltas
         if launched and self._start_sampling(plan):
             self._flight = scheduler.take_off(plan)
             return deltas
-        runner.drain()  # raises, and so stops the engine, if the fault is the device's and not a request's
         return deltas + self._run(plan)
 
     def _start_sampling(self, plan: StepPlan) -> bool:
         try:
-            self._runner.start_sampling(plan, self._scheduler.masks(plan))
+            self._runner.start_sampling(plan, self.scheduler.masks(plan))
         except Exception:
             return False
         return True
 
 
-def stepper_for(scheduler: Scheduler, runner: StepRunner) -> Stepper:
-    return (LookAhead if isinstance(runner, AheadRunner) else Stepper)(scheduler, runner)
+def stepper_for(scheduler: Scheduler, runner: StepRunner, watch: Stopwatch | None = None) -> Stepper:
+    return (LookAhead if isinstance(runner, AheadRunner) else Stepper)(scheduler, runner, watch)
 
 
 def _logged(result: StepResult) -> StepResult:

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fairlane.gateway.admin import routes as admin
 from fairlane.gateway.completions import Completions, events
 from fairlane.gateway.errors import ApiError, json_response, shorten, store_unavailable
+from fairlane.gateway.metrics import metrics
 from fairlane.gateway.output import check_schema
 from fairlane.gateway.served_model import ServedModel
 from fairlane.gateway.services import Services, services_of
@@ -32,6 +33,7 @@ def create_app(services: Services) -> Starlette:
         Route("/v1/models/{model:path}", _get_model),
         Route("/v1/schemas/check", check_schema, methods=["POST"]),
         Route("/v1/usage", _own_usage),
+        Route("/metrics", metrics),
         Route("/health", _health),
         Route("/ready", _health),  # the port is open only between warm-up and shutdown
         *admin.ROUTES,

@@ -21,7 +21,6 @@ from fairlane.engine.backends.triton.kernels.pages import Pages
 from fairlane.engine.build import EngineParts, build_engine
 from fairlane.engine.device.seam import Device, Work
 from fairlane.engine.models.spec import ModelSpec, read_spec
-from fairlane.engine.stepping import stepper_for
 from fairlane.messages import Request, Sampling
 
 _PAGE_TOKENS = 16
@@ -124,7 +123,7 @@ class Bench:
 
 def _decoded_tokens_per_s(parts: EngineParts, rows: int, scale: Scale, vocab_size: int) -> float:
     """Through the scheduler and the sampler, once every row is decoding."""
-    stepper, rng = stepper_for(parts.scheduler, parts.runner), random.Random(rows)
+    stepper, rng = parts.stepper, random.Random(rows)
     most_tokens, names = parts.context_tokens - scale.prompt_tokens, [f"{rows}/{row}" for row in range(rows)]
     for seed, name in enumerate(names):
         sampling = Sampling(most_tokens, temperature=0.8, top_k=40, top_p=0.95, seed=seed)

@@ -1,17 +1,27 @@
 """`python -m loadtest.inside`."""
 
+from importlib import import_module
+
 import click
 
-from loadtest.inside.fairness import fairness
-from loadtest.inside.fidelity import fidelity
-from loadtest.inside.gateway import fake_server, gateway
-from loadtest.inside.head import head
-from loadtest.inside.schemas import schemas
-from loadtest.inside.usage import usage
+_COMMANDS = ("eviction", "fairness", "fidelity", "gateway", "growth", "head", "limits", "resume", "schemas", "usage")
 
-main = click.Group(
-    commands=[fairness, fidelity, gateway, fake_server, head, schemas, usage], help="Measure one part of Fairlane."
-)
+
+class _Parts(click.Group):
+    """Imports only the command that is run, so that none is measured with another's libraries in its process."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module = "gateway" if cmd_name == "fake-server" else cmd_name
+        if module not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"loadtest.inside.{module}"), cmd_name.replace("-", "_"))
+        return command
+
+
+main = _Parts(help="Measure one part of Fairlane.")
 
 if __name__ == "__main__":
     main(prog_name="python -m loadtest.inside")

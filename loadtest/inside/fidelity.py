@@ -16,7 +16,6 @@ from fairlane.config import load_settings
 from fairlane.engine.build import EngineParts, build_engine
 from fairlane.engine.models.spec import read_spec
 from fairlane.engine.plan import Chunk, History, StepPlan
-from fairlane.engine.stepping import stepper_for
 from fairlane.errors import StartupError
 from fairlane.messages import Request, Sampling
 from fairlane.model_folder import find_model
@@ -43,7 +42,7 @@ _REPLY_TOKENS = 8
 
 
 def _generate(parts: EngineParts, prompts: Sequence[list[int]], sampling: Callable[[int], Sampling]) -> list[list[int]]:
-    stepper, outputs = stepper_for(parts.scheduler, parts.runner), [list[int]() for _ in prompts]
+    stepper, outputs = parts.stepper, [list[int]() for _ in prompts]
     for number, prompt in enumerate(prompts):
         parts.scheduler.add(Request(str(number), "", prompt, own := sampling(number), (), own.max_tokens))
     while stepper.has_work:

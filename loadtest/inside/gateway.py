@@ -22,6 +22,7 @@ from fairlane.config import load_settings
 from fairlane.engine.loop import Engine
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
+from fairlane.engine.stepping import Stepper
 from fairlane.gateway.served_model import Defaults, ServedModel
 from fairlane.gateway.services import Services
 from fairlane.model_folder import find_model
@@ -44,7 +45,7 @@ def fake_server(port: str, step_s: float) -> None:
     settings = load_settings({"port": port}, os.environ, None)
     encoder = load_encoder(find_model(_TOKENIZER, weights=False), 2)
     scheduler = Scheduler(PagePool(1 << 16, 16), rows=1024, budget_tokens=1 << 16, context_tokens=8192)
-    engine = Engine(scheduler, EmptyRunner(encoder.tokenizer.encode("a").ids[0], step_s))
+    engine = Engine(Stepper(scheduler, EmptyRunner(encoder.tokenizer.encode("a").ids[0], step_s)))
     model = ServedModel("fake", 0, encoder.tokenizer.get_vocab_size(), 8192, encoder, Defaults(), frozenset())
     store: Any = open_store(settings)
     writes_ms: dict[str, list[float]] = {"admit": [], "settle": []}

@@ -21,7 +21,7 @@ def head(model: str, rows: list[int]) -> None:
     """Head and sampler for rows that each have their own random candidates. Each run follows a pass of the layers."""
     folder, rng = find_model(model, weights=True), random.Random(0)
     spec = read_spec(folder)
-    runner, mask_bytes = build_engine(Settings(), folder, spec).runner, 4 * -(-spec.vocab_size // 32)
+    runner, mask_bytes = build_engine(Settings(device="cpu"), folder, spec).runner, 4 * -(-spec.vocab_size // 32)
     history = History(Sampling(max_tokens=1), [0], ())
     for count in rows:
         plan = StepPlan([Chunk(row, 0, [row], [row], True, history) for row in range(count)])

@@ -20,3 +20,6 @@ class EmptyRunner:
 
     def sample(self, masks: Masks | None = None) -> StepResult:
         return StepResult({chunk.row: self._tokens for chunk in self._plan.chunks if chunk.samples})
+
+    def sample_again(self, plan: StepPlan, masks: Masks) -> StepResult:
+        return StepResult({chunk.row: self._tokens for chunk in plan.chunks})

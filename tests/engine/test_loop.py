@@ -3,6 +3,7 @@ import pytest
 from fairlane.engine import loop
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
+from fairlane.engine.stepping import stepper_for
 from tests.support import wait_until
 from tests.support.bench import alone
 from tests.support.fake_runner import FakeAheadRunner, FakeRunner, hashed_token, make_request
@@ -12,7 +13,7 @@ class Running:
     def __init__(self, runner_class, **options):
         self.scheduler = Scheduler(PagePool(64, 4), rows=8, budget_tokens=64, context_tokens=256)
         self.runner = runner_class(4)
-        self.engine = loop.Engine(self.scheduler, self.runner, **options)
+        self.engine = loop.Engine(stepper_for(self.scheduler, self.runner), **options)
         self.deltas = []
         self.engine.start(self.deltas.extend)
 

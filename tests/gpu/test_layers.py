@@ -20,7 +20,7 @@ def dtype(request):
 def backends(dtype, quantized=False):
     return (
         TritonBackend(dtype, DEVICE.where, DEVICE.chip, quantized=quantized),
-        ReferenceBackend(dtype, quantized=quantized),
+        ReferenceBackend(dtype, "fp8" if quantized else None),
     )
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fairlane.engine.assembly import Model
 from fairlane.engine.backends.triton import backend
 from fairlane.engine.device import self_check
 from fairlane.engine.device.build import start_on_gpu
@@ -10,10 +11,11 @@ from fairlane.engine.device.memory import Allowance
 from fairlane.engine.device.seam import Memory
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
 from fairlane.engine.models.spec import read_spec
+from fairlane.engine.stepping import LookAhead
 from fairlane.errors import StartupError
 from tests.support.fake_device import FakeDevice
 from tests.support.gpu import gpu_settings, needs_the_fake, new_device
-from tests.support.tiny_models import EXPERTS, save_tiny
+from tests.support.tiny_models import EXPERTS, build, save_tiny
 
 GIB = 1 << 30
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
@@ -33,9 +35,9 @@ def short_trial(monkeypatch):
 
 def start(folder, device, **settings):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory": 1 << 20}
-    return start_on_gpu(
-        gpu_settings(folder, **limits | settings), read_spec(folder), SafetensorsCheckpoint(folder), device
-    )
+    model = Model(read_spec(folder), SafetensorsCheckpoint(folder))
+    (runner,), pool_bytes = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device)
+    return runner, pool_bytes
 
 
 @needs_the_fake
@@ -65,6 +67,21 @@ def test_a_graph_that_does_not_replay_is_refused(folder):
     device.capture = lambda work: capture(work) if work.args[0] != (1, 1, 1) else lambda: None
     with pytest.raises(StartupError, match="CUDA graphs and plain launches differ by"):
         start(folder, device)
+
+
+def test_a_failure_to_compile_names_the_way_out(folder, monkeypatch):
+    monkeypatch.setattr(backend.rowwise, "embed", lambda *_: [][0])
+    monkeypatch.setattr(self_check.Trial, "check_kernels", lambda *_, **__: None)
+    with pytest.raises(StartupError, match=r"could not start: list index.*--device cpu"):
+        start(folder, new_device())
+
+
+@needs_the_fake
+def test_with_a_gpu_the_engine_is_built_on_it_and_looks_ahead(folder, monkeypatch):
+    monkeypatch.setattr("fairlane.engine.placement.gpu_obstacle", lambda: None)
+    monkeypatch.setattr("fairlane.engine.device.seam.CudaDevice", FakeDevice)
+    parts = build(folder, device="auto", max_num_seqs=2, max_num_batched_tokens=16)
+    assert (parts.settings.device, parts.settings.backend, type(parts.stepper)) == ("cuda", "triton", LookAhead)
 
 
 def test_weights_that_cannot_fit_are_refused_before_they_are_read(folder):

@@ -64,7 +64,7 @@ class ScriptedRunner:
     def sample(self, masks=None):
         result, contexts = StepResult(), {}
         for chunk in self._plan.chunks:
-            context = contexts[chunk.row] = list(self._contexts[chunk.row])
+            context = contexts[chunk.row] = self._contexts[chunk.row][: -chunk.drafts or None]
             sampling = self._histories[chunk.row].sampling
             mask = (masks or {}).get(chunk.row)
             for _ in range(self.tokens_a_step() if chunk.samples else 0):
@@ -74,8 +74,12 @@ class ScriptedRunner:
                 top = [(token + rank, -1.0 - rank) for rank in range(sampling.top_logprobs or 0)]
                 scored = Token(token) if sampling.top_logprobs is None else Token(token, -1.0, top)
                 result.tokens.setdefault(chunk.row, []).append(scored)
-        self._contexts |= contexts
+        self._contexts |= {} if any(chunk.drafts for chunk in self._plan.chunks) else contexts
         return result
+
+    def sample_again(self, plan, masks):
+        self._plan = plan
+        return self.sample(masks)
 
     def _context(self, chunk):
         history = self._histories[chunk.row]
@@ -105,7 +109,7 @@ class FakeRunner(ScriptedRunner):
             context.append(token)
             digest = hash((digest, token))
         if chunk.history and chunk.samples:
-            assert context == [*chunk.history.prompt, *chunk.history.output]
+            assert context[: -chunk.drafts or None] == [*chunk.history.prompt, *chunk.history.output]
         return context
 
 

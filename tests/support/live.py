@@ -15,6 +15,7 @@ from fairlane.config import Settings
 from fairlane.engine.loop import Engine
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
+from fairlane.engine.stepping import Stepper
 from fairlane.gateway.served_model import Defaults, ServedModel
 from fairlane.gateway.services import Services
 from fairlane.messages import Load
@@ -131,7 +132,7 @@ def serving(
     settings, runner = Settings(data_dir=str(folder), **settings), ScriptedRunner()
     limits = {"rows": rows, "context_tokens": context_tokens, "queue_depth": settings.max_queue_depth}
     scheduler = Scheduler(PagePool(1024, 16), budget_tokens=64, **limits)
-    engine, store = Engine(scheduler, runner), open_store(settings)
+    engine, store = Engine(Stepper(scheduler, runner)), open_store(settings)
     model = ServedModel("test-model", 1, 49152, context_tokens, encoder, defaults or Defaults(), frozenset([END]))
     services = Services(settings, model, engine, store, admin_key=admin_key, kv_capacity_tokens=16384, toolkit=toolkit)
     server, keys = HttpServer(services, engine), []

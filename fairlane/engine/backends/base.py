@@ -81,8 +81,8 @@ class Backend(Protocol[Rows, Matrix]):
     def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Matrix:
         """Like `matrix`, for a layer that computes silu(gate(x)) * up(x)."""
 
-    def score_matrix(self, projection: Projection) -> Matrix:
-        """Like `matrix`, for the embedding, the output head and routers: their products stay in float32."""
+    def score_matrix(self, projection: Projection, *, routes: bool = False) -> Matrix:
+        """For the embedding, the head and routers. Their products stay float32, and a router is never quantized."""
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor, where the backend's operations can read it."""
@@ -114,6 +114,9 @@ class Backend(Protocol[Rows, Matrix]):
 
     def select_full(self, batch: Batch, x: Rows) -> Rows:
         """Keeps the outputs that need the whole output head."""
+
+    def select_drawn(self, batch: Batch, x: Rows) -> Rows:
+        """Keeps the outputs that are being sampled."""
 
     def candidate_logits(self, x: Rows, head: Matrix, table: SamplingBuffers) -> Rows:
         """For each pruned output, the logits of its candidates, in their order. Other rows hold nothing."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairlane.engine import sampling
-from fairlane.engine.backends import fp8
+from fairlane.engine.backends import fp8, int8
 from fairlane.engine.backends.base import Attention, Eager, Experts, Norm, Projection
 from fairlane.engine.backends.kv import KvLayout
 from fairlane.engine.batch import Batch
@@ -20,30 +20,31 @@ class Matrix:
 
     projections: list[Projection]
     gates: list[Projection] | None = None
-    quantized: bool = False
+    fp8_inputs: bool = False
 
     def apply(self, x: Tensor, expert: int = 0) -> Tensor:
-        x = fp8.widen(*fp8.quantize(x)) if self.quantized else x
+        x = fp8.widen(*fp8.quantize(x)) if self.fp8_inputs else x
         y = functional.linear(x, *self.projections[expert])
         return y * functional.silu(functional.linear(x, *self.gates[expert])) if self.gates else y
 
 
 class ReferenceBackend:
-    """Weights are rounded to `dtype`, then kept and multiplied as float32. `quantized` rounds both factors to FP8."""
+    """Weights are rounded to `dtype` or by the `quantization`, then kept and multiplied as float32."""
 
-    def __init__(self, dtype: torch.dtype, *, quantized: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, quantization: str | None = None) -> None:
         self._dtype = dtype
-        self._quantized = quantized
+        self._quantization = quantization
 
     def matrix(self, projections: Iterable[Projection], count: int = 1) -> Matrix:
-        return Matrix([self._widen(projection, self._quantized) for projection in projections], None, self._quantized)
+        widened = [self._widen(projection, self._quantization) for projection in projections]
+        return Matrix(widened, fp8_inputs=self._quantization == "fp8")
 
     def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Matrix:
         gates, ups = map(self.matrix, zip(*gates_and_ups, strict=True))
-        return Matrix(ups.projections, gates.projections, self._quantized)
+        return Matrix(ups.projections, gates.projections, ups.fp8_inputs)
 
-    def score_matrix(self, projection: Projection) -> Matrix:
-        return Matrix([self._widen(projection, False)])
+    def score_matrix(self, projection: Projection, *, routes: bool = False) -> Matrix:
+        return Matrix([self._widen(projection, "int8" if self._quantization == "int8" and not routes else None)])
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -109,6 +110,9 @@ class ReferenceBackend:
     def select_full(self, batch: Batch, x: Tensor) -> Tensor:
         return x[batch.full_outputs[: batch.full_count]]
 
+    def select_drawn(self, batch: Batch, x: Tensor) -> Tensor:
+        return x[batch.drawn_outputs[: batch.drawn_count]]
+
     def candidate_logits(self, x: Tensor, head: Matrix, table: sampling.SamplingBuffers) -> Tensor:
         (weight, bias), out = head.projections[0], torch.zeros(len(x), sampling.MOST_CANDIDATES)
         for output, count in enumerate(table.candidate_counts[: len(x)].tolist()):
@@ -131,9 +135,14 @@ class ReferenceBackend:
                 table.tokens[output, 1:count] = raw.sort(descending=True, stable=True).indices[: count - 1]
                 table.logprobs[output, :count] = raw.log_softmax(0)[table.tokens[output, :count]]
 
-    def _widen(self, projection: Projection, quantized: bool) -> Projection:
-        weight, bias = projection.weight.to(self._dtype), projection.bias
-        weight = fp8.widen(*fp8.quantize(weight)) if quantized else weight.to(torch.float32, copy=True)
+    def _widen(self, projection: Projection, quantization: str | None) -> Projection:
+        weight, bias = projection
+        if quantization == "int8":
+            weight = int8.widen(*int8.quantize(weight))
+        elif quantization == "fp8":
+            weight = fp8.widen(*fp8.quantize(weight.to(self._dtype)))
+        else:
+            weight = weight.to(self._dtype).to(torch.float32, copy=True)
         return Projection(weight, None if bias is None else bias.float())
 
 

@@ -14,6 +14,7 @@ from fairlane.engine.device.seam import Device, Work
 from fairlane.engine.device.staging import Staging
 from fairlane.engine.models.decoder import Decoder
 from fairlane.engine.plan import PENDING, Masks, StepPlan, StepResult
+from fairlane.engine.stopwatch import Stopwatch
 
 _FEW_ROWS = (1, 2, 4, 8, 16, 24, 32, 48)  # then every 32
 _MIXED_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)  # beyond them, a step lasts longer than launching it does
@@ -28,13 +29,14 @@ class DeviceRunner:
         self.decoder = decoder  # it may be replaced until `capture`
         self.replaying = True
         self.max_tokens = batch.max_tokens
+        self.max_outputs = batch.max_rows
+        self.watch = Stopwatch()
         self._device = device
         self._staging = Staging(device)
         self._host, self._batch = batch, DeviceBatch(batch, device, self._staging)
         self._table = MirroredTable(batch.max_rows, decoder.spec.vocab_size, device, self._staging, pruning=pruning)
         with device.where:
             self._states = torch.zeros(batch.max_rows, decoder.spec.hidden_size, dtype=dtype)
-            self._sampled_states = torch.zeros(batch.max_rows, dtype=torch.int32)  # indexes into them
             self._token_sources = torch.zeros(batch.max_tokens, dtype=torch.int32)  # see `_layers`
         self._rows = rows = min(batch.max_rows, batch.max_tokens)
         self._row_buckets = [*(size for size in (*_FEW_ROWS, *range(64, rows, 32)) if size < rows), rows]
@@ -68,7 +70,7 @@ class DeviceRunner:
     def forward(self, plan: StepPlan) -> None:
         self._plan, host = plan, self._host
         host.fill(plan)
-        exact = Shape(host.token_count, host.chunk_count, host.longest_chunk)
+        exact = Shape(host.token_count, max(host.chunk_count, host.output_count), host.longest_chunk)
         shape = next((s for s in self._shapes if s.tokens >= exact.tokens and s.longest_chunk >= exact[2]), exact)
         (pending,) = np.nonzero(host.tokens.numpy()[: host.token_count] == PENDING)
         rows = host.token_rows.numpy()[pending].tolist()
@@ -76,25 +78,30 @@ class DeviceRunner:
             shape, list(zip(pending.tolist(), map(self._sampled_outputs.__getitem__, rows), strict=True))
         )
         self._launch(shape, partial(self._layers, shape))
-        self._outputs = {row: output for output, row in enumerate(c.row for c in plan.chunks if c.samples)}
+        self.watch.lap("prepare")
 
     def start_sampling(self, plan: StepPlan, masks: Masks) -> None:
         self._table.prepare(plan.chunks)
-        rows = [chunk.row for chunk in plan.chunks if chunk.samples]
-        self._sampled_outputs = {row: output for output, row in enumerate(rows)}
-        size = next(size for size in self._row_buckets if size >= len(rows))
-        self._upload_head(size, [self._outputs[row] for row in rows], masks)
-        if rows:
+        sampling = [chunk for chunk in plan.chunks if chunk.samples]
+        self._sampled_outputs = {chunk.row: output for output, chunk in enumerate(sampling)}
+        size = next(size for size in self._row_buckets if size >= len(sampling))
+        self._upload_head(size, [self._host.last_outputs[chunk.row] - chunk.drafts for chunk in sampling], masks)
+        if sampling:
             key = size, size if self._host.full_count else 0
             self._launch(key, partial(self._head, *key))
         self._table.start_download()
+        self.watch.lap("prepare")
 
     def collect(self) -> StepResult:
         self._table.finish_download()
+        self.watch.lap("forward")  # all that the host can tell is how long it waited
         return self._table.collect()
 
     def sample(self, masks: Masks | None = None) -> StepResult:
-        self.start_sampling(self._plan, masks or {})
+        return self.sample_again(self._plan, masks or {})
+
+    def sample_again(self, plan: StepPlan, masks: Masks) -> StepResult:
+        self.start_sampling(plan, masks)
         return self.collect()
 
     def drain(self) -> None:
@@ -132,7 +139,7 @@ class DeviceRunner:
     def _upload_head(self, size: int, states: list[int], masks: Masks) -> None:
         self._host.choose_full(full := self._table.constrain(masks))
         self._table.upload(size)
-        self._staging.upload(self._sampled_states, padded(states, size, 0))
+        self._staging.upload(self._batch.drawn_outputs, padded(states, size, 0))
         self._staging.upload(self._batch.full_outputs, padded(full, size, 0))
 
     def _layers(self, shape: Shape) -> None:
@@ -149,7 +156,8 @@ class DeviceRunner:
         )
 
     def _chosen_states(self, size: int) -> Tensor:
-        return self._states.index_select(0, self._sampled_states[:size])
+        self._batch.drawn_count = size
+        return self.decoder.backend.select_drawn(self._batch, self._states)
 
     def _full_logits(self, states: Tensor, full: int) -> Tensor:
         self._batch.full_count = full

@@ -56,6 +56,8 @@ class CudaDevice:
         properties = torch.cuda.get_device_properties(self.where)
         self.chip = Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
         self._graph_pool = torch.cuda.graph_pool_handle()
+        # cuBLAS may keep its workspace in the pool, and torch cannot capture into such a pool once it has no graph.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def pinned(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -67,7 +69,7 @@ class CudaDevice:
         work()
 
     def capture(self, work: Work) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         with torch.cuda.graph(graph, pool=self._graph_pool):
             work()
         return graph.replay

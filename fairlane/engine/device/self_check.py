@@ -21,9 +21,8 @@ from fairlane.messages import Request, Sampling
 LONG_PROMPT_TOKENS = 300  # enough for tall tiles and for a split context
 _LEAST_REPLY_TOKENS = 5
 _GRAPH_TOLERANCE = 0.1  # the same kernels on the same numbers should not differ at all
-# Of the spread between logprobs. Interpreted, float16 is off by 0.001 and FP8 by 0.035; bfloat16 is 8 times coarser
-# than float16.
-_REFERENCE_TOLERANCE = {False: 0.06, True: 0.2}
+# Of how far a random token's logprob lies under the likeliest's, by what is FP8. A wrong kernel is off by 0.3 or more.
+_REFERENCE_TOLERANCE = {"nothing": 0.025, "kv": 0.05, "weights": 0.16}
 
 Logprobs = dict[str, list[float]]
 
@@ -61,13 +60,13 @@ class Trial:
         error = max(max(errors) for errors in _errors(replayed, eager))
         _require(error <= _GRAPH_TOLERANCE, f"CUDA graphs and plain launches differ by {error:.3g} in a logprob")
 
-    def check_kernels(self, runner: DeviceRunner, reference: StepRunner, *, coarse: bool) -> None:
-        """It takes each request's median, as rounding may send a token to another expert. `coarse` allows for FP8."""
+    def check_kernels(self, runner: DeviceRunner, reference: StepRunner, *, fp8: str) -> None:
+        """It takes each request's median, as rounding may send a token to another expert."""
         expected = self._run(reference)
-        spread = statistics.pstdev(logprob for logprobs in expected.values() for logprob in logprobs[::2])
+        spread = statistics.fmean(statistics.fmean(own[1::2]) - statistics.fmean(own[::2]) for own in expected.values())
         error = max(map(statistics.median, _errors(self._run(runner), expected))) / spread
         _require(
-            error <= _REFERENCE_TOLERANCE[coarse],
+            error <= _REFERENCE_TOLERANCE[fp8],
             f"the kernels and the reference differ by {error:.1%} of the spread of their logprobs",
         )
 

@@ -107,7 +107,8 @@ class Loader(Generic[Rows, Matrix]):
         gate_up = backend.gated_matrix(zip(gates, ups, strict=True), layer.experts)
         down = backend.matrix(downs, layer.experts)
         return Sparse(
-            backend.score_matrix(router), Experts(gate_up, down, spec.experts_per_token, spec.renormalize_experts)
+            backend.score_matrix(router, routes=True),
+            Experts(gate_up, down, spec.experts_per_token, spec.renormalize_experts),
         )
 
     def _expert_projections(self, prefix: str, layer: LayerSpec) -> list[Iterator[Projection]]:

@@ -121,6 +121,13 @@ class ModelSpec:
     experts_per_token: int
     renormalize_experts: bool
 
+    @property
+    def attention_tokens(self) -> float:
+        """The context at which a token's attention takes as many operations as its layers' matrix products."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        inner = sum(attention + 3 * x.inner_size * (self.experts_per_token if x.experts else 1) for x in self.layers)
+        return self.hidden_size * inner / (2 * len(self.layers) * self.heads * self.head_dim)
+
     def weight_bytes(self, itemsize: int, quantized: bool) -> int:
         """Of the matrices. Quantizing leaves the embedding, the head and the routers as they are."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim

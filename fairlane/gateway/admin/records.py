@@ -1,6 +1,7 @@
 """Reading what has happened: usage, the ledger, the audit log and the server's status."""
 
 import hashlib
+import time
 
 import msgspec
 from msgspec.structs import replace
@@ -51,6 +52,7 @@ async def status(request: Request, services: Services) -> Response:
             "backend": settings.backend,
             "kv_capacity_tokens": services.kv_capacity_tokens,
             "load": services.dispatcher.engine.load,
+            "event_loop_s": time.thread_time(),
             "grammar": {
                 "pruned_share": guidance.pruned_rows / max(1, guidance.sampled_rows),
                 "forced_share": guidance.forced_tokens / max(1, guidance.tokens),

@@ -13,6 +13,7 @@ from fairlane.engine.backends import fp8
 from fairlane.engine.backends.base import Attention, Projection
 from fairlane.engine.backends.cpu import processor
 from fairlane.engine.backends.cpu.backend import CpuBackend
+from fairlane.engine.backends.cpu.grouping import COMMON, COUNT, TOKENS, group_tokens
 from fairlane.engine.backends.kv import KvLayout
 from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.batch import HostBatch
@@ -136,6 +137,58 @@ def test_a_rows_logits_are_bit_identical_in_any_batch_and_chunking(folder, kv_dt
             runner.forward(StepPlan(chunks))
             runner.sample()
             assert torch.equal(runner.logits(), torch.stack([alone[c.row][done[c.row] - 1] for c in chunks]))
+
+
+@pytest.mark.parametrize(("kv_dtype", "quantization"), [("float16", None), ("fp8", None), ("float32", "int8")])
+def test_rows_that_share_a_prefix_get_the_logits_that_they_get_alone(folder, kv_dtype, quantization):
+    runner = build(folder, kv_cache_dtype=kv_dtype, quantization=quantization, block_size=8).runner
+    for seed in range(4):
+        poison(runner)
+        rng, stem, chunks, alone = random.Random(seed), random_tokens(96, seed), [], []
+        for row in range(13):
+            shared = rng.choice([0, 1, 2, 11, 12, 12, 12])
+            tokens = stem[: 8 * shared] + random_tokens(rng.randint(1, 20), 100 + row)
+            pages = [*range(shared), *range(12 + 3 * row, 15 + 3 * row)]
+            alone.append(logits_at(runner, tokens, [len(tokens)], pages)[0])
+            chunks.append(Chunk(row, len(tokens) - 1, tokens[-1:], pages, True, History(Sampling(1), tokens, ())))
+        runner.forward(StepPlan(chunks))
+        runner.sample()
+        assert torch.equal(runner.logits(), torch.stack(alone))
+
+
+def test_decodes_that_share_pages_become_one_task():
+    backend, batch = CpuBackend(torch.float32, 1), HostBatch(max_tokens=16, max_rows=8, max_pages=4)
+    tables = [[0, 1, 2], [7, 8, 9], [0, 3, 4], [0, 1, 5], [0, 6]]
+    batch.fill(StepPlan([Chunk(row, 4 * len(pages) - 1, [0], pages, True) for row, pages in enumerate(tables)]))
+    found = []
+    backend.capture(batch, lambda: found.append(group_tokens(backend._program, batch, 4, 3))).run()
+    tasks = [(task[COMMON], task[TOKENS:][: task[COUNT]]) for task in found[0].tolist() if task[COUNT]]
+    assert tasks == [(8, [0, 3]), (0, [1]), (4, [2, 4])]
+
+
+def test_int8_logits_match_the_reference_on_the_same_rounded_weights(folder):
+    tokens, ends = random_tokens(60), [1, 2, 9, 60]
+    ours, expected, wide = (
+        logits_at(build(folder, backend=backend, quantization=quantization).runner, tokens, ends)
+        for backend, quantization in (("cpu", "int8"), ("reference", "int8"), ("cpu", None))
+    )
+    torch.testing.assert_close(ours, expected, atol=2e-3, rtol=0)
+    assert 4e-3 < (ours - wide).abs().mean() < 0.1
+
+
+@pytest.mark.parametrize("inputs", [1, 61, 20_000])
+def test_integer_sums_cannot_overflow_and_nan_stays_in_its_row(inputs):
+    backend, batch = CpuBackend(torch.float32, 2, quantized=True), HostBatch(max_tokens=4, max_rows=1, max_pages=1)
+    rows = torch.tensor([[3e4], [-1e-9], [0], [torch.nan]]).expand(4, inputs)
+    table, ones = (
+        backend.score_matrix(Projection(rows), routes=True),
+        backend.matrix([Projection(torch.ones(3, inputs))]),
+    )
+    batch.fill(StepPlan([Chunk(0, 0, range(4), [0], False)]))
+    (program := backend.capture(batch, lambda: backend.linear(backend.embed(batch, table, 1), ones))).run()
+    torch.testing.assert_close(
+        program.output.read(), rows[:, :1].expand(4, 3) * inputs, atol=0, rtol=1e-3, equal_nan=True
+    )
 
 
 def test_seeded_tokens_and_logprobs_survive_load_cache_hits_and_preemption(folder):

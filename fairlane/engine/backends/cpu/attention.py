@@ -7,21 +7,33 @@ FP8 scales are applied to the scores and the shares, which are far fewer than th
 from typing import Any, Final, NamedTuple
 
 import numpy as np
+import torch
 
 from fairlane.engine.backends import fp8
 from fairlane.engine.backends.base import Attention
 from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, kernel, native
+from fairlane.engine.backends.cpu.grouping import COMMON, COUNT, TASK_SIZE, TOKENS
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Extent, Program, Rows
-from fairlane.engine.backends.cpu.rowwise import copy, rms_norm
-from fairlane.engine.backends.cpu.simd import as_floats, as_longs, exp, lane_max, lane_sum, load, maximum, splat, store
+from fairlane.engine.backends.cpu.rowwise import rms_norm
+from fairlane.engine.backends.cpu.simd import (
+    as_floats,
+    as_ints,
+    as_longs,
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
 from fairlane.engine.backends.cpu.storage import CODE_UNIT, KV_FORMATS, write_number
 from fairlane.engine.backends.cpu.tiles import ATTENTION_ROWS, ATTENTION_VECTORS, key_tile, value_tile
 from fairlane.engine.batch import Batch
 
-_TASK_TOKENS: Final = ATTENTION_ROWS  # so a full task is whole tiles, whatever the number of heads in a group
 _COLUMNS: Final = ATTENTION_VECTORS * LANES
-_HEADER_FLOATS: Final = 32  # scratch for a tile's key runs and softmax totals
+_HEADER_FLOATS: Final = 32  # scratch for a tile's key runs, softmax totals and tokens
 
 
 class _Layer(NamedTuple):
@@ -50,6 +62,8 @@ class _Layer(NamedTuple):
     out: Floats
     out_stride: int
     score_stride: int
+    mixed_stride: int
+    tasks: Ints = None
 
 
 @native
@@ -165,76 +179,115 @@ def _score(
                     a.score_stride,
                 )  # fmt: skip
                 filled = 0
+    if a.scaled:
+        _apply_scales(a, row, kv_head, begin, end, 0, height, scores)
 
 
 @native
-def _attend_tile(a: Any, token: int, kv_head: int, first: int, height: int, value_starts: Any, scratch: Any) -> None:
-    """Query rows `first` up to `first + height`, counted over (token, head in the group) from `token`."""
-    runs, totals = as_longs(scratch), scratch + 4 * ATTENTION_VECTORS
-    mixed = scratch + _HEADER_FLOATS
-    scores = mixed + ATTENTION_ROWS * _COLUMNS
-    queries = scores + ATTENTION_ROWS * a.score_stride
-    group, position = a.heads // a.kv_heads, a.positions[token]
-    begin, end = max(0, position + first // group + 1 - a.window), position + (first + height - 1) // group + 1
+def _mix_values(
+    a: Any, token: int, kv_head: int, begin: int, end: int, height: int, shares: Any, mixed: Any, starts: Any
+) -> None:
+    """Adds the values of positions `begin` up to `end` to mixed[r], in order.
 
-    for r in range(height):
-        offset, head = divmod(first + r, group)
-        query = a.x + ((token + offset) * a.x_stride + (kv_head * group + head) * a.head_dim)
-        copy(query, queries + r * a.head_dim, a.head_dim)
-    _score(a, a.token_rows[token], kv_head, begin, end, queries, height, scores, runs)
+    Scoring prefetched them. This in turn prefetches the keys of the next token's sequence, so memory is never idle.
+    """
+    row, aheads = a.token_rows[token], starts + a.score_stride
+    coming = min(token + 1, a.token_span[1] - 1)
+    coming_pages = a.positions[coming] // a.page_tokens
     if a.scaled:
-        _apply_scales(a, a.token_rows[token], kv_head, begin, end, 0, height, scores)
-
-    # Each row's softmax starts at its own first position, and what it may not see gets a share of exactly 0.
-    # So its sums do not depend on the rows that share its tile.
-    for r in range(height):
-        own_end, own = position + (first + r) // group + 1, scores + r * a.score_stride
-        own_begin = max(0, own_end - a.window)
-        totals[r] = _exponentiate(own + own_begin, own_end - own_begin, a.scale)
-        for i in range(begin, own_begin):
-            own[i] = 0
-        for i in range(own_end, end):
-            own[i] = 0
-    if a.scaled:
-        _apply_scales(a, a.token_rows[token], kv_head, begin, end, 1, height, scores)
-
+        _apply_scales(a, row, kv_head, begin, end, 1, height, shares)
+    for page_index in range(begin // a.page_tokens, -(-end // a.page_tokens)):
+        values = _keys_at(a, row, page_index, kv_head) + a.head_dim * a.page_tokens
+        keys = _keys_at(a, a.token_rows[coming], min(page_index, coming_pages), kv_head)
+        for slot in range(a.page_tokens):
+            starts[page_index * a.page_tokens + slot] = values + slot * a.head_dim
+        for slot in range(a.page_tokens):
+            aheads[page_index * a.page_tokens + slot] = keys + slot * a.head_dim
     for column in range(0, a.head_dim, _COLUMNS):
         value_tile(
-            height, scores + begin, a.score_stride, end - begin, a.pages, a.page_format, value_starts + begin, column,
-            mixed,
+            height, shares + begin, a.score_stride, end - begin, a.pages, a.page_format, starts + begin,
+            aheads + begin, column, mixed + column, a.mixed_stride,
         )  # fmt: skip
-        for r in range(height):
-            offset, head = divmod(first + r, group)
-            out = a.out + ((token + offset) * a.out_stride + (kv_head * group + head) * a.head_dim + column)
-            scale = np.float32(1) / totals[r]
-            for i in range(min(_COLUMNS, a.head_dim - column)):
-                out[i] = mixed[r * _COLUMNS + i] * scale
+
+
+@native
+def _run_of(a: Any, tokens: Any, first: int, height: int) -> tuple[int, int, int]:
+    """Where the tile's rows of one sequence end, from `first` on, and the positions that they see between them."""
+    last = first
+    while last + 1 < height and a.token_rows[tokens[last + 1]] == a.token_rows[tokens[first]]:
+        last += 1
+    return last + 1, max(0, a.positions[tokens[first]] + 1 - a.window), a.positions[tokens[last]] + 1
+
+
+@native
+def _attend_tile(a: Any, task: Any, kv_head: int, first: int, height: int, common: int, scratch: Any) -> None:
+    """Query rows `first` up to `first + height`, counted over (the task's token, head in the group).
+
+    The `common` positions are one product for all rows. Each sequence's sums then go on from there, so the order of a
+    row's sum is the same as when it is alone.
+    """
+    runs, totals = as_longs(scratch), scratch + 4 * ATTENTION_VECTORS
+    tokens, starts = as_ints(totals + ATTENTION_ROWS), as_longs(scratch + _HEADER_FLOATS)
+    mixed = scratch + (_HEADER_FLOATS + 4 * a.score_stride)
+    scores = mixed + ATTENTION_ROWS * a.mixed_stride
+    queries, group = scores + ATTENTION_ROWS * a.score_stride, a.heads // a.kv_heads
+    for r in range(height):
+        tokens[r] = task[TOKENS + (first + r) // group]
+        query = a.x + (tokens[r] * a.x_stride + (kv_head * group + (first + r) % group) * a.head_dim)
+        for i in range(a.head_dim):
+            queries[i * ATTENTION_ROWS + r] = query[i]
+    for i in range(height * a.mixed_stride):
+        mixed[i] = 0
+
+    if common:
+        _score(a, a.token_rows[tokens[0]], kv_head, 0, common, queries, height, scores, runs)
+    r = 0
+    while r < height:
+        stop, begin, end = _run_of(a, tokens, r, height)
+        own = scores + r * a.score_stride
+        _score(a, a.token_rows[tokens[r]], kv_head, max(begin, common), end, queries + r, stop - r, own, runs)
+        # Each row's softmax starts at its own first position, and what it may not see gets a share of exactly 0.
+        # So its sums do not depend on the rows that share its tile.
+        for each in range(r, stop):
+            own_end, own = a.positions[tokens[each]] + 1, scores + each * a.score_stride
+            own_begin = max(0, own_end - a.window)
+            totals[each] = _exponentiate(own + own_begin, own_end - own_begin, a.scale)
+            for i in range(begin, own_begin):
+                own[i] = 0
+            for i in range(own_end, end):
+                own[i] = 0
+        r = stop
+
+    if common:
+        _mix_values(a, tokens[0], kv_head, 0, common, height, scores, mixed, starts)
+    r = 0
+    while r < height:
+        stop, begin, end = _run_of(a, tokens, r, height)
+        shares, sums = scores + r * a.score_stride, mixed + r * a.mixed_stride
+        _mix_values(a, tokens[r], kv_head, max(begin, common), end, stop - r, shares, sums, starts)
+        r = stop
+    for r in range(height):
+        out = a.out + (tokens[r] * a.out_stride + (kv_head * group + (first + r) % group) * a.head_dim)
+        scale = np.float32(1) / totals[r]
+        for i in range(a.head_dim):
+            out[i] = mixed[r * a.mixed_stride + i] * scale
 
 
 @kernel(_Layer)
-def _attend(arguments: Any, task: int, scratch: Any) -> None:
-    """One kv head for a few consecutive tokens of one sequence; the task of the first does them all.
+def _attend(arguments: Any, index: int, scratch: Any) -> None:
+    """One kv head for a few tokens: consecutive ones of a sequence, or decodes that share a prefix.
 
     Pages are read in place, once for all the heads of a group. Memory bounds decoding, multiply-adds bound prefill.
     """
     a = arguments[0]
-    kv_head, token = divmod(task, a.token_span[1])
-    row, position = a.token_rows[token], a.positions[token]
-    if position % _TASK_TOKENS and token and a.token_rows[token - 1] == row:
-        return
-    count = 1
-    while (position + count) % _TASK_TOKENS and token + count < a.token_span[1] and a.token_rows[token + count] == row:
-        count += 1
-
-    value_starts = as_longs(scratch)
-    for page_index in range(max(0, position + 1 - a.window) // a.page_tokens, -(-(position + count) // a.page_tokens)):
-        values = _keys_at(a, row, page_index, kv_head) + a.head_dim * a.page_tokens
-        for slot in range(a.page_tokens):
-            value_starts[page_index * a.page_tokens + slot] = values + slot * a.head_dim
-    rows = count * (a.heads // a.kv_heads)
+    kv_head, place = divmod(index, a.token_span[1])
+    task = a.tasks + place * TASK_SIZE
+    rows, common = task[COUNT] * (a.heads // a.kv_heads), task[COMMON]
+    for i in range(task[COUNT]):
+        if a.positions[task[TOKENS + i]] >= a.window:
+            common = 0
     for first in range(0, rows, ATTENTION_ROWS):
-        height = min(ATTENTION_ROWS, rows - first)
-        _attend_tile(a, token, kv_head, first, height, value_starts, scratch + 2 * a.score_stride)
+        _attend_tile(a, task, kv_head, first, min(ATTENTION_ROWS, rows - first), common, scratch)
 
 
 def _describe(program: Program, batch: Batch, x: Rows, layer: Attention) -> tuple[_Layer, Rows]:
@@ -267,6 +320,7 @@ def _describe(program: Program, batch: Batch, x: Rows, layer: Attention) -> tupl
         out=out.data,
         out_stride=out.stride,
         score_stride=(context_tokens // 16 + 3) * 16,  # whole cache lines, with room for a vector past the end
+        mixed_stride=-(-layout.head_dim // _COLUMNS) * _COLUMNS,
     )
     return arguments, out
 
@@ -283,9 +337,11 @@ def rope_and_cache(program: Program, batch: Batch, qkv: Rows, layer: Attention) 
     return queries
 
 
-def attend(program: Program, batch: Batch, queries: Rows, layer: Attention) -> Rows:
+def attend(program: Program, batch: Batch, queries: Rows, layer: Attention, tasks: torch.Tensor) -> Rows:
     arguments, out = _describe(program, batch, queries, layer)
-    stride = arguments.score_stride
-    scratch_floats = 2 * stride + _HEADER_FLOATS + ATTENTION_ROWS * (_COLUMNS + stride + arguments.head_dim)
+    arguments, stride = arguments._replace(tasks=tasks), arguments.score_stride
+    scratch_floats = (
+        4 * stride + _HEADER_FLOATS + ATTENTION_ROWS * (arguments.mixed_stride + stride + arguments.head_dim)
+    )
     program.launch(_attend, arguments, Extent.TOKENS, tasks_across=arguments.kv_heads, scratch_floats=scratch_floats)
     return out

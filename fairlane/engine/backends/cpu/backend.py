@@ -8,7 +8,9 @@ from fairlane.engine.backends.base import Attention, Experts, Norm, Projection
 from fairlane.engine.backends.cpu import attention as paged
 from fairlane.engine.backends.cpu import candidates, rowwise, sampler
 from fairlane.engine.backends.cpu.experts import mix_experts
-from fairlane.engine.backends.cpu.linear import Packed, linear, pack
+from fairlane.engine.backends.cpu.grouping import group_tokens
+from fairlane.engine.backends.cpu.linear import linear
+from fairlane.engine.backends.cpu.packing import Packed, pack
 from fairlane.engine.backends.cpu.program import Extent, Program, Rows
 from fairlane.engine.backends.cpu.storage import FORMATS, KV_FORMATS, allocate
 from fairlane.engine.backends.cpu.team import Team
@@ -24,13 +26,13 @@ def _require(supported: bool, flag: str) -> None:
 
 
 class CpuBackend:
-    """Weights are stored as `dtype`; activations and sums are float32."""
+    """Weights are stored as `dtype`, or as int8 if `quantized`; activations and sums are float32."""
 
     _program: Program
 
-    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int, *, quantized: bool = False) -> None:
         _require(dtype in FORMATS, "--dtype")
-        self._dtype = dtype
+        self._router_dtype, self._dtype = dtype, torch.int8 if quantized else dtype
         self._team = Team(threads)
 
     def matrix(self, projections: Iterable[Projection], count: int = 1) -> Packed:
@@ -39,8 +41,8 @@ class CpuBackend:
     def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Packed:
         return pack(gates_and_ups, count, self._dtype)
 
-    def score_matrix(self, projection: Projection) -> Packed:
-        return self.matrix([projection])
+    def score_matrix(self, projection: Projection, *, routes: bool = False) -> Packed:
+        return pack([(projection,)], 1, self._router_dtype if routes else self._dtype)
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
@@ -51,6 +53,7 @@ class CpuBackend:
 
     def capture(self, batch: Batch, function: Callable[[], Rows]) -> Program:
         program = self._program = Program(batch, self._team)
+        self._attention_tasks: torch.Tensor | None = None
         program.seal(function())
         del self._program
         return program
@@ -71,7 +74,10 @@ class CpuBackend:
         return paged.rope_and_cache(self._program, batch, qkv, attention)
 
     def attend(self, batch: Batch, queries: Rows, attention: Attention) -> Rows:
-        return paged.attend(self._program, batch, queries, attention)
+        if self._attention_tasks is None:  # the same for every layer
+            heads_each = attention.heads // attention.layout.kv_heads
+            self._attention_tasks = group_tokens(self._program, batch, attention.layout.page_tokens, heads_each)
+        return paged.attend(self._program, batch, queries, attention, self._attention_tasks)
 
     def mix_experts(self, x: Rows, router_logits: Rows, experts: Experts[Packed]) -> Rows:
         return mix_experts(self._program, x, router_logits, experts)
@@ -81,6 +87,9 @@ class CpuBackend:
 
     def select_full(self, batch: Batch, x: Rows) -> Rows:
         return rowwise.gather(self._program, x, batch.full_outputs, Extent.FULL_OUTPUTS)
+
+    def select_drawn(self, batch: Batch, x: Rows) -> Rows:
+        return rowwise.gather(self._program, x, batch.drawn_outputs, Extent.DRAWN_OUTPUTS)
 
     def candidate_logits(self, x: Rows, head: Packed, table: SamplingBuffers) -> Rows:
         return candidates.candidate_logits(self._program, x, head, table)

@@ -25,12 +25,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No fast-math: LLVM may not reorder a sum, so a result never depends on how a loop was vectorised.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+_CONSTANTS = ("sampling.py", "backends/fp8.py", "backends/int8.py")  # files outside this folder that kernels read
 
 
 def _cache_folder() -> str:
     # numba checks only the file that a kernel is defined in, and would miss a change to what the kernel calls.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    sources += b"".join((Path(__file__).parents[2] / name).read_bytes() for name in ("sampling.py", "backends/fp8.py"))
+    sources += b"".join((Path(__file__).parents[2] / name).read_bytes() for name in _CONSTANTS)
     root = Path(numba.config.CACHE_DIR or platformdirs.user_cache_path("fairlane") / "kernels")
     return str(root / hashlib.sha256(sources).hexdigest()[:16])
 

@@ -7,10 +7,11 @@ import torch
 
 from fairlane.engine.backends.base import Experts
 from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel
-from fairlane.engine.backends.cpu.linear import Packed, linear
+from fairlane.engine.backends.cpu.linear import linear
+from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.program import Program, Rows
-from fairlane.engine.backends.cpu.rowwise import copy, gather
-from fairlane.engine.backends.cpu.simd import as_ints
+from fairlane.engine.backends.cpu.rowwise import gather
+from fairlane.engine.backends.cpu.simd import as_ints, copy
 
 
 class _Routing(NamedTuple):

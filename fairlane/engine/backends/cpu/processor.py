@@ -5,11 +5,11 @@ from typing import Final
 
 from numba.core import codegen, config
 
-_FEATURES: Final = frozenset(
+FEATURES: Final = frozenset(
     (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 )
 
 IS_X86: Final = platform.machine().lower() in ("x86_64", "amd64")
-HAS_FLOAT16: Final = not IS_X86 or "+f16c" in _FEATURES
-LANES: Final = 16 if "+avx512f" in _FEATURES else 8 if "+avx2" in _FEATURES else 4  # float32 values in a register
+HAS_FLOAT16: Final = not IS_X86 or "+f16c" in FEATURES
+LANES: Final = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4  # float32 values in a register
 REGISTERS: Final = 16 if IS_X86 and LANES < 16 else 32

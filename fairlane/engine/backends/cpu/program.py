@@ -25,6 +25,7 @@ class Extent(IntEnum):
     TOKENS = 0
     OUTPUTS = 1
     FULL_OUTPUTS = 2
+    DRAWN_OUTPUTS = 3
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Rows:
         return self.data[: _counts(self.batch)[self.extent], : self.width].clone()
 
 
-def _counts(batch: Batch) -> tuple[int, int, int]:
-    return batch.token_count, batch.output_count, batch.full_count
+def _counts(batch: Batch) -> tuple[int, ...]:
+    return batch.token_count, batch.output_count, batch.full_count, batch.drawn_count
 
 
 class Program:
@@ -68,7 +69,7 @@ class Program:
 
     def rows(self, width: int, extent: Extent, per_row: int = 1) -> Rows:
         """A buffer, which later stages may reuse once the caller has dropped the handle."""
-        capacity = (self._batch.max_tokens if extent == Extent.TOKENS else self._batch.max_rows) * per_row
+        capacity = (self._batch.max_tokens if extent == Extent.TOKENS else self._batch.max_outputs) * per_row
         # One cache line more than whole panels need, so that a tile's rows fall in different cache sets.
         shape = (capacity, -(-width // PANEL) * PANEL + 16)
         spare = self._spare[shape]

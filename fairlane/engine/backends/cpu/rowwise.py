@@ -7,19 +7,13 @@ import torch
 
 from fairlane.engine.backends.base import Norm
 from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, kernel, native
-from fairlane.engine.backends.cpu.linear import Packed
+from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Extent, Program, Rows
-from fairlane.engine.backends.cpu.simd import lane_sum, load, multiply_add, splat
-from fairlane.engine.backends.cpu.storage import FORMATS, read_number
+from fairlane.engine.backends.cpu.simd import copy, lane_sum, load, multiply_add, splat
+from fairlane.engine.backends.cpu.storage import read_number
 from fairlane.engine.backends.cpu.tiles import PANEL
 from fairlane.engine.batch import Batch
-
-
-@native
-def copy(source: Any, out: Any, width: int) -> None:
-    for i in range(width):
-        out[i] = source[i]
 
 
 @native
@@ -40,7 +34,10 @@ class _Embed(NamedTuple):
     tokens: Ints
     table: Bytes
     table_format: int
+    lines: int
     interleaved: int
+    quantized: int
+    scales: Floats
     scale: float
     out: Floats
     width: int
@@ -52,6 +49,11 @@ def _embed(arguments: Any, row: int, scratch: Any) -> None:
     """Reads one column of a packed panel, so a tied head needs no second copy. Bound by memory latency."""
     a = arguments[0]
     panel, column = divmod(a.tokens[row], PANEL)
+    if a.quantized:
+        codes, step = a.table + (panel * a.lines * PANEL + column) * 2, a.scales[a.tokens[row]]
+        for i in range(a.width):
+            a.out[row * a.stride + i] = np.int8(codes[i // 2 * 2 * PANEL + i % 2]) * step * np.float32(a.scale)
+        return
     if a.interleaved:
         column = column % LANES * 2 + column // LANES
     for i in range(a.width):
@@ -60,12 +62,15 @@ def _embed(arguments: Any, row: int, scratch: Any) -> None:
 
 
 def embed(program: Program, batch: Batch, table: Packed, scale: float) -> Rows:
-    out, dtype = program.rows(table.panels.shape[2], Extent.TOKENS), table.panels.dtype
+    out, dtype = program.rows(table.inputs, Extent.TOKENS), table.panels.dtype
     arguments = _Embed(
         batch.tokens,
         table.panels,
-        FORMATS.index(dtype),
+        table.format,
+        table.lines,
         dtype == torch.bfloat16,
+        table.scales is not None,
+        table.scales,
         scale,
         out.data,
         out.width,

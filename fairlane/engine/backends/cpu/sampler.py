@@ -8,10 +8,10 @@ from fairlane.engine import sampling
 from fairlane.engine.backends.cpu.compiler import Doubles, Floats, Ints, kernel, native
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Program, Rows
-from fairlane.engine.backends.cpu.rowwise import copy
 from fairlane.engine.backends.cpu.simd import (
     any_at_least,
     as_ints,
+    copy,
     exp,
     lane_max,
     lane_sum,

@@ -14,14 +14,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, INTS, LONGS, define, primitive
-from fairlane.engine.backends.cpu.processor import LANES
+from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, INTS, LONGS, define, native, primitive
+from fairlane.engine.backends.cpu.processor import FEATURES, LANES
 
 Builder = Any
 Value = Any
 
 F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F32_LANES, I32_LANES = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+PAIRS = ir.VectorType(I16, 2 * LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -57,6 +58,21 @@ def advance(builder: Builder, pointer: Value, elements: Value | int) -> Value:
     return builder.gep(pointer, [I64(elements) if isinstance(elements, int) else elements])
 
 
+class _LoopName(ir.MDValue):  # type: ignore[misc]
+    """LLVM wants a loop's hints in a node that lists itself first, which llvmlite's nodes cannot compare or hash."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+def forbid_unrolling(builder: Builder, latch: Any) -> None:
+    """For the loop whose last block is `latch`."""
+    module = builder.module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    name = _LoopName(module, (), name=str(len(module.metadata)))
+    name.operands = (name, hint)
+    latch.terminator.set_metadata("llvm.loop", name)
+
+
 def constant(value: float) -> Value:
     return F32_LANES([value] * LANES)
 
@@ -80,6 +96,17 @@ def splat(builder: Builder, scalar: Value) -> Value:
 @primitive(VECTOR(VECTOR, VECTOR, VECTOR))
 def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", F32_LANES, a, b, c)
+
+
+def multiply_pairs(builder: Builder, a: Value, b: Value) -> Value:
+    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1], as int32."""
+    if LANES == 8:
+        return call(builder, "llvm.x86.avx2.pmadd.wd", I32_LANES, a, b)
+    if LANES == 16 and "+avx512bw" in FEATURES:
+        return call(builder, "llvm.x86.avx512.pmaddw.d.512", I32_LANES, a, b)
+    products = builder.mul(*(builder.sext(vector, ir.VectorType(I32, 2 * LANES)) for vector in (a, b)))
+    halves = (I32_LANES(list(range(first, 2 * LANES, 2))) for first in (0, 1))
+    return builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
 
 
 @primitive(VECTOR(VECTOR, VECTOR))
@@ -135,6 +162,12 @@ def exp(builder: Builder, x: Value) -> Value:
         series = multiply_add(builder, series, r, constant(1 / math.factorial(power)))
     two_to_n = builder.bitcast(builder.shl(builder.bitcast(rounded, I32_LANES), I32_LANES([23] * LANES)), F32_LANES)
     return builder.select(underflows, constant(0), builder.fmul(series, two_to_n))
+
+
+@native
+def copy(source: Any, out: Any, width: int) -> None:
+    for i in range(width):
+        out[i] = source[i]
 
 
 @primitive(INTS(FLOATS))

@@ -1,4 +1,4 @@
-"""The number formats that weights and KV pages are stored in. Arithmetic is always float32."""
+"""The number formats that weights and KV pages are stored in. Arithmetic is float32, but for int8 weights."""
 
 import math
 import mmap
@@ -18,6 +18,7 @@ from fairlane.engine.backends.cpu.simd import F32, I8, I16, I32, Builder, Value,
 
 # A format reaches a kernel as its index here.
 FORMATS: Final = [torch.float32, torch.bfloat16, *([torch.float16] if HAS_FLOAT16 else [])]
+WEIGHT_FORMATS: Final = [*FORMATS, torch.int8]
 KV_FORMATS: Final = [*FORMATS, *([fp8.CODES] if HAS_FLOAT16 else [])]
 CODE_UNIT: Final = 256  # FP8 codes widen to their value over this, which their scale makes up for
 

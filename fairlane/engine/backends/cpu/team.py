@@ -22,6 +22,7 @@ from fairlane.engine.backends.cpu.simd import I32, I64, Builder, Value, call
 _LINE: Final = 8  # int64 values in a cache line; each counter has a line to itself
 _SPINS: Final = 2000  # then a waiting thread sleeps, so that the thread it waits for can have its core
 _SLEEP_US: Final = 20
+_FEW_TASKS: Final = 4  # in every stage: then waking another thread costs more than it saves
 
 _INT = types.int64
 
@@ -105,6 +106,6 @@ class Team:
         # New counters for each run: a thread that only wakes after the run finds every task claimed.
         counters = np.zeros((len(stages), self.size + 1, _LINE), dtype=np.int64)
         own_scratch, stride_bytes = scratch.data_ptr(), scratch.stride(0) * scratch.itemsize
-        for member, queue in enumerate(self._queues, 1):
+        for member, queue in enumerate(self._queues if task_counts.max() > _FEW_TASKS else (), 1):
             queue.put((stages, task_counts, counters, member, own_scratch + member * stride_bytes))
         _work(stages, task_counts, counters, 0, own_scratch)

@@ -17,8 +17,15 @@ from numba.core import cgutils
 from fairlane.engine.backends.cpu import simd
 from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, LONGS, primitive
 from fairlane.engine.backends.cpu.processor import LANES, REGISTERS
-from fairlane.engine.backends.cpu.simd import F32_LANES, I32, I32_LANES, I64, Builder, Value, advance
-from fairlane.engine.backends.cpu.storage import FORMATS, KV_FORMATS, element, for_each_format, load_widened, switch
+from fairlane.engine.backends.cpu.simd import F32_LANES, I8, I32, I32_LANES, I64, Builder, Value, advance
+from fairlane.engine.backends.cpu.storage import (
+    KV_FORMATS,
+    WEIGHT_FORMATS,
+    element,
+    for_each_format,
+    load_widened,
+    switch,
+)
 
 PANEL: Final = 2 * LANES  # outputs in a panel of weights
 PANEL_ROWS: Final = 8 if REGISTERS == 32 else 6
@@ -35,11 +42,12 @@ def _tile(
     max_rows: int,
     a: Value,
     a_stride: Value,
+    a_step: int = 1,
     depth: Value,
     formats: Sequence[torch.dtype],
     format_index: Value,
     load_b: Callable[[torch.dtype, Value], Sequence[Value]],
-    start: Sequence[Value],
+    start: Callable[[int], Sequence[Value]],
     out: Value,
     out_stride: Value,
     out_columns: Sequence[Value | int],
@@ -50,18 +58,30 @@ def _tile(
         return advance(builder, base, builder.mul(stride, I64(row)))
 
     def emit(dtype: torch.dtype, height: int) -> None:
-        sums = [[cgutils.alloca_once_value(builder, value) for value in start] for _ in range(height)]
+        whole = dtype == torch.int8  # then each a[r, k] is a pair of 16-bit numbers, and the sums are int32 from 0
+        starts = [[I32_LANES(None)] * len(out_columns) if whole else start(row) for row in range(height)]
+        sums = [[cgutils.alloca_once_value(builder, value) for value in values] for values in starts]
         a_rows = [row_pointer(a, a_stride, row) for row in range(height)]
         with cgutils.for_range(builder, depth) as loop:
             b = load_b(dtype, loop.index)
             for a_row, row_sums in zip(a_rows, sums, strict=True):
-                factor = simd.splat(builder, builder.load(advance(builder, a_row, loop.index)))
+                factor = simd.splat(
+                    builder, builder.load(advance(builder, a_row, builder.mul(loop.index, I64(a_step))))
+                )
                 for vector, total in zip(b, row_sums, strict=True):
-                    builder.store(simd.multiply_add(builder, factor, vector, builder.load(total)), total)
+                    if whole:
+                        pairs = simd.multiply_pairs(builder, builder.bitcast(factor, simd.PAIRS), vector)
+                        builder.store(builder.add(builder.load(total), pairs), total)
+                    else:
+                        builder.store(simd.multiply_add(builder, factor, vector, builder.load(total)), total)
+            latch = builder.block
+        if 2 * height * len(out_columns) >= REGISTERS:  # two turns at once would spill the sums
+            simd.forbid_unrolling(builder, latch)
         for row, row_sums in enumerate(sums):
             out_row = row_pointer(out, out_stride, row)
             for column, total in zip(out_columns, row_sums, strict=True):
-                simd.store(builder, advance(builder, out_row, column), builder.load(total))
+                value = builder.sitofp(builder.load(total), F32_LANES) if whole else builder.load(total)
+                simd.store(builder, advance(builder, out_row, column), value)
 
     heights = {height: height for height in range(1, max_rows + 1)}
     for_each_format(builder, formats, format_index, lambda d: switch(builder, rows, heights, partial(emit, d)))
@@ -71,7 +91,7 @@ def _prefetch(builder: Builder, pointer: Value) -> None:
     simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # read, into L2, data
 
 
-@primitive(types.void(_INT, FLOATS, _INT, _INT, BYTES, _INT, FLOATS, FLOATS, _INT, BYTES, _INT))
+@primitive(types.void(_INT, FLOATS, _INT, _INT, BYTES, _INT, FLOATS, FLOATS, _INT, BYTES, BYTES, _INT))
 def panel_tile(
     builder: Builder,
     rows: Value,
@@ -84,16 +104,22 @@ def panel_tile(
     out: Value,
     out_stride: Value,
     ahead: Value,
+    other_ahead: Value,
     ahead_step: Value,
 ) -> None:
-    """Rows of x times one panel [depth][PANEL]. Meanwhile it prefetches from `ahead`, `ahead_step` bytes each k.
+    """Rows of x times one panel [depth][PANEL]. Meanwhile it prefetches two streams, `ahead_step` bytes each k.
 
-    A bfloat16 panel interleaves its two halves, so one load widens to two vectors by a shift and a mask.
+    A bfloat16 panel interleaves its two halves, so one load widens to two vectors by a shift and a mask. An int8 panel
+    gives bare sums, without the bias.
     """
 
     def load_b(dtype: torch.dtype, k: Value) -> list[Value]:
-        _prefetch(builder, advance(builder, ahead, builder.mul(k, ahead_step)))
-        line = advance(builder, panel, builder.mul(k, I64(PANEL * dtype.itemsize)))
+        for stream in (ahead, other_ahead):
+            _prefetch(builder, advance(builder, stream, builder.mul(k, ahead_step)))
+        line = advance(builder, panel, builder.mul(k, I64(PANEL * max(2, dtype.itemsize))))
+        if dtype == torch.int8:
+            codes = (simd.load_as(builder, advance(builder, line, at), ir.VectorType(I8, PANEL)) for at in (0, PANEL))
+            return [builder.sext(half, simd.PAIRS) for half in codes]
         if dtype != torch.bfloat16:
             halves = [line, advance(builder, line, LANES * dtype.itemsize)]
             return [load_widened(builder, half, dtype, LANES) for half in halves]
@@ -103,8 +129,9 @@ def panel_tile(
 
     start = [simd.load(builder, advance(builder, bias, column)) for column in (0, LANES)]
     _tile(
-        builder, rows=rows, max_rows=PANEL_ROWS, a=x, a_stride=x_stride, depth=depth, formats=FORMATS,
-        format_index=format_index, load_b=load_b, start=start, out=out, out_stride=out_stride, out_columns=(0, LANES),
+        builder, rows=rows, max_rows=PANEL_ROWS, a=x, a_stride=x_stride, depth=depth, formats=WEIGHT_FORMATS,
+        format_index=format_index, load_b=load_b, start=lambda _: start, out=out, out_stride=out_stride,
+        out_columns=(0, LANES),
     )  # fmt: skip
 
 
@@ -126,10 +153,10 @@ def key_tile(
     scores: Value,
     score_stride: Value,
 ) -> None:
-    """Queries times ATTENTION_VECTORS runs of keys, each [head_dim][page_tokens] from its index in `key_starts`.
+    """Queries, as [head_dim][ATTENTION_ROWS], times ATTENTION_VECTORS runs of keys.
 
-    Run i goes to `score_columns[i]`, in order, so a run shorter than a vector is mended by the next one.
-    The values that lie behind the keys are prefetched.
+    Run i is [head_dim][page_tokens] from `key_starts[i]`. It goes to `score_columns[i]`, in order, so a run shorter
+    than a vector is mended by the next one. The values that lie behind the keys are prefetched.
     """
     starts = [_entry(builder, key_starts, run) for run in range(ATTENTION_VECTORS)]
     to_values = builder.mul(head_dim, page_tokens)
@@ -137,18 +164,19 @@ def key_tile(
     def load_b(dtype: torch.dtype, k: Value) -> list[Value]:
         offset = builder.mul(k, page_tokens)
         lines = [element(builder, pages, builder.add(start, offset), dtype) for start in starts]
-        for line in lines:
+        for line in lines[:: max(1, 16 // LANES)]:  # narrower runs share a cache line
             _prefetch(builder, element(builder, line, to_values, dtype))
         return [load_widened(builder, line, dtype, LANES) for line in lines]
 
     _tile(
-        builder, rows=rows, max_rows=ATTENTION_ROWS, a=queries, a_stride=head_dim, depth=head_dim, formats=KV_FORMATS,
-        format_index=format_index, load_b=load_b, start=[simd.constant(0)] * ATTENTION_VECTORS, out=scores,
-        out_stride=score_stride, out_columns=[_entry(builder, score_columns, run) for run in range(ATTENTION_VECTORS)],
+        builder, rows=rows, max_rows=ATTENTION_ROWS, a=queries, a_stride=I64(1), a_step=ATTENTION_ROWS, depth=head_dim,
+        formats=KV_FORMATS, format_index=format_index, load_b=load_b, out=scores, out_stride=score_stride,
+        start=lambda _: [simd.constant(0)] * ATTENTION_VECTORS,
+        out_columns=[_entry(builder, score_columns, run) for run in range(ATTENTION_VECTORS)],
     )  # fmt: skip
 
 
-@primitive(types.void(_INT, FLOATS, _INT, _INT, BYTES, _INT, LONGS, _INT, FLOATS))
+@primitive(types.void(_INT, FLOATS, _INT, _INT, BYTES, _INT, LONGS, LONGS, _INT, FLOATS, _INT))
 def value_tile(
     builder: Builder,
     rows: Value,
@@ -158,18 +186,31 @@ def value_tile(
     pages: Value,
     format_index: Value,
     value_starts: Value,
+    ahead_starts: Value,
     first_column: Value,
     out: Value,
+    out_stride: Value,
 ) -> None:
-    """Shares times ATTENTION_VECTORS vectors of each token's value, which begins at its index in `value_starts`."""
+    """Adds to `out` the shares times ATTENTION_VECTORS vectors of each token's value, found by `value_starts`.
+
+    It prefetches the same columns from each index in `ahead_starts`.
+    """
     columns = range(0, ATTENTION_VECTORS * LANES, LANES)
 
     def load_b(dtype: torch.dtype, k: Value) -> list[Value]:
-        line = element(builder, pages, builder.add(_entry(builder, value_starts, k), first_column), dtype)
+        line, ahead = (
+            element(builder, pages, builder.add(_entry(builder, starts, k), first_column), dtype)
+            for starts in (value_starts, ahead_starts)
+        )
+        for column in columns[:: max(1, 32 // LANES)]:
+            _prefetch(builder, advance(builder, ahead, column * dtype.itemsize))
         return [load_widened(builder, advance(builder, line, c * dtype.itemsize), dtype, LANES) for c in columns]
+
+    def start(row: int) -> list[Value]:
+        sums = advance(builder, out, builder.mul(out_stride, I64(row)))
+        return [simd.load(builder, advance(builder, sums, column)) for column in columns]
 
     _tile(
         builder, rows=rows, max_rows=ATTENTION_ROWS, a=shares, a_stride=share_stride, depth=tokens, formats=KV_FORMATS,
-        format_index=format_index, load_b=load_b, start=[simd.constant(0)] * ATTENTION_VECTORS, out=out,
-        out_stride=I64(ATTENTION_VECTORS * LANES), out_columns=columns,
+        format_index=format_index, load_b=load_b, start=start, out=out, out_stride=out_stride, out_columns=columns,
     )  # fmt: skip

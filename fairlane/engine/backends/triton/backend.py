@@ -43,7 +43,7 @@ class TritonBackend:
     def gated_matrix(self, gates_and_ups: Iterable[tuple[Projection, Projection]], count: int = 1) -> Matrix:
         return Matrix(self._stack(gates_and_ups, self._quantized), gated=True)
 
-    def score_matrix(self, projection: Projection) -> Matrix:
+    def score_matrix(self, projection: Projection, *, routes: bool = False) -> Matrix:
         return Matrix(self._stack([(projection,)], False), scores=True)
 
     def place(self, tensor: Tensor) -> Tensor:
@@ -94,6 +94,9 @@ class TritonBackend:
 
     def select_full(self, batch: Batch, x: Tensor) -> Tensor:
         return x.index_select(0, batch.full_outputs[: batch.full_count])
+
+    def select_drawn(self, batch: Batch, x: Tensor) -> Tensor:
+        return x.index_select(0, batch.drawn_outputs[: batch.drawn_count])
 
     def candidate_logits(self, x: Tensor, head: Matrix, table: SamplingBuffers) -> Tensor:
         return products.candidate_logits(x, head.weights.numbers, table.candidate_counts, table.candidates)

@@ -1,0 +1,46 @@
+"""A real engine with no gateway, for the measurements that need one."""
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import click
+
+from fairlane.config import load_settings
+from fairlane.engine.build import EngineParts, build_engine
+from fairlane.engine.models.spec import read_spec
+from fairlane.errors import StartupError
+from fairlane.messages import Delta, Request, Sampling
+from fairlane.model_folder import find_model
+
+model_argument = click.argument("model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@contextmanager
+def engine(model: str, **flags: Any) -> Iterator[EngineParts]:
+    try:
+        folder = find_model(model, weights=True)
+        parts = build_engine(load_settings(flags, {}, None), folder, read_spec(folder))
+    except StartupError as error:
+        raise click.ClickException(str(error)) from error
+    with closing(parts):
+        yield parts
+
+
+def random_prompt(parts: EngineParts, tokens: int, rng: random.Random) -> list[int]:
+    return rng.choices(range(parts.runner.decoder.spec.vocab_size), k=tokens)
+
+
+def run(parts: EngineParts, prompts: list[list[int]], sampling: Sampling) -> tuple[float, list[Delta]]:
+    """Seconds until all have ended, and their deltas."""
+    began_s, deltas = time.perf_counter(), []
+    parts.stepper.watch.restart()
+    for number, prompt in enumerate(prompts):
+        deltas += parts.scheduler.add(Request(str(number), "tenant", prompt, sampling, (), sampling.max_tokens))
+    while parts.stepper.has_work:
+        deltas += parts.stepper.step()
+    if failed := [d.finish.reason for d in deltas if d.finish and d.finish.reason not in ("stop", "length")]:
+        raise click.ClickException(f"a request ended with {failed[0]!r}; it may be too long for this model or pool")
+    return time.perf_counter() - began_s, deltas
