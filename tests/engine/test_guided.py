@@ -11,7 +11,7 @@ import torch
 
 from fairlane.engine.plan import Chunk, History, StepPlan
 from fairlane.messages import GuideFailed, Sampling
-from tests.support.bench import AheadBench, Bench
+from tests.support.bench import AheadBench, Bench, SpeculatingBench
 from tests.support.fake_runner import make_request
 from tests.support.guides import VOCAB, guided, mask_of
 from tests.support.tiny_models import build, run_to_end, save_tiny
@@ -32,7 +32,7 @@ def test_forced_text_is_computed_as_one_chunk_and_cut_to_credit_and_max_tokens()
 
 
 @pytest.mark.parametrize("seed", range(30))
-@pytest.mark.parametrize("bench_class", [Bench, AheadBench])
+@pytest.mark.parametrize("bench_class", [Bench, AheadBench, SpeculatingBench])
 def test_under_any_load_a_guided_request_gets_the_tokens_that_it_gets_alone_unforced(seed, bench_class, monkeypatch):
     clock = [0.0]  # in every other case some masks are slow, so that draws are dropped and rows sit out
     monkeypatch.setattr(time, "thread_time", lambda: clock[0])

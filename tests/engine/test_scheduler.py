@@ -5,7 +5,7 @@ import pytest
 
 from fairlane.engine import planner, victims
 from fairlane.messages import TIERS
-from tests.support.bench import AheadBench, Bench, alone
+from tests.support.bench import AheadBench, Bench, SpeculatingBench, TieredAheadBench, TieredBench, alone
 from tests.support.fake_runner import make_request
 
 
@@ -54,7 +54,7 @@ def random_mix(bench_class, seed):
     return bench, requests, aborted
 
 
-@pytest.mark.parametrize("bench_class", [Bench, AheadBench])
+@pytest.mark.parametrize("bench_class", [Bench, AheadBench, TieredBench, TieredAheadBench, SpeculatingBench])
 def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_delta(monkeypatch, bench_class):
     for module, name in ((victims, "TURN_TOKENS"), (victims, "LEAD_SERVICE"), (planner, "PATIENCE_STEPS")):
         monkeypatch.setattr(module, name, 3)  # so that these short requests meet every rule
@@ -75,8 +75,9 @@ def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_
             seen.update([finish.reason, "hit" if finish.usage.cached_tokens else "miss"])
         load = bench.scheduler.load()
         assert (load.running, load.waiting, load.parked, load.kv_used_tokens) == (0, 0, 0, 0)
-        seen.update(preemption=load.preemptions, displacement=load.displacements)
+        seen.update(preemption=load.preemptions, displacement=load.displacements, restored=load.restored_tokens)
     assert min(seen[kind] for kind in ("stop", "length", "abort", "hit", "preemption", "displacement")) > 100
+    assert (seen["restored"] > 1000) == issubclass(bench_class, TieredBench)
 
 
 def test_decodes_go_first_and_a_prefill_takes_the_rest_of_the_budget():

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,11 @@ from fairlane.engine.device import staging
 from fairlane.engine.pages import PagePool
 from fairlane.engine.plan import Chunk, History, StepPlan
 from fairlane.engine.scheduler import Scheduler
+from fairlane.engine.speculation.lengths import FixedLengths
+from fairlane.engine.speculation.stepper import Speculating
 from fairlane.engine.stepping import LookAhead, stepper_for
+from fairlane.engine.tiers.copier import PoolCopier
+from fairlane.engine.tiers.store import Tiers
 from fairlane.messages import Sampling
 from tests.support.fake_runner import make_request
 from tests.support.gpu import DTYPES, TOLERANCES, assert_close, device_runner, needs_the_fake, new_device
@@ -57,14 +62,16 @@ def requests():
     ]
 
 
-def serve(runner):
-    scheduler = Scheduler(PagePool(PAGES, PAGE_TOKENS), rows=ROWS, budget_tokens=BUDGET, context_tokens=256)
-    stepper, tokens, reasons = stepper_for(scheduler, runner), defaultdict(list), {}
+def serve(runner, make_stepper=stepper_for, tiers=None):
+    scheduler = Scheduler(
+        PagePool(PAGES, PAGE_TOKENS), rows=ROWS, budget_tokens=BUDGET, context_tokens=256, tiers=tiers
+    )
+    stepper, tokens, reasons = make_stepper(scheduler, runner), defaultdict(list), {}
     for request in requests():
         assert not scheduler.add(request)
     while stepper.has_work:
         deltas = stepper.step()
-        if len(tokens["aborted"]) == 4:
+        if len(tokens["aborted"]) >= 4:
             deltas += scheduler.abort("aborted")
         if scheduler.load().parked:
             scheduler.grant("parked", 5)
@@ -95,6 +102,25 @@ def test_graphs_and_look_ahead_give_the_plain_loops_tokens_with_grammars_preempt
         assert [t.id for t in tokens[name][:count]] == [t.id for t in expected[name][:count]]
         logprobs = [[t.logprob for t in run[name][:count]] for run in (tokens, expected)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
+
+
+def test_drafts_and_pages_from_host_memory_change_no_token(folder):
+    expected, *_ = serve(build(folder, backend="reference", **LIMITS).runner)
+    runner = device_runner(folder, pages=PAGES, graphs=True, **LIMITS | {"max_num_seqs": 8})
+
+    class Drafter:
+        step_s = 0
+
+        def draft(self, wanted):
+            known = {s: [token.id for token in expected[s.request.id][s.output_tokens :]] for s in wanted}
+            return {s: [*known[s][:2], 0, 0][:count] for s, count in wanted.items()}
+
+    copier = PoolCopier([layer.attention.pages for layer in runner.decoder.layers], runner.drain)
+    speculating = partial(Speculating, drafter=Drafter(), lengths=FixedLengths(), most_outputs=runner.max_outputs)
+    tokens, _, load, stepper = serve(runner, speculating, Tiers(copier, 1 << 20, None))
+    assert (stepper.speculation.accepted_lengths[2] > 0, load.restored_tokens > 0) == (True, True)
+    for name in expected.keys() - {"aborted"}:
+        assert [token.id for token in tokens[name]] == [token.id for token in expected[name]]
 
 
 def chunk(row, start, length, pages, **sampling):

@@ -14,6 +14,7 @@ from loadtest.metrics import Slo, measure
 from loadtest.words import WORDS
 from loadtest.workloads import WORKLOADS
 from tests.support import SMOLLM
+from tests.support.tiny_models import save_tiny
 
 SMALL = ["--rounds", "2", "--requests", "5", "--clients", "2", "--input-tokens", "7", "--output-tokens", "4"]
 
@@ -80,6 +81,9 @@ def test_a_command_is_started_and_its_settings_are_reported(tmp_path, smollm_fol
     result, report = run(tmp_path, f"ours={sys.executable} -m fairlane serve {SMOLLM} --port {{port}} --max-num-seqs 3")
     assert (result.exit_code, report["targets"]["ours"]["settings"]["max_num_seqs"]) == (0, 3)
     assert report["workloads"][0]["results"][0]["overall"]["prompt_tokens"] == 70
+    phases = report["workloads"][0]["results"][0]["step_ms"]
+    assert phases["forward"] > phases["plan"] > 0 < phases["gateway"]
+    assert "Python and gateway are" in result.output
 
 
 def test_documents_are_counted_only_when_valid(tmp_path, live):
@@ -103,7 +107,14 @@ def test_the_measurements_of_parts_run(tmp_path, smollm_folder):
         {"id": "a", "schema": {"type": "null"}, "tests": [{"data": None, "valid": valid}]} for valid in (True, False)
     ]
     (schemas := tmp_path / "schemas.jsonl").write_text("\n".join(map(json.dumps, cases)))
+    (calls := tmp_path / "calls.jsonl").write_text('{"input_length": 1100, "hash_ids": [0, 1, 2]}\n' * 4)
+    save_tiny(tiny := tmp_path / "tiny", "Llama")
     for arguments, status, expected in [
+        (["eviction", calls], 0, "LRU, hits (and work saved): 0.5M 75.0% (75.0%)"),
+        (["eviction", trace], 1, "trace.csv, line 1"),
+        (["limits", tiny], 0, "prefix: at most"),
+        (["growth", tiny, "--rounds", 1, "--output-tokens", 16], 0, "320 short requests"),
+        (["resume", tiny, "--tokens", 160, "--rounds", 1], 0, "kv_host_memory: 0."),
         (["fairness", trace, "--tenants", 6, "--steps", 50], 0, "weight 4"),
         (["usage", "--records", 100], 0, "has 90 requests"),
         (["schemas", schemas], 1, "{'right': 1, 'accepts an invalid instance': 1}"),

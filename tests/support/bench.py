@@ -1,11 +1,15 @@
 """The real scheduler on a fake runner and a fake clock, with every step checked."""
 
+import random
 from collections import defaultdict
 
 from fairlane.engine.forecast import Speed
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
-from fairlane.engine.stepping import LookAhead
+from fairlane.engine.speculation.lengths import FixedLengths
+from fairlane.engine.speculation.stepper import Speculating
+from fairlane.engine.stepping import LookAhead, Stepper
+from fairlane.engine.tiers.store import Tiers
 from tests.support.fake_runner import FakeAheadRunner, FakeRunner, hashed_token
 
 STEP_S, TOKEN_S = 0.01, 0.001
@@ -16,6 +20,7 @@ class Bench:
 
     def __init__(self, *, pages=64, page_tokens=4, rows=4, budget=16, queue_depth=10**6, audits=True, **runner):
         self.rows, self.budget, self.now_s = rows, budget, 1.0
+        self.runner = self.runner_class(page_tokens, **runner)
         self.scheduler = Scheduler(
             PagePool(pages, page_tokens),
             rows=rows,
@@ -23,11 +28,14 @@ class Bench:
             context_tokens=10**6,
             queue_depth=queue_depth,
             speed=Speed(TOKEN_S, STEP_S),
+            tiers=self.tiers(),
             clock=lambda: self.now_s,
         )
         self.audits = audits
-        self.runner = self.runner_class(page_tokens, **runner)
         self.tokens, self.finishes = defaultdict(list), {}
+
+    def tiers(self):
+        return None
 
     def note(self, deltas):
         for delta in deltas:
@@ -67,13 +75,14 @@ class Bench:
         return self.scheduler.has_work
 
 
-class AheadBench(Bench):
-    runner_class = FakeAheadRunner
+class SteppedBench(Bench):
+    """Through one of the engine's own steppers."""
+
+    stepper_class = Stepper
 
     def __init__(self, **given):
-        super().__init__(**given)
-        self.runner.tokens_a_step = lambda: 1
-        self.stepper = LookAhead(self.scheduler, self.runner)
+        super().__init__(**given | {"tokens_a_step": lambda: 1})
+        self.stepper = self.stepper_class(self.scheduler, self.runner)
 
     def step(self):
         self.now_s += STEP_S
@@ -83,6 +92,44 @@ class AheadBench(Bench):
     @property
     def has_work(self):
         return self.stepper.has_work
+
+
+class AheadBench(SteppedBench):
+    runner_class, stepper_class = FakeAheadRunner, LookAhead
+
+
+class TieredBench(SteppedBench):
+    def tiers(self):
+        return Tiers(self.runner, 40 * self.runner.page_bytes, None)
+
+
+class TieredAheadBench(TieredBench, AheadBench):
+    pass
+
+
+class Oracle:
+    """Drafts what the fake runner will say, or now and then something else."""
+
+    step_s = 0.0
+
+    def __init__(self, accuracy):
+        self.accuracy, self.rng = accuracy, random.Random(0)
+
+    def draft(self, wanted):
+        drafts = {}
+        for sequence, count in wanted.items():
+            context = list(sequence.tokens)
+            for _ in range(count):
+                context.append(hashed_token(context, sequence.request.sampling) + (self.rng.random() > self.accuracy))
+            drafts[sequence] = context[len(sequence.tokens) :]
+        return drafts
+
+
+class SpeculatingBench(TieredBench):
+    def __init__(self, accuracy=0.8, **given):
+        super().__init__(**given)
+        self.drafter = Oracle(accuracy)
+        self.stepper = Speculating(self.scheduler, self.runner, self.drafter, FixedLengths(), most_outputs=12)
 
 
 def alone(request):

@@ -98,6 +98,15 @@ class FakeRunner(ScriptedRunner):
         self._page_tokens = page_tokens
         self._slots = {}
 
+    page_bytes = 1  # it is its own page copier
+
+    def export(self, pages):
+        return [[self._slots[page, slot] for slot in range(self._page_tokens)] for page in pages]
+
+    def load(self, pages, contents):
+        for page, content in zip(pages, contents, strict=True):
+            self._slots |= {(page, slot): entry for slot, entry in enumerate(content)}
+
     def _context(self, chunk):
         context, digest = [], 0
         for position in range(chunk.start + len(chunk.tokens)):
