@@ -15,7 +15,6 @@ from fairlane.engine.speculation.lengths import FixedLengths
 from fairlane.engine.speculation.stepper import Speculating
 from fairlane.engine.stepping import LookAhead, stepper_for
 from fairlane.engine.tiers.copier import PoolCopier
-from fairlane.engine.tiers.store import Tiers
 from fairlane.messages import Sampling
 from tests.support.fake_runner import make_request
 from tests.support.gpu import DTYPES, TOLERANCES, assert_close, device_runner, needs_the_fake, new_device
@@ -62,10 +61,8 @@ def requests():
     ]
 
 
-def serve(runner, make_stepper=stepper_for, tiers=None):
-    scheduler = Scheduler(
-        PagePool(PAGES, PAGE_TOKENS), rows=ROWS, budget_tokens=BUDGET, context_tokens=256, tiers=tiers
-    )
+def serve(runner, make_stepper=stepper_for):
+    scheduler = Scheduler(PagePool(PAGES, PAGE_TOKENS), rows=ROWS, budget_tokens=BUDGET, context_tokens=256)
     stepper, tokens, reasons = make_stepper(scheduler, runner), defaultdict(list), {}
     for request in requests():
         assert not scheduler.add(request)
@@ -104,7 +101,7 @@ def test_graphs_and_look_ahead_give_the_plain_loops_tokens_with_grammars_preempt
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
 
 
-def test_drafts_and_pages_from_host_memory_change_no_token(folder):
+def test_drafts_change_no_token(folder):
     expected, *_ = serve(build(folder, backend="reference", **LIMITS).runner)
     runner = device_runner(folder, pages=PAGES, graphs=True, **LIMITS | {"max_num_seqs": 8})
 
@@ -115,12 +112,22 @@ def test_drafts_and_pages_from_host_memory_change_no_token(folder):
             known = {s: [token.id for token in expected[s.request.id][s.output_tokens :]] for s in wanted}
             return {s: [*known[s][:2], 0, 0][:count] for s, count in wanted.items()}
 
-    copier = PoolCopier([layer.attention.pages for layer in runner.decoder.layers], runner.drain)
     speculating = partial(Speculating, drafter=Drafter(), lengths=FixedLengths(), most_outputs=runner.max_outputs)
-    tokens, _, load, stepper = serve(runner, speculating, Tiers(copier, 1 << 20, None))
-    assert (stepper.speculation.accepted_lengths[2] > 0, load.restored_tokens > 0) == (True, True)
+    tokens, _, _, stepper = serve(runner, speculating)
+    assert stepper.speculation.accepted_lengths[2]
     for name in expected.keys() - {"aborted"}:
         assert [token.id for token in tokens[name]] == [token.id for token in expected[name]]
+
+
+def test_pages_are_copied_out_after_the_step_in_hand_and_serve_from_another_place(folder):
+    runner, tokens = device_runner(folder, **LIMITS), random_tokens(9)
+    copier = PoolCopier([layer.attention.pages for layer in runner.decoder.layers], runner.drain)
+    copier._arrays = []  # as on a GPU
+    runner.forward(StepPlan([Chunk(0, 0, tokens[:8], [3, 1], False, History(Sampling(1), tokens, ()))]))
+    copier.load([6, 8], copier.export([3, 1]))
+    runner.forward(StepPlan([Chunk(0, 8, tokens[8:], [6, 8, 0], True, History(Sampling(1), tokens, ()))]))
+    runner.sample()
+    assert_close(runner.logits(), logits_at(build(folder, backend="reference").runner, tokens, [9]), 1e-4)
 
 
 def chunk(row, start, length, pages, **sampling):

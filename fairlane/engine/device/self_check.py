@@ -21,8 +21,9 @@ from fairlane.messages import Request, Sampling
 LONG_PROMPT_TOKENS = 300  # enough for tall tiles and for a split context
 _LEAST_REPLY_TOKENS = 5
 _GRAPH_TOLERANCE = 0.1  # the same kernels on the same numbers should not differ at all
-# Of how far a random token's logprob lies under the likeliest's, by what is FP8. A wrong kernel is off by 0.3 or more.
-_REFERENCE_TOLERANCE = {"nothing": 0.025, "kv": 0.05, "weights": 0.16}
+# Of how far a random token's logprob lies under the likeliest's, by what is FP8. Emulated on an 8B Llama's
+# shape, bfloat16's rounding alone gives 0.002, and 0.03 with FP8 weights.
+_REFERENCE_TOLERANCE = {"nothing": 0.025, "kv": 0.05, "weights": 0.12}
 
 Logprobs = dict[str, list[float]]
 

@@ -1,23 +1,21 @@
-"""Paged attention, and the fused norm, rope and cache write before it.
+"""Paged attention.
 
 Keys are stored [head_dim][token], so one vector holds one dimension of many tokens and scores need no sum across lanes.
 FP8 scales are applied to the scores and the shares, which are far fewer than the codes.
 """
 
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 import torch
 
-from fairlane.engine.backends import fp8
 from fairlane.engine.backends.base import Attention
-from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, kernel, native
+from fairlane.engine.backends.cpu.compiler import kernel, native
 from fairlane.engine.backends.cpu.grouping import COMMON, COUNT, TASK_SIZE, TOKENS
+from fairlane.engine.backends.cpu.paged_layer import COLUMNS, PagedLayer, describe, keys_at, scales_at
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Extent, Program, Rows
-from fairlane.engine.backends.cpu.rowwise import rms_norm
 from fairlane.engine.backends.cpu.simd import (
-    as_floats,
     as_ints,
     as_longs,
     exp,
@@ -28,68 +26,11 @@ from fairlane.engine.backends.cpu.simd import (
     splat,
     store,
 )
-from fairlane.engine.backends.cpu.storage import CODE_UNIT, KV_FORMATS, write_number
+from fairlane.engine.backends.cpu.storage import CODE_UNIT
 from fairlane.engine.backends.cpu.tiles import ATTENTION_ROWS, ATTENTION_VECTORS, key_tile, value_tile
 from fairlane.engine.batch import Batch
 
-_COLUMNS: Final = ATTENTION_VECTORS * LANES
 _HEADER_FLOATS: Final = 32  # scratch for a tile's key runs, softmax totals and tokens
-
-
-class _Layer(NamedTuple):
-    positions: Ints
-    token_rows: Ints
-    token_span: Ints
-    page_tables: Ints
-    table_stride: int
-    pages: Bytes
-    page_format: int
-    page_tokens: int
-    entry_size: int
-    scaled: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int
-    rotations: Floats
-    normed: int
-    query_weight: Floats
-    key_weight: Floats
-    eps: float
-    x: Floats
-    x_stride: int
-    out: Floats
-    out_stride: int
-    score_stride: int
-    mixed_stride: int
-    tasks: Ints = None
-
-
-@native
-def _keys_at(a: Any, row: int, page_index: int, kv_head: int) -> int:
-    """Index in `a.pages` of a head's keys in a row's nth page. Its values follow them."""
-    page = a.page_tables[row * a.table_stride + page_index]
-    index: int = (page * a.kv_heads + kv_head) * a.entry_size
-    return index
-
-
-@native
-def _scales_at(a: Any, keys: int) -> Any:
-    """In FP8: the scales of an entry's keys. Those of its values follow them."""
-    return as_floats(a.pages + (keys + 2 * a.head_dim * a.page_tokens))
-
-
-@native
-def _to_code_range(numbers: Any, count: int, out: Any) -> Any:
-    """Returns the scale that gives `numbers` back from `out`."""
-    peak = np.float32(fp8.LEAST_PEAK)
-    for i in range(count):
-        peak = max(peak, abs(numbers[i]))
-    factor = np.float32(fp8.LARGEST) / peak
-    for i in range(count):
-        out[i] = numbers[i] * factor
-    return peak * np.float32(1 / fp8.LARGEST)
 
 
 @native
@@ -97,7 +38,7 @@ def _apply_scales(a: Any, row: int, kv_head: int, begin: int, end: int, part: in
     """Multiplies scores[r][position] by the scale of that position's key (part 0) or value (part 1)."""
     for page_index in range(begin // a.page_tokens, -(-end // a.page_tokens)):
         first = page_index * a.page_tokens
-        scales = _scales_at(a, _keys_at(a, row, page_index, kv_head)) + part * a.page_tokens
+        scales = scales_at(a, keys_at(a, row, page_index, kv_head)) + part * a.page_tokens
         for r in range(height):
             own = scores + (r * a.score_stride + first)
             if a.page_tokens % LANES:
@@ -106,43 +47,6 @@ def _apply_scales(a: Any, row: int, kv_head: int, begin: int, end: int, part: in
             else:
                 for slot in range(0, a.page_tokens, LANES):
                     store(own + slot, load(own + slot) * (load(scales + slot) * splat(CODE_UNIT)))
-
-
-@native
-def _norm_and_rotate(a: Any, head: Any, weight: Any, position: int, scratch: Any, out: Any) -> None:
-    if a.normed:
-        rms_norm(head, weight, a.eps, scratch, a.head_dim)
-        head = scratch
-    half = a.head_dim // 2
-    cos = a.rotations + position * a.head_dim
-    sin = cos + half
-    for i in range(half):
-        out[i] = head[i] * cos[i] - head[half + i] * sin[i]
-    for i in range(half):
-        out[half + i] = head[half + i] * cos[i] + head[i] * sin[i]
-
-
-@kernel(_Layer)
-def _rope_and_cache(arguments: Any, task: int, scratch: Any) -> None:
-    """One kv head of one token, with its queries. x is [token][queries, keys, values]. Bound by scattered writes."""
-    a = arguments[0]
-    kv_head, token = divmod(task, a.token_span[1])
-    position, group, x = a.positions[token], a.heads // a.kv_heads, a.x + token * a.x_stride
-    for head in range(kv_head * group, (kv_head + 1) * group):
-        out = a.out + (token * a.out_stride + head * a.head_dim)
-        _norm_and_rotate(a, x + head * a.head_dim, a.query_weight, position, scratch, out)
-    key, value = scratch + a.head_dim, x + (a.heads + a.kv_heads + kv_head) * a.head_dim
-    _norm_and_rotate(a, x + (a.heads + kv_head) * a.head_dim, a.key_weight, position, scratch, key)
-    page_index, slot = divmod(position, a.page_tokens)
-    keys = _keys_at(a, a.token_rows[token], page_index, kv_head)
-    if a.scaled:
-        _scales_at(a, keys)[slot] = _to_code_range(key, a.head_dim, key)
-        _scales_at(a, keys)[a.page_tokens + slot] = _to_code_range(value, a.head_dim, scratch)
-        value = scratch
-    for i in range(a.head_dim):
-        write_number(a.pages, keys + i * a.page_tokens + slot, a.page_format, key[i])
-    for i in range(a.head_dim):
-        write_number(a.pages, keys + (a.page_tokens + slot) * a.head_dim + i, a.page_format, value[i])
 
 
 @native
@@ -167,7 +71,7 @@ def _score(
     """scores[r][position] for the pages that hold positions `begin` up to `end`."""
     columns, filled = runs + ATTENTION_VECTORS, 0
     for page_index in range(begin // a.page_tokens, -(-end // a.page_tokens)):
-        keys, first = _keys_at(a, row, page_index, kv_head), page_index * a.page_tokens
+        keys, first = keys_at(a, row, page_index, kv_head), page_index * a.page_tokens
         for slot in range(0, min(a.page_tokens, end - first), LANES):
             # The rest of the tile repeats this run, in case it is the last.
             for run in range(filled, ATTENTION_VECTORS):
@@ -197,13 +101,13 @@ def _mix_values(
     if a.scaled:
         _apply_scales(a, row, kv_head, begin, end, 1, height, shares)
     for page_index in range(begin // a.page_tokens, -(-end // a.page_tokens)):
-        values = _keys_at(a, row, page_index, kv_head) + a.head_dim * a.page_tokens
-        keys = _keys_at(a, a.token_rows[coming], min(page_index, coming_pages), kv_head)
+        values = keys_at(a, row, page_index, kv_head) + a.head_dim * a.page_tokens
+        keys = keys_at(a, a.token_rows[coming], min(page_index, coming_pages), kv_head)
         for slot in range(a.page_tokens):
             starts[page_index * a.page_tokens + slot] = values + slot * a.head_dim
         for slot in range(a.page_tokens):
             aheads[page_index * a.page_tokens + slot] = keys + slot * a.head_dim
-    for column in range(0, a.head_dim, _COLUMNS):
+    for column in range(0, a.head_dim, COLUMNS):
         value_tile(
             height, shares + begin, a.score_stride, end - begin, a.pages, a.page_format, starts + begin,
             aheads + begin, column, mixed + column, a.mixed_stride,
@@ -273,7 +177,7 @@ def _attend_tile(a: Any, task: Any, kv_head: int, first: int, height: int, commo
             out[i] = mixed[r * a.mixed_stride + i] * scale
 
 
-@kernel(_Layer)
+@kernel(PagedLayer)
 def _attend(arguments: Any, index: int, scratch: Any) -> None:
     """One kv head for a few tokens: consecutive ones of a sequence, or decodes that share a prefix.
 
@@ -290,55 +194,8 @@ def _attend(arguments: Any, index: int, scratch: Any) -> None:
         _attend_tile(a, task, kv_head, first, min(ATTENTION_ROWS, rows - first), common, scratch)
 
 
-def _describe(program: Program, batch: Batch, x: Rows, layer: Attention) -> tuple[_Layer, Rows]:
-    layout = layer.layout
-    out = program.rows(layer.heads * layout.head_dim, Extent.TOKENS)
-    context_tokens = batch.page_tables.shape[1] * layout.page_tokens
-    arguments = _Layer(
-        positions=batch.positions,
-        token_rows=batch.token_rows,
-        token_span=program.span(Extent.TOKENS),
-        page_tables=batch.page_tables,
-        table_stride=batch.page_tables.stride(0),
-        pages=layer.pages,
-        page_format=KV_FORMATS.index(layout.dtype),
-        page_tokens=layout.page_tokens,
-        entry_size=layout.entry_size,
-        scaled=layout.scaled,
-        heads=layer.heads,
-        kv_heads=layout.kv_heads,
-        head_dim=layout.head_dim,
-        scale=layer.scale,
-        window=layer.window or context_tokens,
-        rotations=layer.rotations,
-        normed=layer.query_norm is not None,
-        query_weight=layer.query_norm and layer.query_norm.weight,
-        key_weight=layer.key_norm and layer.key_norm.weight,
-        eps=layer.query_norm.eps if layer.query_norm else 0.0,
-        x=x.data,
-        x_stride=x.stride,
-        out=out.data,
-        out_stride=out.stride,
-        score_stride=(context_tokens // 16 + 3) * 16,  # whole cache lines, with room for a vector past the end
-        mixed_stride=-(-layout.head_dim // _COLUMNS) * _COLUMNS,
-    )
-    return arguments, out
-
-
-def rope_and_cache(program: Program, batch: Batch, qkv: Rows, layer: Attention) -> Rows:
-    arguments, queries = _describe(program, batch, qkv, layer)
-    program.launch(
-        _rope_and_cache,
-        arguments,
-        Extent.TOKENS,
-        tasks_across=arguments.kv_heads,
-        scratch_floats=2 * arguments.head_dim,
-    )
-    return queries
-
-
 def attend(program: Program, batch: Batch, queries: Rows, layer: Attention, tasks: torch.Tensor) -> Rows:
-    arguments, out = _describe(program, batch, queries, layer)
+    arguments, out = describe(program, batch, queries, layer)
     arguments, stride = arguments._replace(tasks=tasks), arguments.score_stride
     scratch_floats = (
         4 * stride + _HEADER_FLOATS + ATTENTION_ROWS * (arguments.mixed_stride + stride + arguments.head_dim)

@@ -6,7 +6,7 @@ import torch
 
 from fairlane.engine.backends.base import Attention, Experts, Norm, Projection
 from fairlane.engine.backends.cpu import attention as paged
-from fairlane.engine.backends.cpu import candidates, rowwise, sampler
+from fairlane.engine.backends.cpu import candidates, rope, rowwise, sampler
 from fairlane.engine.backends.cpu.experts import mix_experts
 from fairlane.engine.backends.cpu.grouping import group_tokens
 from fairlane.engine.backends.cpu.linear import linear
@@ -71,7 +71,7 @@ class CpuBackend:
         return linear(self._program, x, matrix)
 
     def rope_and_cache(self, batch: Batch, qkv: Rows, attention: Attention) -> Rows:
-        return paged.rope_and_cache(self._program, batch, qkv, attention)
+        return rope.rope_and_cache(self._program, batch, qkv, attention)
 
     def attend(self, batch: Batch, queries: Rows, attention: Attention) -> Rows:
         if self._attention_tasks is None:  # the same for every layer

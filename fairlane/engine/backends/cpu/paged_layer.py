@@ -1,0 +1,95 @@
+"""One layer's KV pages, as the cache write and attention both see them."""
+
+from typing import Any, Final, NamedTuple
+
+from fairlane.engine.backends.base import Attention
+from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, native
+from fairlane.engine.backends.cpu.processor import LANES
+from fairlane.engine.backends.cpu.program import Extent, Program, Rows
+from fairlane.engine.backends.cpu.simd import (
+    as_floats,
+)
+from fairlane.engine.backends.cpu.storage import KV_FORMATS
+from fairlane.engine.backends.cpu.tiles import ATTENTION_VECTORS
+from fairlane.engine.batch import Batch
+
+COLUMNS: Final = ATTENTION_VECTORS * LANES  # of a tile in attention
+
+
+class PagedLayer(NamedTuple):
+    positions: Ints
+    token_rows: Ints
+    token_span: Ints
+    page_tables: Ints
+    table_stride: int
+    pages: Bytes
+    page_format: int
+    page_tokens: int
+    entry_size: int
+    scaled: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int
+    rotations: Floats
+    normed: int
+    query_weight: Floats
+    key_weight: Floats
+    eps: float
+    x: Floats
+    x_stride: int
+    out: Floats
+    out_stride: int
+    score_stride: int
+    mixed_stride: int
+    tasks: Ints = None
+
+
+@native
+def keys_at(a: Any, row: int, page_index: int, kv_head: int) -> int:
+    """Index in `a.pages` of a head's keys in a row's nth page. Its values follow them."""
+    page = a.page_tables[row * a.table_stride + page_index]
+    index: int = (page * a.kv_heads + kv_head) * a.entry_size
+    return index
+
+
+@native
+def scales_at(a: Any, keys: int) -> Any:
+    """In FP8: the scales of an entry's keys. Those of its values follow them."""
+    return as_floats(a.pages + (keys + 2 * a.head_dim * a.page_tokens))
+
+
+def describe(program: Program, batch: Batch, x: Rows, layer: Attention) -> tuple[PagedLayer, Rows]:
+    layout = layer.layout
+    out = program.rows(layer.heads * layout.head_dim, Extent.TOKENS)
+    context_tokens = batch.page_tables.shape[1] * layout.page_tokens
+    arguments = PagedLayer(
+        positions=batch.positions,
+        token_rows=batch.token_rows,
+        token_span=program.span(Extent.TOKENS),
+        page_tables=batch.page_tables,
+        table_stride=batch.page_tables.stride(0),
+        pages=layer.pages,
+        page_format=KV_FORMATS.index(layout.dtype),
+        page_tokens=layout.page_tokens,
+        entry_size=layout.entry_size,
+        scaled=layout.scaled,
+        heads=layer.heads,
+        kv_heads=layout.kv_heads,
+        head_dim=layout.head_dim,
+        scale=layer.scale,
+        window=layer.window or context_tokens,
+        rotations=layer.rotations,
+        normed=layer.query_norm is not None,
+        query_weight=layer.query_norm and layer.query_norm.weight,
+        key_weight=layer.key_norm and layer.key_norm.weight,
+        eps=layer.query_norm.eps if layer.query_norm else 0.0,
+        x=x.data,
+        x_stride=x.stride,
+        out=out.data,
+        out_stride=out.stride,
+        score_stride=(context_tokens // 16 + 3) * 16,  # whole cache lines, with room for a vector past the end
+        mixed_stride=-(-layout.head_dim // COLUMNS) * COLUMNS,
+    )
+    return arguments, out

@@ -1,0 +1,75 @@
+"""The fused norm, rope and cache write."""
+
+from typing import Any
+
+import numpy as np
+
+from fairlane.engine.backends import fp8
+from fairlane.engine.backends.base import Attention
+from fairlane.engine.backends.cpu.compiler import kernel, native
+from fairlane.engine.backends.cpu.paged_layer import PagedLayer, describe, keys_at, scales_at
+from fairlane.engine.backends.cpu.program import Extent, Program, Rows
+from fairlane.engine.backends.cpu.rowwise import rms_norm
+from fairlane.engine.backends.cpu.storage import write_number
+from fairlane.engine.batch import Batch
+
+
+@native
+def _to_code_range(numbers: Any, count: int, out: Any) -> Any:
+    """Returns the scale that gives `numbers` back from `out`."""
+    peak = np.float32(fp8.LEAST_PEAK)
+    for i in range(count):
+        peak = max(peak, abs(numbers[i]))
+    factor = np.float32(fp8.LARGEST) / peak
+    for i in range(count):
+        out[i] = numbers[i] * factor
+    return peak * np.float32(1 / fp8.LARGEST)
+
+
+@native
+def _norm_and_rotate(a: Any, head: Any, weight: Any, position: int, scratch: Any, out: Any) -> None:
+    if a.normed:
+        rms_norm(head, weight, a.eps, scratch, a.head_dim)
+        head = scratch
+    half = a.head_dim // 2
+    cos = a.rotations + position * a.head_dim
+    sin = cos + half
+    for i in range(half):
+        out[i] = head[i] * cos[i] - head[half + i] * sin[i]
+    for i in range(half):
+        out[half + i] = head[half + i] * cos[i] + head[i] * sin[i]
+
+
+@kernel(PagedLayer)
+def _rope_and_cache(arguments: Any, task: int, scratch: Any) -> None:
+    """One kv head of one token, with its queries. x is [token][queries, keys, values]. Bound by scattered writes."""
+    a = arguments[0]
+    kv_head, token = divmod(task, a.token_span[1])
+    position, group, x = a.positions[token], a.heads // a.kv_heads, a.x + token * a.x_stride
+    for head in range(kv_head * group, (kv_head + 1) * group):
+        out = a.out + (token * a.out_stride + head * a.head_dim)
+        _norm_and_rotate(a, x + head * a.head_dim, a.query_weight, position, scratch, out)
+    key, value = scratch + a.head_dim, x + (a.heads + a.kv_heads + kv_head) * a.head_dim
+    _norm_and_rotate(a, x + (a.heads + kv_head) * a.head_dim, a.key_weight, position, scratch, key)
+    page_index, slot = divmod(position, a.page_tokens)
+    keys = keys_at(a, a.token_rows[token], page_index, kv_head)
+    if a.scaled:
+        scales_at(a, keys)[slot] = _to_code_range(key, a.head_dim, key)
+        scales_at(a, keys)[a.page_tokens + slot] = _to_code_range(value, a.head_dim, scratch)
+        value = scratch
+    for i in range(a.head_dim):
+        write_number(a.pages, keys + i * a.page_tokens + slot, a.page_format, key[i])
+    for i in range(a.head_dim):
+        write_number(a.pages, keys + (a.page_tokens + slot) * a.head_dim + i, a.page_format, value[i])
+
+
+def rope_and_cache(program: Program, batch: Batch, qkv: Rows, layer: Attention) -> Rows:
+    arguments, queries = describe(program, batch, qkv, layer)
+    program.launch(
+        _rope_and_cache,
+        arguments,
+        Extent.TOKENS,
+        tasks_across=arguments.kv_heads,
+        scratch_floats=2 * arguments.head_dim,
+    )
+    return queries
