@@ -22,6 +22,8 @@ from fairlane.engine.loop import Engine
 from fairlane.engine.machine import usable_cores
 from fairlane.engine.models.spec import read_spec
 from fairlane.engine.placement import place
+from fairlane.engine.tiers import disk
+from fairlane.engine.tiers.build import kv_folder
 from fairlane.errors import StartupError
 from fairlane.gateway.app import create_app
 from fairlane.gateway.connection import IDLE_TIMEOUT_S, Connection
@@ -49,6 +51,8 @@ def serve(settings: Settings, admin_key: str | None) -> None:
         loop = resources.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
         store = open_store(settings)
         resources.callback(lambda: loop.run(store.aclose()))
+        if not settings.kv_disk_space:
+            disk.erase(kv_folder(settings))
         folder = find_model(settings.model, weights=False)
         spec = read_spec(folder)
         encoder = resources.enter_context(closing(load_encoder(folder, usable_cores())))
@@ -115,6 +119,10 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._services.dispatcher.start()
+        if self._services.settings.kv_disk_space:  # a crash, or another replica, may have left a deleted tenant's files
+            for tenant in await self._services.directory.tenants():
+                if tenant.deleted:
+                    self._engine.forget(tenant.id)
         self._bookkeeping = asyncio.create_task(self._services.bookkeeper.run())
         await super().startup(sockets)
 

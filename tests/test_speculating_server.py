@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import SMOLLM, wait_until
 from tests.support.live import ADMIN_KEY, CHAT, TEXT
 from tests.support.process import server_process
 
@@ -67,3 +68,22 @@ def test_metrics_give_each_phase_and_the_accepted_lengths_to_the_admin_alone(ser
     up_to = [found["spec_decode_accepted_length_bucket", bound] for bound in ("3.0", "4.0", "+Inf")]
     assert up_to[0] < up_to[1] == up_to[2] == found["spec_decode_num_drafts_total",]
     assert server.call("GET", "/metrics").status in (401, 403)
+
+
+def test_int8_a_draft_model_and_the_disk_tier_serve_together_and_a_deleted_tenants_files_go(tmp_path, smollm_folder):
+    flags = ["--quantization", "int8", "--speculative", "draft", "--draft-model", SMOLLM]
+    flags += ["--kv-cache-memory", "8MiB", "--kv-disk-space", "32MiB"]
+    with server_process(tmp_path, *flags) as server:
+        key = server.new_tenant("acme")
+        first, _, again = (
+            server.post(TEXT, key=key, prompt=word * 150, temperature=0, max_tokens=8).json
+            for word in (" red", " blue", " red")
+        )
+        assert (again["choices"], again["usage"]["prompt_tokens_details"]["cached_tokens"]) == (first["choices"], 144)
+        assert metrics(server)["spec_decode_num_accepted_tokens_total",] > 0
+        assert list(tmp_path.glob("data/kv/*/*/*"))
+        server.admin("DELETE", "/tenants/acme")
+        wait_until(lambda: not list(tmp_path.glob("data/kv/*/*")))
+    (left := next(tmp_path.glob("data/kv/model-*")) / f"t{b'acme'.hex()}").mkdir()  # as a crash would leave it
+    with server_process(tmp_path, *flags):
+        wait_until(lambda: not left.exists())

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TARGET_STEP_S = 0.1  # a new request waits for the step in hand, so this bounds what others can cost it
+_CATCH_UP_S = 0.025  # that a draft model's reading of prompts may add to a step
 _PROBE_TOKENS = {"cpu": 64, "cuda": 2048}  # enough that a step's time is mostly its tokens'
 
 
@@ -99,7 +100,7 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
             draft_runner,
             page_tokens=pool.page_tokens,
             context_tokens=min(context_tokens, draft_runner.decoder.spec.context_tokens),
-            budget_tokens=_budget(settings, draft_runner, draft_speed),
+            budget_tokens=_budget(settings, draft_runner, draft_speed, _CATCH_UP_S),
             step_s=draft_speed.step_s or 1,
         )
     stepper = _stepper(settings, scheduler, runner, drafter, speed)
@@ -147,8 +148,8 @@ def _stepper(settings: Settings, scheduler: Scheduler, runner: AnyRunner, drafte
     return Speculating(scheduler, runner, drafter, lengths, most_outputs=runner.max_outputs, watch=runner.watch)
 
 
-def _budget(settings: Settings, runner: AnyRunner, speed: Speed) -> int:
-    in_time = round(TARGET_STEP_S / speed.token_s) if speed.token_s else runner.max_tokens
+def _budget(settings: Settings, runner: AnyRunner, speed: Speed, step_s: float = TARGET_STEP_S) -> int:
+    in_time = round(step_s / speed.token_s) if speed.token_s else runner.max_tokens
     return settings.max_num_batched_tokens or min(
         runner.max_tokens, max(assembly.least_budget_tokens(settings), in_time)
     )

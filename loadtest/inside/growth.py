@@ -38,7 +38,7 @@ def growth(model: str, rounds: int, output_tokens: int) -> None:
         "32 short requests at once": (32, 4, short),
         "320 short requests at once": (320, 4, short),
     }
-    with engine(model, max_num_seqs=16, speculative="off") as parts:
+    with engine(model, max_num_seqs=16) as parts:
         times = {name: list[tuple[float, ...]]() for name in [*cases, "the first, while another process takes a core"]}
         for _ in range(rounds):
             for name, case in cases.items():

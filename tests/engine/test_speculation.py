@@ -10,6 +10,7 @@ from fairlane.engine.forecast import Speed
 from fairlane.engine.sequence import Sequence
 from fairlane.engine.speculation.lengths import MeasuredLengths
 from fairlane.engine.speculation.lookup import LookupDrafter
+from fairlane.engine.speculation.small_model import ModelDrafter
 from fairlane.errors import StartupError
 from fairlane.messages import MOST_DRAFT_TOKENS
 from tests.support.bench import SpeculatingBench
@@ -143,6 +144,14 @@ def test_lengths_follow_acceptance_and_load_down_to_zero():
 
     assert length(1, 5, False) == MOST_DRAFT_TOKENS > length(1, 3, True) > length(1, 1, True) > length(1, 0, True) == 0
     assert length(16, 1, True) == length(1, 1, True, draft_s=0.01) == 0
+
+
+def test_a_draft_model_that_once_seemed_slow_is_tried_again():
+    drafter = ModelDrafter(None, page_tokens=4, context_tokens=9, budget_tokens=9, step_s=0.001)
+    drafter.step_s = 1.0
+    for _ in range(400):
+        drafter.draft({})
+    assert drafter.step_s < 0.002
 
 
 def test_a_drafter_that_raises_costs_no_request():

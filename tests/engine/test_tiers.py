@@ -123,6 +123,25 @@ def test_a_damaged_file_is_a_miss(start, tmp_path, damage):
         assert ask(parts, TALK) == (reply, 96)
 
 
+def test_after_every_file_is_lost_one_computation_brings_them_all_back(start, tmp_path):
+    with start() as parts:
+        reply = evicted(parts)
+        wait_until(lambda: not parts.tiers._disk._unwritten)
+        for path in files(tmp_path):
+            path.unlink()
+        assert evicted(parts) == reply
+        assert ask(parts, TALK) == (reply, 96)
+
+
+def test_other_things_in_the_folder_are_left_alone(start, tmp_path):
+    (photo := tmp_path / "data" / "kv" / "photos" / "2020" / "a.jpg").parent.mkdir(parents=True)
+    photo.touch()
+    with start() as parts:
+        evicted(parts)
+    disk.erase(tmp_path / "data" / "kv")
+    assert files(tmp_path) == [photo]
+
+
 def test_the_files_stay_within_their_cap_and_heads_outlast_tails(start, tmp_path):
     with start(kv_disk_space=4 * PAGE_BYTES) as parts:
         reply = evicted(parts)
@@ -186,5 +205,7 @@ def test_bad_sizes_and_a_folder_in_use_are_named(start):
         start(kv_disk_space=99)
     with pytest.raises(StartupError, match=r"--kv-host-memory .* that are free"):
         start(kv_host_memory=1 << 50)
+    with pytest.raises(StartupError, match=r"--kv-disk-space .* has room for"):
+        start(kv_disk_space=1 << 55)
     with start(), pytest.raises(StartupError, match="another server is using"):
         start()

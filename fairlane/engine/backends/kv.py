@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fairlane.engine.backends import fp8
 
+LAYOUT = 1  # raised with any change to what a page holds, so that files of the old kind are not read
+
 
 @dataclass(frozen=True)
 class KvLayout:

@@ -1,7 +1,7 @@
 """Drafts with a smaller model, greedily.
 
 Its KV pool has the same page numbers as the main model's, so it needs no bookkeeping of its own. It catches up on a
-sequence only when a draft is wanted, a step's worth of tokens at a time.
+sequence only when a draft is wanted, a few tokens a step.
 """
 
 import time
@@ -15,6 +15,7 @@ from fairlane.messages import Sampling
 
 _GREEDY = History(Sampling(max_tokens=1, temperature=0), (), ())
 _SMOOTHING = 0.1
+_RECOVERY = 0.02  # each step, toward its best time, or one stall could end drafting and so measuring
 
 
 @dataclass
@@ -29,7 +30,7 @@ class ModelDrafter:
     def __init__(
         self, runner: StepRunner, *, page_tokens: int, context_tokens: int, budget_tokens: int, step_s: float
     ) -> None:
-        self.step_s = step_s
+        self.step_s = self._best_s = step_s
         self._runner = runner
         self._page_tokens = page_tokens
         self._context_tokens = context_tokens
@@ -38,12 +39,14 @@ class ModelDrafter:
         self._names: dict[int, bytes] = {}  # of the pages that are full in the small model's pool
 
     def draft(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        self.step_s += _RECOVERY * (self._best_s - self.step_s)
         wanted = {s: count for s, count in wanted.items() if len(s.tokens) + count <= self._context_tokens}
         drafts = {sequence: [token] for sequence, token in self._sample(self._catch_up(list(wanted))).items()}
         while going := {s: draft for s, draft in drafts.items() if self._goes_on(s, draft, wanted[s])}:
             began_s = time.perf_counter()
             tokens = self._sample({s: self._chunk(s, len(s.tokens) + len(d) - 1, d[-1:]) for s, d in going.items()})
-            self.step_s += _SMOOTHING * (time.perf_counter() - began_s - self.step_s)
+            self._best_s = min(self._best_s, took_s := time.perf_counter() - began_s)
+            self.step_s += _SMOOTHING * (min(took_s, 2 * self.step_s) - self.step_s)
             for sequence, draft in going.items():
                 self._progress[sequence].guesses = tuple(draft)
                 draft += [tokens[sequence]] if sequence in tokens else []

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fairlane import __version__
 from fairlane.config import Settings
+from fairlane.engine.backends.kv import LAYOUT
 from fairlane.engine.machine import free_memory_bytes
 from fairlane.engine.tiers.disk import DiskTier
 from fairlane.engine.tiers.store import PageCopier, Tiers
@@ -13,6 +14,10 @@ from fairlane.errors import StartupError
 from fairlane.model_folder import weight_files
 
 logger = logging.getLogger(__name__)
+
+
+def kv_folder(settings: Settings) -> Path:
+    return Path(settings.data_dir) / "kv"
 
 
 def open_tiers(settings: Settings, model_folder: Path, copier: PageCopier) -> Tiers | None:
@@ -24,16 +29,14 @@ def open_tiers(settings: Settings, model_folder: Path, copier: PageCopier) -> Ti
         raise StartupError(f"--kv-host-memory {host_bytes >> 20}MiB exceeds the {free_bytes >> 20}MiB that are free")
     disk = None
     if disk_bytes:
-        disk = DiskTier(
-            Path(settings.data_dir) / "kv", _identity(settings, model_folder), copier.page_bytes, disk_bytes
-        )
+        disk = DiskTier(kv_folder(settings), _identity(settings, model_folder), copier.page_bytes, disk_bytes)
     return Tiers(copier, host_bytes, disk) if host_bytes or disk else None
 
 
 def _identity(settings: Settings, folder: Path) -> bytes:
     """All that a page's bytes depend on, beside its tokens. It reads the weights whole, as names and times can lie."""
     s = settings
-    chosen = (__version__, s.backend, s.dtype, s.quantization, s.kv_cache_dtype, s.block_size, s.load_format)
+    chosen = (__version__, LAYOUT, s.backend, s.dtype, s.quantization, s.kv_cache_dtype, s.block_size, s.load_format)
     identity = hashlib.sha256(repr(chosen).encode())
     logger.info("Hashing the weights, so that no other model's KV pages are read from disk")
     for path in [folder / "config.json", *([] if s.load_format == "dummy" else weight_files(folder))]:

@@ -1,4 +1,4 @@
-"""Pages as files: FOLDER/tenant/name, each a SHA-256 of the model's identity, the name and the page, and then the page.
+"""Pages as files: FOLDER/model/tenant/name, each a SHA-256 of the model's identity, the name and the page, and then the page.
 
 So a file that is cut short, changed, renamed or another model's is a miss. Threads of its own do all the I/O.
 """
@@ -20,14 +20,34 @@ from fairlane.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _DIGEST_BYTES = 32
+_MODEL_FOLDERS = "model-" + "[0-9a-f]" * 16  # nothing else in the folder is touched
+_SPARE_BYTES = 1 << 30  # of the disk, that the cap must leave for the ledger
 MOST_UNWRITTEN_BYTES = 512 << 20  # beyond it the oldest are dropped, so a slow disk costs hits and not memory
+
+
+def erase(folder: Path) -> None:
+    """For a server with no disk tier, which could not erase a tenant's files when it is deleted."""
+    if old := list(folder.glob(_MODEL_FOLDERS)):
+        with suppress(OSError), filelock.FileLock(folder / "lock", blocking=False):  # or they are another server's
+            logger.info("Removing the KV pages in %s, as --kv-disk-space is not set", folder)
+            for path in old:
+                shutil.rmtree(path)
+
+
+def _check_room(folder: Path, most_bytes: int) -> None:
+    held_bytes = sum(path.lstat().st_size for path in folder.glob(f"{_MODEL_FOLDERS}/*/*"))
+    if most_bytes > (room := shutil.disk_usage(folder).free + held_bytes - _SPARE_BYTES):
+        raise StartupError(
+            f"--kv-disk-space {most_bytes >> 20}MiB exceeds the {max(0, room) >> 20}MiB that {folder} has room for, "
+            "leaving 1GiB for the ledger"
+        )
 
 
 class DiskTier:
     def __init__(self, folder: Path, identity: bytes, page_bytes: int, most_bytes: int) -> None:
         self._identity = identity
         self._page_bytes = page_bytes
-        self._folder = folder / identity.hex()[:16]
+        self._folder = folder / f"model-{identity.hex()[:16]}"
         self.shelf = Shelf[None](most_bytes // (_DIGEST_BYTES + page_bytes))
         self._unwritten: OrderedDict[Path, Entry[bytes]] = OrderedDict()
         self._unwanted: list[Path] = []
@@ -36,8 +56,9 @@ class DiskTier:
         self._lock = filelock.FileLock(folder / "lock", blocking=False, thread_local=False)
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _check_room(folder, most_bytes)
             self._lock.acquire()
-            self._unwanted += [other for other in folder.iterdir() if other.is_dir() and other != self._folder]
+            self._unwanted += [other for other in folder.glob(_MODEL_FOLDERS) if other != self._folder]
             self._drop(self.shelf.put(list(self._scan())))
         except filelock.Timeout as error:
             raise StartupError(f"another server is using {folder}; choose another --data-dir") from error
@@ -131,7 +152,8 @@ class DiskTier:
 
     def _write(self, path: Path, entry: Entry[bytes]) -> None:
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for parent in (self._folder, path.parent):
+                parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with path.open("wb") as file:
                 file.writelines([self._digest(entry.name, entry.content), entry.content])
             self._failing = False

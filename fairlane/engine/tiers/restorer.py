@@ -66,8 +66,9 @@ class Restorer:
 
     def _put_in_place(self, sequence: Sequence, fetch: _Fetch) -> None:
         contents, page_tokens = fetch.pages.result(), self._seats.pool.page_tokens
-        if len(contents) < len(fetch.names):
-            self._tiers.discard(fetch.names[len(contents)])
+        if len(contents) < len(fetch.names):  # the rest are in doubt too, and will be saved afresh
+            for name in sequence.page_names(fetch.first + len(contents), (len(sequence.tokens) - 1) // page_tokens):
+                self._tiers.discard(name)
         if contents and fetch.first == sequence.committed_tokens // page_tokens:  # or else it was preempted meanwhile
             end = fetch.first + len(contents)
             self._tiers.copier.load(sequence.pages[fetch.first : end], contents)
