@@ -1,4 +1,4 @@
-"""Pages as files: FOLDER/model/tenant/name, each a SHA-256 of the model's identity, the name and the page, and then the page.
+"""Pages as files: FOLDER/model/tenant/name holds a SHA-256 of the model's identity, name and page, then the page.
 
 So a file that is cut short, changed, renamed or another model's is a miss. Threads of its own do all the I/O.
 """
