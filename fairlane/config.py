@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Limit = Annotated[int, Meta(ge=1, le=10**14)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Pause = Annotated[float, Meta(ge=0, le=86_400)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Milliseconds = Annotated[float, Meta(gt=0, le=86_400_000)]
 Size = Annotated[int, Meta(ge=1)]  # bytes; also written as 512MiB or 2GB
 Text = Annotated[str, Meta(min_length=1)]
 
@@ -35,7 +38,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Text = "HuggingFaceTB/SmolLM2-360M-Instruct"
     host: Annotated[Text, _help("Address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), _help("Port to listen on; 0 takes a free one.")] = 8000
+    port: Annotated[Port, _help("Port to listen on; 0 takes a free one.")] = 8000
+    admin_host: Annotated[Text, _help("Address of --admin-port.")] = "127.0.0.1"
+    admin_port: Annotated[Port | None, _help("Serve /admin and /metrics on this port, and not on the other.")] = None
+    ssl_certfile: Annotated[Text | None, _help("Serve HTTPS with this PEM certificate chain.")] = None
+    ssl_keyfile: Annotated[Text | None, _help("Its private key, unless that file holds it too.")] = None
     data_dir: Annotated[Text, _help("Folder for tenants, keys and usage.")] = platformdirs.user_data_dir("fairlane")
     redis_url: Annotated[Text | None, _help("Keep them in this Redis instead, to share between replicas.")] = None
     served_model_name: Annotated[Text | None, _help("The model's name in the API. Default: MODEL.")] = None
@@ -85,6 +92,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     park_timeout: Annotated[Seconds, _help("Seconds that a reply may wait for the minute's bucket.")] = 120.0
 
+    step_timeout: Annotated[Seconds, _help("Seconds after which a step counts as stuck.")] = 120.0
+    shutdown_delay: Annotated[Pause, _help("Seconds after SIGTERM for which new requests are still served.")] = 0.0
+    shutdown_timeout: Annotated[Pause, _help("Seconds after that in which open requests may finish.")] = 30.0
+
+    files_dir: Annotated[Text | None, _help("Folder for files and batches. Default: files, in --data-dir.")] = None
+    max_file_size: Annotated[Size, _help("Largest upload.")] = 200 << 20
+    max_tenant_file_space: Annotated[Size, _help("What one tenant's files may take.")] = 2 << 30
+    file_lifetime_days: Annotated[
+        Annotated[float, Meta(gt=0, le=3650)], _help("After which files and batches are erased.")
+    ] = 30.0
+
+    request_log: Annotated[bool, _help("Write a JSON line for each request to standard output.")] = True
+    max_metric_tenants: Annotated[Annotated[int, Meta(ge=0)], _help("Most tenants that metrics name.")] = 100
+    slo_ttft_ms: Annotated[Milliseconds, _help("Goodput's limit on the time to first token.")] = 2000.0
+    slo_tpot_ms: Annotated[Milliseconds, _help("Goodput's limit on the time for each token after it.")] = 100.0
+
     grammar_timeout: Annotated[Seconds, _help("Seconds of processor time in which a schema must compile.")] = 5.0
     candidate_pruning: Annotated[bool, _help("Compute logits only for legal tokens when they are few.")] = True
     forced_text: Annotated[bool, _help("Append the text that a grammar forces, without sampling it.")] = True
@@ -105,6 +128,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def model_name(self) -> str:
         return self.served_model_name or self.model
 
+    @property
+    def files_folder(self) -> Path:
+        return (Path(self.files_dir) if self.files_dir else Path(self.data_dir, "files")).expanduser()
+
 
 # Settings whose names are fixed but whose features this version lacks, with the values that it can honour.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -113,7 +140,10 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
-_SIZES = ("kv_cache_memory", "kv_host_memory", "kv_disk_space", "max_body_size")
+_SIZES = (
+    *("kv_cache_memory", "kv_host_memory", "kv_disk_space"),
+    *("max_body_size", "max_file_size", "max_tenant_file_space"),
+)
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 
 
@@ -121,9 +151,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], file: Path | None) -> Settings:
+def load_settings(
+    flags: Mapping[str, object],
+    environment: Mapping[str, str],
+    file: Path | None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
     """Flags that are None, and variables that are empty, count as not given."""
-    values = _read_file(file) if file else {}
+    values = {**(defaults or {}), **(_read_file(file) if file else {})}
     for name in _TYPES:
         variable = f"FAIRLANE_{name.upper()}"
         if flags.get(name) is not None:
@@ -132,7 +167,7 @@ def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], f
             values[name] = _parse(name, environment[variable], variable)
     for variable in environment:
         name = variable.removeprefix("FAIRLANE_").lower()
-        if variable.startswith("FAIRLANE_") and name not in (*_TYPES, "admin_key", "config", "url"):
+        if variable.startswith("FAIRLANE_") and name not in (*_TYPES, "admin_key", "metrics_key", "config", "url"):
             logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name))
     settings = Settings(**values)
     for name, supported in _SUPPORTED.items():
@@ -143,7 +178,18 @@ def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], f
         raise StartupError("--speculative draft needs --draft-model")
     if settings.draft_model and settings.speculative in ("off", "ngram"):
         raise StartupError(f"--draft-model has no use with --speculative {settings.speculative}; leave one out")
+    if settings.ssl_keyfile and not settings.ssl_certfile:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile")
+    if settings.admin_port and settings.admin_port == settings.port:
+        raise StartupError("--admin-port must differ from --port")
     return settings
+
+
+def parse_size(text: str, source: str) -> int:
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise StartupError(f"{source}: {text!r} is not a size; write it like 512MiB or 2GB")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
 
 
 def _hint(name: str) -> str:
@@ -168,10 +214,7 @@ def _read_file(file: Path) -> dict[str, Any]:
 
 def _parse(name: str, value: object, source: str) -> object:
     if name in _SIZES and isinstance(value, str):
-        if not (match := _SIZE.fullmatch(value.strip())):
-            raise StartupError(f"{source}: {value!r} is not a size; write it like 512MiB or 2GB")
-        number, prefix, binary = match.groups()
-        value = int(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
+        value = parse_size(value, source)
     try:
         if name == "prices" and isinstance(value, str):
             return msgspec.json.decode(value, type=_TYPES[name])

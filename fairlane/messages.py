@@ -1,6 +1,7 @@
 """All that the gateway and the engine share: requests go in, deltas come out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, get_args
 
@@ -9,9 +10,11 @@ import msgspec
 # "shed": dropped from a full queue. "late": it could not have met its deadline. Neither has computed anything.
 # "stuck": its grammar reached a limit or a dead end.
 FinishReason = Literal["stop", "length", "abort", "error", "shed", "late", "stuck"]
-Tier = Literal["priority", "default", "flex"]
+ServiceTier = Literal["priority", "default", "flex"]  # that a request can ask for
+Tier = Literal["priority", "default", "flex", "batch"]  # a batch job's lines take only idle capacity
 
-TIERS: tuple[Tier, ...] = ("priority", "default", "flex")  # highest first
+SERVICE_TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # highest first
+TIERS: tuple[Tier, ...] = get_args(Tier)
 
 # Of a step. "forward" and "sample" are the kernels; the rest is Python.
 Phase = Literal["plan", "draft", "prepare", "forward", "sample", "commit", "deliver"]
@@ -91,6 +94,13 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.completion_tokens + other.completion_tokens,
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Finish:
@@ -98,6 +108,7 @@ class Finish:
 
     reason: FinishReason
     usage: Usage
+    seated_at_s: float | None = field(default=None, compare=False)  # when it first had a row, on the monotonic clock
 
 
 class Delta(msgspec.Struct, frozen=True, gc=False):
@@ -134,8 +145,9 @@ class Load:
 
     steps: int = 0
     running: int = 0
-    waiting: int = 0
+    waiting: int = 0  # not counting batch work, which is meant to wait
     parked: int = 0
+    batch_waiting: int = 0
     preemptions: int = 0  # sequences that lost their pages
     displacements: int = 0  # sequences that lost only their row
     kv_used_tokens: int = 0
@@ -145,11 +157,20 @@ class Load:
     phases_s: Mapping[Phase, float] = field(default_factory=dict, compare=False)  # totals
 
 
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What the engine was built with."""
+
+    kv_tokens: int
+    kv_bytes_per_token: float = 0
+    weight_bytes: int = 0
+
+
 Deliver = Callable[[list[Delta]], object]
 
 
 class EnginePort(Protocol):
-    """The engine as the gateway sees it. No call blocks, and an id that has finished is ignored."""
+    """The engine as the gateway sees it. An id that has finished is ignored."""
 
     @property
     def load(self) -> Load: ...
@@ -160,12 +181,24 @@ class EnginePort(Protocol):
     def start(self, deliver: Deliver) -> None:
         """Begin stepping. `deliver` is called on the engine's thread, at most once a step."""
 
+    def stop(self) -> None:
+        """Ends the loop after the current step. Open requests end with an error."""
+
+    def join(self, timeout_s: float) -> None:
+        """Waits for that. It is the one call that blocks."""
+
     def submit(self, requests: Sequence[Request]) -> None: ...
 
     def grant(self, request_id: str, tokens: int) -> None:
         """Add to a request's credit, and wake it if it was parked."""
 
     def abort(self, request_id: str) -> None: ...
+
+    def audit(self) -> Future[str | None]:
+        """Checks the page bookkeeping between two steps. The result is what is wrong with it, if anything is."""
+
+    def abandon(self) -> None:
+        """Ends every open request now, with an error, without waiting for a step that may never end."""
 
     def set_weight(self, tenant: str, weight: float) -> None:
         """For work that is already open. A new request brings its tenant's weight with it."""

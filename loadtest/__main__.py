@@ -9,27 +9,41 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import click
 import msgspec
 import uvloop
 
-from loadtest import beside, neighbour
-from loadtest.client import Client, Trace
-from loadtest.metrics import Slo, measure
-from loadtest.report import Comparison, Result, describe_machine, render, step_ms
-from loadtest.targets import Target, open_target, prepare, read_times
+from loadtest import beside, neighbour, sweep
+from loadtest.metrics import Slo
+from loadtest.report import describe_machine, render
+from loadtest.rounds import TWO_TENANTS, Options, run_all
+from loadtest.targets import open_target
+from loadtest.traces import Replay, read_trace
 from loadtest.workloads import WORKLOADS, Workload
 
-_TWO_TENANTS = {neighbour.NAME: neighbour.FLOOD, beside.NAME: beside.NEIGHBOURS}
+TRACE = "trace"
+
 _COUNT = click.IntRange(min=1)
-_POSITIVE = click.FloatRange(min=0, min_open=True)
+_POSITIVE = click.FloatRange(0, 1e9, min_open=True)
+_REPORT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
 @click.argument("targets", nargs=-1, required=True, metavar="[NAME=]TARGET...")
 @click.option(
-    "-w", "--workload", "names", type=click.Choice([*WORKLOADS, *_TWO_TENANTS]), multiple=True, default=["chat"]
+    "-w", "--workload", "names", type=click.Choice([*WORKLOADS, *TWO_TENANTS]), multiple=True, help="Default: chat."
+)
+@click.option(
+    "--trace", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Replay an Azure or Mooncake trace."
+)
+@click.option("--speed", type=_POSITIVE, default=1.0, help="Replay the trace this many times as fast.")
+@click.option("--size-scale", type=_POSITIVE, default=1.0, help="Multiply its prompts' and replies' lengths.")
+@click.option("--context-tokens", type=click.IntRange(min=2), default=8000, help="Cut its requests to this length.")
+@click.option("--mix", metavar="WORKLOAD[@RATE],...", help="Run these at once, each as a tenant of its own.")
+@click.option("--sweep", is_flag=True, help="Find the highest rate at which requests meet the SLO.")
+@click.option("--sweep-seconds", type=_POSITIVE, default=30.0, help="The least time for which each rate is sent.")
+@click.option(
+    "--attainment", type=click.FloatRange(0, 1, min_open=True), default=0.9, help="The share that must meet it."
 )
 @click.option("--rounds", type=_COUNT, default=3, help="Rounds of each workload on each target.")
 @click.option("--rate", type=_POSITIVE, help="Poisson arrivals a second, in place of the closed loop.")
@@ -41,68 +55,103 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
 @click.option("--model", help="The model to ask for. Without it, the first that each target lists.")
 @click.option("--key", "keys", multiple=True, metavar="[NAME=]KEY", help="A bearer key, for all targets or for one.")
 @click.option(
+    "--other-key",
     "--quiet-key",
-    "quiet_keys",
+    "other_keys",
     multiple=True,
     metavar="[NAME=]KEY",
-    help="The other tenant's, for neighbour and beside.",
+    help="A further tenant's, for neighbour, beside and --mix.",
+)
+@click.option(
+    "--admin-key", "admin_keys", multiple=True, metavar="[NAME=]KEY", help="A Fairlane's, to make tenants with."
 )
 @click.option("--slo-ttft-ms", type=_POSITIVE, default=2000.0, help="Goodput's limit on the time to first token.")
 @click.option("--slo-tpot-ms", type=_POSITIVE, default=100.0, help="Goodput's limit on the time per output token.")
 @click.option("--timeout", type=_POSITIVE, default=600.0, help="Seconds after which a request counts as failed.")
 @click.option("--seed", help="Repeats a run's prompts; a server that has seen them may answer from its cache.")
-@click.option(
-    "--json",
-    "json_file",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Also write the report here, as JSON.",
-)
+@click.option("--json", "json_file", type=_REPORT, help="Also write the report here, as JSON.")
+@click.option("--html", "html_file", type=_REPORT, help="Also write it here, as one page with plots.")
 def main(
     targets: Sequence[str],
     names: Sequence[str],
     keys: Sequence[str],
-    quiet_keys: Sequence[str],
-    slo_ttft_ms: float,
-    slo_tpot_ms: float,
+    other_keys: Sequence[str],
+    admin_keys: Sequence[str],
+    mix: str | None,
     json_file: Path | None,
+    html_file: Path | None,
     **options: Any,
 ) -> None:
-    """Measure OpenAI-compatible servers side by side. The exit status is 1 if any request failed.
+    """Measure OpenAI-compatible servers side by side. The exit status is 1 if any request failed, but for a sweep's.
 
     A TARGET is a base URL, or a command that starts a server, with {port} where its port goes.
     """
-    overridable = ("rate", "clients", "requests", "input_tokens", "output_tokens")
-    overrides = {name: value for name in overridable if (value := options.pop(name))}
-    workloads = [replace((WORKLOADS | _TWO_TENANTS)[name], **overrides) for name in names]
-    if json_file and not json_file.parent.is_dir():
-        raise click.BadParameter(f"{json_file.parent} is not a folder", param_hint="--json")
-    slo, machine = Slo(slo_ttft_ms, slo_tpot_ms), describe_machine()
+    for file, flag in ((json_file, "--json"), (html_file, "--html")):
+        if file and not file.parent.is_dir():
+            raise click.BadParameter(f"{file.parent} is not a folder", param_hint=flag)
+    known = _known_workloads(options)
+    mixed = _read_mix(mix, known) if mix else []
+    if not mix:
+        names = [*names, TRACE] if TRACE in known else names or ["chat"]
+    workloads = [known[name] for name in names]
+    if options["sweep"] and (mix or any(workload.name in TWO_TENANTS for workload in workloads)):
+        raise click.UsageError("--sweep takes workloads of one tenant")
+    slo, machine = Slo(options.pop("slo_ttft_ms"), options.pop("slo_tpot_ms")), describe_machine()
     options["seed"] = options["seed"] or secrets.token_hex(4)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that started servers are ended too
     with ExitStack() as running:
-        opened = [running.enter_context(open_target(*target)) for target in _name_targets(targets, keys, quiet_keys)]
-        facts, comparisons, paired = uvloop.run(_run(opened, workloads, slo, **options))
-    pairs = neighbour.render(paired[neighbour.NAME]) + beside.render(paired[beside.NAME])
-    click.echo(render(machine, facts, slo, comparisons) + pairs)
+        named = _name_targets(targets, keys, other_keys, admin_keys)
+        opened = [running.enter_context(open_target(*target)) for target in named]
+        found = uvloop.run(run_all(opened, workloads, mixed, slo, Options(**options)))
+    text = render(machine, found.facts, slo, found.comparisons) + sweep.render(found.sweeps)
+    click.echo(text := text + neighbour.render(found.neighbour) + beside.render(found.beside))
     if json_file:
-        workload_reports = [msgspec.to_builtins(comparison) | {"ratio": comparison.ratio} for comparison in comparisons]
         report = {
             "machine": machine,
             "options": options,
             "slo": slo,
-            "targets": facts,
-            "workloads": workload_reports,
-            **paired,
+            "targets": found.facts,
+            "workloads": [
+                msgspec.to_builtins(each, enc_hook=str) | {"ratio": each.ratio} for each in found.comparisons
+            ],
+            "sweeps": [msgspec.to_builtins(each) | {"best_rate": each.best_rate} for each in found.sweeps],
+            "neighbour": found.neighbour,
+            "beside": found.beside,
         }
         json_file.write_bytes(msgspec.json.format(msgspec.json.encode(report)))
-    failed = any(result.overall.errors for comparison in comparisons for result in comparison.results)
-    sys.exit(failed or any(result.errors for results in paired.values() for result in results))
+    if html_file:
+        from loadtest import page  # matplotlib is slow to import
+
+        html_file.write_text(page.render(text, found), "utf-8")
+    sys.exit(found.has_failures)
+
+
+def _known_workloads(options: dict[str, Any]) -> dict[str, Workload]:
+    """Takes the options that shape them out of `options`."""
+    overridable = ("rate", "clients", "requests", "input_tokens", "output_tokens")
+    overrides = {name: value for name in overridable if (value := options.pop(name))}
+    known, trace = WORKLOADS | TWO_TENANTS, options.pop("trace")
+    scaling = {name: options.pop(name) for name in ("speed", "size_scale", "context_tokens")}
+    if trace:
+        replay = Replay(trace.name, read_trace(trace), **scaling)
+        known[TRACE] = Workload(TRACE, 1, len(replay.output_lengths), input_tokens=32, output_tokens=8, replay=replay)
+    return {name: replace(workload, **overrides) for name, workload in known.items()}
+
+
+def _read_mix(mix: str, known: dict[str, Workload]) -> list[Workload]:
+    workloads, allowed = [], [name for name in known if name not in TWO_TENANTS]
+    for item in mix.split(","):
+        name, _, rate = item.strip().partition("@")
+        if name not in allowed:
+            raise click.BadParameter(f"{name!r} is not one of {', '.join(allowed)}", param_hint="--mix")
+        workloads.append(replace(known[name], rate=_POSITIVE(rate)) if rate else known[name])
+    return workloads
 
 
 def _name_targets(
-    targets: Sequence[str], keys: Sequence[str], quiet_keys: Sequence[str]
-) -> list[tuple[str, str, str | None, str | None]]:
-    """(name, URL or command, key, the quiet tenant's key) for each target."""
+    targets: Sequence[str], keys: Sequence[str], other_keys: Sequence[str], admin_keys: Sequence[str]
+) -> list[tuple[str, str, str | None, list[str], str | None]]:
+    """(name, URL or command, key, other tenants' keys, admin key) for each target."""
     sources = {}
     for number, target in enumerate(targets, 1):
         name, _, source = target.partition("=")
@@ -112,54 +161,17 @@ def _name_targets(
             raise click.UsageError(f"two targets are named {name}")
         sources[name] = source
 
+    def keys_of(target: str, given: Sequence[str]) -> list[str]:
+        own = [key.removeprefix(f"{target}=") for key in given if key.startswith(f"{target}=")]
+        return own or [key for key in given if key.partition("=")[0] not in sources]
+
     def key_of(target: str, given: Sequence[str]) -> str | None:
-        own = (key.removeprefix(f"{target}=") for key in given if key.startswith(f"{target}="))
-        return next(own, None) or next((key for key in given if key.partition("=")[0] not in sources), None)
+        return next(iter(keys_of(target, given)), None)
 
-    return [(name, source, key_of(name, keys), key_of(name, quiet_keys)) for name, source in sources.items()]
-
-
-async def _run(
-    targets: Sequence[Target],
-    workloads: Sequence[Workload],
-    slo: Slo,
-    *,
-    rounds: int,
-    chat: bool,
-    model: str | None,
-    timeout: float,
-    seed: str,
-) -> tuple[dict[str, Any], list[Comparison], dict[str, list[Any]]]:
-    # A connection for each request: one that a server closes while idle would be counted as its failure.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(timeout)) as session:
-        facts = {target.name: await prepare(session, target, model) for target in targets}
-        clients = {target.name: Client(session, target, facts[target.name]["model"], chat=chat) for target in targets}
-        comparisons, paired = [], {name: list[Any]() for name in _TWO_TENANTS}
-        for workload in workloads:
-            warm_up = replace(workload, requests=workload.clients, output_tokens=8, shared_tokens=0, rate=None)
-            for client in clients.values():
-                await client.run(warm_up, f"{seed} {workload.name} warm-up")
-            if workload.name in _TWO_TENANTS:
-                for target in targets:
-                    second = replace(target, key=target.quiet_key or target.key)
-                    pair = clients[target.name], Client(session, second, facts[target.name]["model"], chat=chat)
-                    run = neighbour.run if workload.name == neighbour.NAME else beside.run
-                    paired[workload.name].append(await run(target.name, *pair, workload, rounds, seed))
-                continue
-            traces: dict[str, list[list[Trace]]] = {name: [] for name in clients}
-            before = {target.name: await read_times(session, target) for target in targets}
-            for number in range(1, rounds + 1):
-                for name, client in clients.items():
-                    click.echo(f"{workload.name}: round {number} of {rounds} on {name}", err=True)
-                    traces[name].append(await client.run(workload, f"{seed} {workload.name} {number}"))
-            times = {target.name: await read_times(session, target) - before[target.name] for target in targets}
-            results = [
-                Result(name, [measure([r], slo) for r in ran], measure(ran, slo), step_ms(times[name]))
-                for name, ran in traces.items()
-            ]
-            comparisons.append(Comparison(workload, results))
-        return facts, comparisons, paired
+    return [
+        (name, source, key_of(name, keys), keys_of(name, other_keys), key_of(name, admin_keys))
+        for name, source in sources.items()
+    ]
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""Sends streamed requests, in a closed loop or at Poisson times, and notes when each piece of text arrives."""
+"""Sends streamed requests, in a closed loop or at set times, and notes when each piece of text arrives."""
 
 import asyncio
-import itertools
 import random
 import time
 from dataclasses import dataclass, field
@@ -39,10 +38,8 @@ class Client:
         rng, traces = random.Random(seed), [] if ended is None else ended
         chat = self._chat or workload.notes
         bodies = [workload.body(self._model, text, n, chat=chat) for n, text in enumerate(workload.prompts(rng))]
-        if workload.rate or workload.interval_s:
-            began = time.perf_counter()
-            gaps = [0.0, *(workload.interval_s or rng.expovariate(workload.rate or 1) for _ in bodies[1:])]
-            arrivals = zip(bodies, itertools.accumulate(gaps), strict=True)
+        if workload.is_open_loop:
+            arrivals, began = zip(bodies, workload.offsets_s(rng), strict=True), time.perf_counter()
             return await asyncio.gather(*(self._send(body, began + offset) for body, offset in arrivals))
         queue = iter(bodies)
 

@@ -101,14 +101,20 @@ def render(machine: dict[str, Any], targets: dict[str, Any], slo: Slo, compariso
     return "\n".join(lines)
 
 
-def _section(comparison: Comparison) -> list[str]:
-    load = comparison.workload
+def _describe(load: Workload) -> str:
+    if load.replay:
+        return f"{load.requests} requests of {load.replay}" + f", at {load.rate or 0:g} a second" * bool(load.rate)
     arrivals = f"Poisson arrivals at {load.rate:g} a second" if load.rate else f"closed loop of {load.clients}"
     shared = f"{load.shared_tokens} shared + " if load.shared_tokens else ""
     sizes = "order notes" if load.notes else f"{shared}{load.input_tokens} in, {load.output_tokens} out"
+    return f"{load.requests} requests, {arrivals}, {sizes}"
+
+
+def _section(comparison: Comparison) -> list[str]:
+    load = comparison.workload
     unit = "Valid documents/s" if load.constrained else "Tokens/s"
     lines = [
-        f"## {load.name}: {load.requests} requests, {arrivals}, {sizes}",
+        f"## {load.name}: {_describe(load)}",
         "",
         f"| Target | {unit}, median (rounds) | Requests/s | Goodput/s | TTFT ms, p50 / p90 / p99 | TPOT ms | ITL ms "
         "| Tokens in / out | Failed |",

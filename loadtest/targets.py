@@ -8,9 +8,9 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import aiohttp
@@ -27,7 +27,7 @@ class Target:
     source: str  # the URL or command, as given
     url: str  # ends in /v1
     key: str | None = None
-    quiet_key: str | None = None  # a second tenant's
+    other_keys: list[str] = field(default_factory=list)  # of further tenants
     admin_key: str | None = None
     process: subprocess.Popen[bytes] | None = None
     log: IO[bytes] | None = field(default=None, repr=False)
@@ -35,6 +35,15 @@ class Target:
     @property
     def headers(self) -> dict[str, str]:
         return _bearer(self.key)
+
+    @property
+    def admin_headers(self) -> dict[str, str]:
+        return _bearer(self.admin_key)
+
+    def as_tenant(self, number: int) -> "Target":
+        """From 0. A server that has no tenants gets the same key from all."""
+        keys = [self.key, *self.other_keys]
+        return replace(self, key=keys[number % len(keys)])
 
     @property
     def root(self) -> str:
@@ -46,11 +55,13 @@ def _bearer(key: str | None) -> dict[str, str]:
 
 
 @contextmanager
-def open_target(name: str, source: str, key: str | None, quiet_key: str | None) -> Iterator[Target]:
+def open_target(
+    name: str, source: str, key: str | None, other_keys: Sequence[str] = (), admin_key: str | None = None
+) -> Iterator[Target]:
     """A command has `{port}` where its port goes. Its process is ended on the way out."""
     if source.startswith(("http://", "https://")):
         url = source.rstrip("/")
-        yield Target(name, source, url if url.endswith("/v1") else f"{url}/v1", key, quiet_key)
+        yield Target(name, source, url if url.endswith("/v1") else f"{url}/v1", key, list(other_keys), admin_key)
         return
     if "{port}" not in source:
         raise click.UsageError(f"{name}: give a URL that starts with http://, or a command with {{port}} in it")
@@ -66,7 +77,7 @@ def open_target(name: str, source: str, key: str | None, quiet_key: str | None) 
         except (OSError, ValueError) as error:
             raise click.ClickException(f"{name}: cannot run its command: {error}") from error
         try:
-            yield Target(name, source, f"http://127.0.0.1:{port}/v1", key, quiet_key, admin_key, process, log)
+            yield Target(name, source, f"http://127.0.0.1:{port}/v1", key, list(other_keys), admin_key, process, log)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -75,19 +86,26 @@ def open_target(name: str, source: str, key: str | None, quiet_key: str | None) 
             process.wait()
 
 
-async def prepare(session: aiohttp.ClientSession, target: Target, model: str | None) -> dict[str, Any]:
-    """Waits until the target serves, and returns its model, with whatever it tells of its version and settings."""
+async def prepare(
+    session: aiohttp.ClientSession, target: Target, model: str | None, tenants: int = 2
+) -> dict[str, Any]:
+    """Waits until the target serves, and returns its model, with whatever it tells of its version and settings.
+
+    Where it has an admin key, this many new tenants are made.
+    """
     facts: dict[str, Any] = {"source": target.source}
     if target.process:
         await _await_start(session, target, target.process)
-    admin = _bearer(target.admin_key)
+    admin = target.admin_headers
     if admin and (status := await _ask(session, "GET", f"{target.root}/admin/status", admin)):
         facts |= {"version": f"Fairlane {status['version']}", "settings": status["settings"]}
-        keys = []
-        for tenant in ("loadtest", "loadtest-quiet"):
+        keys, run = [], os.urandom(4).hex()
+        for tenant in (f"loadtest-{run}-{number}" for number in range(1, tenants + 1)):
             await _ask(session, "POST", f"{target.root}/admin/tenants", admin, {"id": tenant})
             keys.append((await _ask(session, "POST", f"{target.root}/admin/tenants/{tenant}/keys", admin, {}))["key"])
-        target.key, target.quiet_key = keys
+        target.key, *target.other_keys = keys
+    elif admin and not target.process:
+        raise click.ClickException(f"{target.name}: no answer at {target.root}/admin/status to this admin key")
     else:
         for path, name in (("/version", "version"), ("/props", "build_info")):  # vLLM's, and llama.cpp's
             if version := (await _ask(session, "GET", target.root + path, target.headers)).get(name):
@@ -103,9 +121,7 @@ async def prepare(session: aiohttp.ClientSession, target: Target, model: str | N
 
 async def read_times(session: aiohttp.ClientSession, target: Target) -> Counter[str]:
     """From a Fairlane that was started here: its steps so far, and the seconds in each phase and on its event loop."""
-    status = (
-        await _ask(session, "GET", f"{target.root}/admin/status", _bearer(target.admin_key)) if target.admin_key else {}
-    )
+    status = await _ask(session, "GET", f"{target.root}/admin/status", target.admin_headers) if target.admin_key else {}
     load = status.get("load", {})
     if "phases_s" not in load:
         return Counter()

@@ -1,5 +1,7 @@
 """Common English words, each of which is one token, after a space, in the usual vocabularies."""
 
+import random
+
 _TEXT = """
 about above across act add after again age air all also always animal answer area arm art ask baby back ball bank base
 bear bed before begin best better big bird black blue board boat body book both box boy bread break bring build call
@@ -21,3 +23,7 @@ wave way week west wheel white whole wide wild wind window winter wood word work
 """
 
 WORDS = _TEXT.split()
+
+
+def some_words(rng: random.Random, count: int) -> str:
+    return "".join(" " + word for word in rng.choices(WORDS, k=count))

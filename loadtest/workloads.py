@@ -1,11 +1,13 @@
 """The named workloads, and the request bodies that they make."""
 
+import itertools
 import random
 from dataclasses import dataclass
 from typing import Any
 
 from loadtest import documents
-from loadtest.words import WORDS
+from loadtest.traces import Replay
+from loadtest.words import some_words
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
 
@@ -24,24 +26,35 @@ class Workload:
     notes: bool = False  # greedy chat requests that each hold an order note, in place of random words
     constrained: bool = False  # by the order's strict schema
     copies: bool = False  # greedy requests that each hold `input_tokens` words of order notes, to be written out again
+    replay: Replay | None = None  # a trace's sizes and times, at its own pace unless there is a `rate`
+
+    @property
+    def is_open_loop(self) -> bool:
+        return bool(self.rate or self.interval_s or self.replay)
+
+    def offsets_s(self, rng: random.Random) -> list[float]:
+        """When each request of an open loop is due."""
+        if self.replay:
+            return self.replay.offsets_s(self.requests, self.rate)
+        gaps = (self.interval_s or rng.expovariate(self.rate or 1) for _ in range(self.requests - 1))
+        return list(itertools.accumulate(gaps, initial=0.0))
 
     def prompts(self, rng: random.Random) -> list[str]:
-        def words(count: int) -> str:
-            return "".join(" " + word for word in rng.choices(WORDS, k=count))
-
+        if self.replay:
+            return self.replay.prompts(self.requests, rng)
         if self.notes:
             return [documents.order_note(rng) for _ in range(self.requests)]
         if self.copies:
             return [_copy_task(rng, self.input_tokens) for _ in range(self.requests)]
-        shared = words(self.shared_tokens)
-        return [shared + words(self.input_tokens) for _ in range(self.requests)]
+        shared = some_words(rng, self.shared_tokens)
+        return [shared + some_words(rng, self.input_tokens) for _ in range(self.requests)]
 
     def body(self, model: str, prompt: str, number: int, *, chat: bool) -> dict[str, Any]:
         text = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         ending = {"response_format": documents.RESPONSE_FORMAT} if self.constrained else {"ignore_eos": True}
         sampling = {"temperature": 0, **ending} if self.notes or self.copies else SAMPLING
-        lengths = self.output_lengths or (self.output_tokens,)
+        lengths = self.replay.output_lengths if self.replay else self.output_lengths or (self.output_tokens,)
         return {"model": model, **text, "max_tokens": lengths[number % len(lengths)], **sampling, **streaming}
 
 

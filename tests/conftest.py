@@ -1,5 +1,4 @@
 import os
-import shutil
 from contextlib import ExitStack, closing
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 from fairlane.grammar.toolkit import Toolkit
 from fairlane.model_folder import find_model
 from fairlane.tokenize.encoder import load_encoder
-from tests.support import SMOLLM
+from tests.support import SMOLLM, program
 from tests.support.live import END, serving
 from tests.support.redis_server import RedisServer
 
@@ -36,8 +35,7 @@ def toolkit(smollm_encoder):
 
 @pytest.fixture
 def redis_server(tmp_path):
-    if not shutil.which("redis-server"):
-        (pytest.fail if os.environ.get("REQUIRE_REDIS") else pytest.skip)("redis-server is not installed")
+    program("redis-server")
     server = RedisServer(tmp_path)
     yield server
     server.kill()

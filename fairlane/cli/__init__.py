@@ -6,8 +6,11 @@ from typing import Any
 import click
 
 from fairlane import __version__
+from fairlane.cli.batch import batch
 from fairlane.cli.data import backup, restore
+from fairlane.cli.doctor import doctor
 from fairlane.cli.keys import keys
+from fairlane.cli.plan import plan
 from fairlane.cli.serve import serve
 from fairlane.cli.tenants import tenants
 from fairlane.cli.usage import usage
@@ -24,7 +27,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, tenants, keys, usage, backup, restore],
+    commands=[serve, tenants, keys, usage, batch, plan, doctor, backup, restore],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(__version__, prog_name="fairlane")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from fairlane.cli.serve import config_option
+from fairlane.cli.options import config_option
 from fairlane.config import load_settings
 from fairlane.tenancy import data_folder
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from fairlane.cli.client import Admin, with_admin
-from fairlane.cli.serve import config_option
+from fairlane.cli.options import config_option
 from fairlane.config import Settings, load_settings
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.opening import open_store

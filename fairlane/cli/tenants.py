@@ -8,7 +8,7 @@ import click
 
 from fairlane.cli.client import Admin, with_admin
 from fairlane.config import flag
-from fairlane.messages import TIERS
+from fairlane.messages import SERVICE_TIERS
 from fairlane.tenancy.records import Limits
 
 
@@ -21,7 +21,7 @@ def _tenant_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.argument("tenant"),
         click.option("--weight", type=float, help="Its share of the machine, against other tenants' weights."),
-        click.option("--max-service-tier", type=click.Choice(TIERS)),
+        click.option("--max-service-tier", type=click.Choice(SERVICE_TIERS)),
         *(click.option(flag(name), metavar="N|none") for name in Limits.__struct_fields__),
         click.option("--cache-group", metavar="NAME|none", help="Tenants in one group share a prefix cache."),
         click.option("--prices", metavar="JSON|none", help='Such as {"default": {"input": 0.1, "output": 0.4}}.'),
@@ -87,6 +87,14 @@ def update(admin: Admin, tenant: str, **options: Any) -> None:
 def delete(admin: Admin, tenant: str) -> None:
     """Delete a tenant. Its ledger is kept."""
     admin.show("DELETE", "tenants", tenant)
+
+
+@tenants.command()
+@click.argument("tenant")
+@with_admin
+def prefixes(admin: Admin, tenant: str) -> None:
+    """Show at which token a tenant's recent prompts begin to differ, which is where the prefix cache stops helping."""
+    admin.show("GET", "tenants", tenant, "prefixes")
 
 
 @tenants.command()

@@ -34,7 +34,7 @@ from fairlane.engine.tiers.build import open_tiers
 from fairlane.engine.tiers.copier import PoolCopier
 from fairlane.engine.tiers.store import Tiers
 from fairlane.errors import StartupError
-from fairlane.messages import Sampling
+from fairlane.messages import Capacity, Sampling
 
 if TYPE_CHECKING:
     from fairlane.engine.device.runner import DeviceRunner
@@ -56,7 +56,7 @@ class EngineParts:
     runner: AnyRunner
     tiers: Tiers | None
     settings: Settings  # with every `auto` and None of the engine's filled in
-    kv_capacity_tokens: int
+    capacity: Capacity
     context_tokens: int  # the longest sequence that both the model and the pool can take
     interpreted: bool  # a step may then take minutes
 
@@ -75,20 +75,21 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
     torch.set_num_threads(settings.threads or 1)
     runners, pool_bytes = _start_runners(settings, models)
 
-    runner, pages = runners[0], assembly.page_count(pool_bytes, sum(each.decoder.page_bytes for each in runners))
+    runner, page_bytes = runners[0], sum(each.decoder.page_bytes for each in runners)
+    pages = assembly.page_count(pool_bytes, page_bytes)
     pool = PagePool(pages, settings.block_size, rebuild_credit(spec.attention_tokens))
     context_tokens = min(settings.max_model_len or spec.context_tokens, capacity_tokens := pages * pool.page_tokens)
     if context_tokens != settings.max_model_len:
         logger.warning("The KV pool limits the context to %d tokens; raise --kv-cache-memory for more", context_tokens)
     interpreted = settings.backend == "triton" and settings.device == "cpu"
     speed, *draft_speeds = (Speed() if interpreted else _measure(each, pool, settings) for each in runners)
-    settings = replace(settings, max_num_batched_tokens=_budget(settings, runner, speed), kv_cache_memory=pool_bytes)
+    budget_tokens = _budget(settings, runner, speed)
     pools = [layer.attention.pages for layer in runner.decoder.layers]
     tiers = open_tiers(settings, folder, PoolCopier(pools, runner.drain if isinstance(runner, AheadRunner) else None))
     scheduler = Scheduler(
         pool,
         rows=settings.max_num_seqs or 1,
-        budget_tokens=_budget(settings, runner, speed),
+        budget_tokens=budget_tokens,
         context_tokens=context_tokens,
         queue_depth=settings.max_queue_depth,
         speed=speed,
@@ -104,7 +105,9 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
             step_s=draft_speed.step_s or 1,
         )
     stepper = _stepper(settings, scheduler, runner, drafter, speed)
-    return EngineParts(stepper, scheduler, runner, tiers, settings, capacity_tokens, context_tokens, interpreted)
+    settings = replace(settings, max_num_batched_tokens=budget_tokens, kv_cache_memory=pool_bytes)
+    capacity = Capacity(capacity_tokens, page_bytes / pool.page_tokens, sum(r.decoder.weight_bytes for r in runners))
+    return EngineParts(stepper, scheduler, runner, tiers, settings, capacity, context_tokens, interpreted)
 
 
 def _checkpoint(settings: Settings, folder: Path) -> Checkpoint:
@@ -125,11 +128,11 @@ def _start_runners(settings: Settings, models: list[Model]) -> tuple[Sequence[An
     if settings.backend == "triton":
         logger.warning("Triton's kernels are interpreted: this is for testing, and a step takes seconds or minutes")
         return [build.load_runner(own, *model, seam.InterpretedDevice(), pages) for own, model in fitted], pool_bytes
-    backend = _host_backend(settings)
+    backend = host_backend(settings)
     return [assembly.host_runner(own, assembly.load_decoder(own, *m, backend, pages)) for own, m in fitted], pool_bytes
 
 
-def _host_backend(settings: Settings) -> Backend[Any, Any]:
+def host_backend(settings: Settings) -> Backend[Any, Any]:
     dtype = getattr(torch, settings.dtype)
     if settings.backend == "reference":
         return ReferenceBackend(dtype, settings.quantization)

@@ -1,9 +1,11 @@
 """The step loop: one thread that owns the scheduler and the runner."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -13,30 +15,29 @@ from fairlane.messages import Deliver, Delta, Finish, Load, Request, Usage
 
 logger = logging.getLogger(__name__)
 
-STUCK_AFTER_S = 120.0
-
 Command = Callable[[], list[Delta] | None]
 
 
 class Engine:
     """Commands come in through one inbox, and deltas leave through one call a step."""
 
-    def __init__(self, stepper: Stepper, *, watchdog: bool = True) -> None:
+    def __init__(self, stepper: Stepper, *, stuck_after_s: float = math.inf) -> None:
         self.load = Load()
         self._scheduler = stepper.scheduler
         self._stepper = stepper
-        self._watchdog = watchdog
+        self._stuck_after_s = stuck_after_s
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._unanswered: set[str] = set()  # submitted, and still owed a final delta
-        self._submitting = threading.Lock()  # so that no request slips in while the loop is ending
+        self._submitting = threading.Lock()  # so that no request or delta slips past the loop's end
         self._serving = False
+        self._abandoned = False  # some requests have had their final delta without the scheduler
         self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="fairlane-engine", daemon=True)
 
     @property
     def healthy(self) -> bool:
-        began = self._step_began if self._watchdog else None
-        return self._serving and (began is None or time.monotonic() - began < STUCK_AFTER_S)
+        began = self._step_began
+        return self._serving and (began is None or time.monotonic() - began < self._stuck_after_s)
 
     def start(self, deliver: Deliver) -> None:
         self._deliver = deliver
@@ -44,7 +45,6 @@ class Engine:
         self._thread.start()
 
     def stop(self) -> None:
-        """Ends the loop after the current step. Open requests end with an error."""
         self._serving = False
         self._inbox.put(lambda: None)
 
@@ -65,6 +65,28 @@ class Engine:
     def abort(self, request_id: str) -> None:
         self._inbox.put(partial(self._scheduler.abort, request_id))
 
+    def audit(self) -> Future[str | None]:
+        verdict: Future[str | None] = Future()
+        verdict.set_running_or_notify_cancel()
+
+        def check() -> None:
+            try:
+                self._scheduler.audit()
+                verdict.set_result(None)
+            except RuntimeError as error:
+                verdict.set_result(str(error))
+
+        self._inbox.put(check)
+        return verdict
+
+    def abandon(self) -> None:
+        with self._submitting:
+            for request_id in self._unanswered:
+                self._abandoned = True
+                self.abort(request_id)  # in case the step does end
+            self._deliver([_failure(request_id) for request_id in self._unanswered])
+            self._unanswered.clear()
+
     def set_weight(self, tenant: str, weight: float) -> None:
         self._inbox.put(partial(self._scheduler.set_weight, tenant, weight))
 
@@ -79,9 +101,8 @@ class Engine:
         except Exception:
             logger.exception("The step loop has stopped")
         finally:
-            with self._submitting:
-                self._serving = False
-                self._deliver([_failure(request_id) for request_id in self._unanswered])
+            self._serving = False
+            self.abandon()
 
     def _turn(self) -> None:
         stepper = self._stepper
@@ -94,9 +115,12 @@ class Engine:
             deltas += stepper.step()
             self._step_began = None
         self.load = replace(self._scheduler.load(), speculation=stepper.speculation, phases_s=stepper.watch.totals_s)
-        if deltas:
-            self._unanswered.difference_update([delta.request_id for delta in deltas if delta.finish])
-            self._deliver(deltas)
+        with self._submitting:
+            if self._abandoned:
+                deltas = [delta for delta in deltas if delta.request_id in self._unanswered]
+            if deltas:
+                self._unanswered.difference_update([delta.request_id for delta in deltas if delta.finish])
+                self._deliver(deltas)
         stepper.watch.lap("deliver")
 
 

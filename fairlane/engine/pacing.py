@@ -1,4 +1,4 @@
-"""Keeps what grammars add to a step from slowing the other streams in it."""
+"""Keeps what grammars and batch work add to a step from slowing the other streams in it."""
 
 from collections.abc import Collection
 from typing import Final
@@ -11,6 +11,7 @@ _MASK_SHARE: Final = 0.1  # of a step, that one tenant's masks may take on avera
 _LEAST_MASK_S: Final = 0.002
 _OVERDRAFT_S: Final = 0.02
 _FORCED_SHARE: Final = 0.02  # by which forced tokens may lengthen a step in which a plain stream decodes
+_BATCH_SHARE: Final = 0.1  # and batch work, one in which live work does
 
 
 def _is_shared(running: Collection[Sequence]) -> bool:
@@ -53,6 +54,11 @@ class Pacer:
             else:
                 spent_s[sequence.flow.account], sequence.guided_at_step = so_far_s + sequence.guide_s, step
         return held if len(held) < len(running) else []
+
+    @property
+    def idle_tokens(self) -> int:
+        """Of batch work, in a step of live decodes. Such a step waits for memory, so at least one is nearly free."""
+        return max(1, int(_BATCH_SHARE * self._speed.step_s / self._speed.token_s)) if self._speed.token_s else 1
 
     def forced_tokens(self, guided: list[Sequence], *, beside_plain: bool) -> int:
         """How many forced tokens the step may compute, beyond one a row."""

@@ -53,6 +53,18 @@ def place(settings: Settings) -> Settings:
         raise StartupError(
             "--backend triton needs a GPU; to run its kernels slowly without one, set TRITON_INTERPRET=1"
         )
+    return _placed(settings, device, backend)
+
+
+def imagine(settings: Settings) -> Settings:
+    """Like `place`, but a device that is asked for need not be on this machine."""
+    on_gpu = settings.device == "cuda" or (
+        settings.device == "auto" and (settings.quantization == "fp8" or not gpu_obstacle())
+    )
+    return _placed(settings, *(("cuda", "triton") if on_gpu else ("cpu", "cpu")))
+
+
+def _placed(settings: Settings, device: str, backend: str) -> Settings:
     if settings.quantization == "fp8" and backend == "cpu":
         raise StartupError("--quantization fp8 needs a GPU; --kv-cache-dtype fp8 works without one")
     if settings.quantization == "int8" and backend == "triton":
@@ -62,6 +74,17 @@ def place(settings: Settings) -> Settings:
 
 def resolve(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.dtype) -> Settings:
     """For settings that are placed. Only the token budget, and a GPU's pool, are left to be measured."""
+    settings = choose_formats(settings, spec, checkpoint_dtype)
+    if settings.device == "cuda":
+        return settings
+    free_bytes = free_memory_bytes()
+    if (wanted_bytes := settings.kv_cache_memory) and wanted_bytes > free_bytes:
+        raise StartupError(f"--kv-cache-memory {wanted_bytes >> 20}MiB exceeds the {free_bytes >> 20}MiB that are free")
+    return replace(settings, kv_cache_memory=wanted_bytes or default_pool_bytes())
+
+
+def choose_formats(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.dtype) -> Settings:
+    """The part of `resolve` that does not depend on free memory."""
     if (settings.max_model_len or 0) > spec.context_tokens:
         raise StartupError(f"--max-model-len {settings.max_model_len} exceeds this model's {spec.context_tokens}")
     on_gpu, dtype, kv_dtype = settings.device == "cuda", settings.dtype, settings.kv_cache_dtype
@@ -78,8 +101,6 @@ def resolve(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.dtype) 
         logger.warning("--gpu-memory-utilization is ignored on the CPU, where --kv-cache-memory sizes the pool")
     if on_gpu:
         chosen["gpu_memory_utilization"] = settings.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION
-    else:
-        chosen["kv_cache_memory"] = _host_pool_bytes(settings.kv_cache_memory)
     return replace(
         settings,
         threads=settings.threads or usable_cores(),
@@ -89,8 +110,6 @@ def resolve(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.dtype) 
     )
 
 
-def _host_pool_bytes(wanted_bytes: int | None) -> int:
-    free_bytes = free_memory_bytes()
-    if wanted_bytes and wanted_bytes > free_bytes:
-        raise StartupError(f"--kv-cache-memory {wanted_bytes >> 20}MiB exceeds the {free_bytes >> 20}MiB that are free")
-    return wanted_bytes or min(_MOST_DEFAULT_KV_BYTES, free_bytes // 4)
+def default_pool_bytes() -> int:
+    """On a CPU."""
+    return min(_MOST_DEFAULT_KV_BYTES, free_memory_bytes() // 4)

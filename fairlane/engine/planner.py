@@ -1,5 +1,9 @@
-"""Makes one step's plan: every decode, then the rest of the budget to prompts, in the fair queue's order."""
+"""Makes one step's plan: every decode, then the rest of the budget to prompts, in the fair queue's order.
 
+Batch work is planned in the same way afterwards, out of what live work has left.
+"""
+
+from collections.abc import Collection
 from typing import Final
 
 from fairlane.engine import victims
@@ -7,7 +11,7 @@ from fairlane.engine.pacing import Pacer
 from fairlane.engine.plan import PENDING, Chunk, StepPlan
 from fairlane.engine.seats import Seats
 from fairlane.engine.sequence import Sequence
-from fairlane.engine.shares import FairQueue, Flow
+from fairlane.engine.shares import FairQueue, Flow, TierShare
 from fairlane.engine.tiers.restorer import Restorer
 
 PATIENCE_STEPS: Final = 64  # after which a sequence that has its turn, but too few pages, is overdue
@@ -27,39 +31,59 @@ class Planner:
         self._pacer = pacer
         self._restorer = restorer
         self.budget_tokens = budget_tokens
-        # The step that is being planned.
+        # The part of the step that is being planned: live work's, or batch work's.
+        self._tiers = queue.live
+        self._part_tokens = budget_tokens
         self._decodes: dict[Sequence, Chunk | None] = {}  # None until its pages and tokens are settled
         self._forced_tokens = 0  # that decodes have beyond one each
         self._prefills: dict[Sequence, Chunk] = {}
         self._prefill_tokens = 0
-        self._underway: set[bytes] = set()  # names of the pages that it fills, or that are being fetched
+        self._underway: set[bytes] = set()  # names of the pages that the step fills, or that are being fetched
 
     def plan(self) -> StepPlan:
         self.steps += 1
-        self._prefills, self._prefill_tokens, self._underway = {}, 0, set()
-        others = self._decode_plain_rows()
+        self.planned_tokens, self._underway, queue = 0, set(), self._queue
+        running: Collection[Sequence] = self._seats.running.values()
+        if queue.batch.running:
+            running = [sequence for sequence in running if sequence.flow.tier is not queue.batch]
+        chunks = self._plan_part(queue.live, running, self.budget_tokens)
+        if queue.batch.open and (tokens := self._idle_tokens()):
+            in_turn = sorted(queue.batch.running, key=lambda sequence: sequence.flow.service)
+            chunks += self._plan_part([queue.batch], in_turn[:tokens], tokens)
+        if self._restorer and not chunks:
+            self._restorer.idle()
+        return StepPlan(chunks)
+
+    def _idle_tokens(self) -> int:
+        """Batch work's part of this step: all, a little beside live decodes, or none while live work waits."""
+        if self._queue.live_waiting or any(len(chunk.tokens) > 1 for chunk in self._prefills.values()):
+            return 0
+        spare_tokens = self.budget_tokens - self.planned_tokens
+        return min(spare_tokens, self._pacer.idle_tokens) if self.planned_tokens else spare_tokens
+
+    def _plan_part(self, tiers: list[TierShare], running: Collection[Sequence], tokens: int) -> list[Chunk]:
+        self._tiers, self._part_tokens, self._prefills, self._prefill_tokens = tiers, tokens, {}, 0
+        others = self._decode_plain_rows(running)
         crowded = self._grow(others)
         prefilling = [s for s in others if s.row is not None and s.owed_tokens > s.run_tokens]
         for sequence in prefilling:
             del self._decodes[sequence]
-        self._queue.advance_clocks(prefilling)
-        guided, forced_tokens = self._pace_guided([s for s in others if s.guide and s in self._decodes])
+        self._queue.advance_clocks(tiers, prefilling)
+        guided, forced_tokens = self._pace_guided([s for s in others if s.guide and s in self._decodes], running)
         # Forced text has first call on half of what is left, and then on what prompts did not use.
         self._forced_tokens = min(forced_tokens, self._budget // 2)
         self._share_budget(prefilling, admitting=not (crowded and self._seats.running))
         self._give_forced(guided, forced_tokens)
-        self.planned_tokens = self.budget_tokens - self._budget
+        self.planned_tokens += tokens - self._budget
         decodes = [chunk or self._chunk(sequence, 1) for sequence, chunk in self._decodes.items()]
-        if self._restorer and not (decodes or self._prefills):
-            self._restorer.idle()
-        return StepPlan([*decodes, *self._prefills.values()])
+        return [*decodes, *self._prefills.values()]
 
-    def _decode_plain_rows(self) -> list[Sequence]:
+    def _decode_plain_rows(self, running: Collection[Sequence]) -> list[Sequence]:
         """Most rows are owed one token and have its page, and are looked at only here. Returns the others."""
         decodes, others, page_tokens = dict[Sequence, Chunk | None](), [], self._seats.pool.page_tokens
-        for row, sequence in self._seats.running.items():
-            start, last = sequence.committed_tokens, sequence.tokens[-1]
-            if last == PENDING and sequence.is_spent:
+        for sequence in running:
+            row, start, last = sequence.row, sequence.committed_tokens, sequence.tokens[-1]
+            if row is None or (last == PENDING and sequence.is_spent):
                 continue
             if start + 1 == len(sequence.tokens) and start % page_tokens and not sequence.guide:
                 decodes[sequence] = Chunk(row, start, (last,), sequence.pages, True)
@@ -71,15 +95,15 @@ class Planner:
 
     @property
     def _budget(self) -> int:
-        return self.budget_tokens - len(self._decodes) - self._forced_tokens - self._prefill_tokens
+        return self._part_tokens - len(self._decodes) - self._forced_tokens - self._prefill_tokens
 
-    def _pace_guided(self, guided: list[Sequence]) -> tuple[list[Sequence], int]:
+    def _pace_guided(self, guided: list[Sequence], running: Collection[Sequence]) -> tuple[list[Sequence], int]:
         """The guided sequences that decode in this step, and how many forced tokens they may have between them."""
         self._forced_tokens = 0
         if not guided:
             return [], 0
         beside_plain = len(guided) < len(self._decodes)
-        for sequence in self._pacer.held_back(guided, self._seats.running.values(), self.steps):
+        for sequence in self._pacer.held_back(guided, running, self.steps):
             del self._decodes[sequence]
             guided.remove(sequence)
         return guided, self._pacer.forced_tokens(guided, beside_plain=beside_plain)
@@ -93,15 +117,16 @@ class Planner:
                 self._forced_tokens += extra
 
     def _grow(self, sequences: list[Sequence]) -> bool:
-        """Gives running sequences pages for their new tokens. Says whether that took preemption."""
-        seats, preemptions, page_tokens = self._seats, self.preemptions, self._seats.pool.page_tokens
+        """Gives running sequences pages for their new tokens. Says whether that preempted any of these tiers."""
+        seats, crowded, page_tokens = self._seats, False, self._seats.pool.page_tokens
         for sequence in [s for s in sequences if len(s.tokens) > len(s.pages) * page_tokens]:
             while sequence.row is not None and not seats.grow(sequence, []):
-                self._preempt(self._parked_holder() or victims.for_growth(self._queue.tiers))
-        return self.preemptions > preemptions
+                self._preempt(victim := self._spare_holder() or victims.for_growth(self._tiers))
+                crowded |= victim.flow.tier in self._tiers
+        return crowded
 
     def _share_budget(self, prefilling: list[Sequence], *, admitting: bool) -> None:
-        queue, tiers = self._queue, self._queue.tiers if admitting else []
+        queue, tiers = self._queue, self._tiers if admitting else []
         passed: list[Sequence] = []  # it was their turn, but they could not be seated
         newcomer: Flow | None = None
         # Even with no budget left, the first in line may displace a decode and take its token.
@@ -140,11 +165,11 @@ class Planner:
 
     def _admit(self, sequence: Sequence) -> bool:
         """Finds a waiting sequence a row and pages, at the cost of whoever is over their share."""
-        seats, flow, tiers = self._seats, sequence.flow, self._queue.tiers
+        seats, flow = self._seats, sequence.flow
         if sequence.pending:
             return False  # it has just given way, and a new row would need its token
-        row_victim = None if seats.free_rows else victims.for_row(flow, tiers, self._prefills)
-        if not (seats.free_rows or row_victim):
+        row_victim = None if seats.free_rows else self._row_victim(flow)
+        if not (seats.free_rows or row_victim) or not (self._budget or row_victim in self._decodes):
             return False
         hits, next_name = seats.cached_prefix(sequence)
         if next_name in self._underway:
@@ -158,20 +183,26 @@ class Planner:
             self._decodes.pop(row_victim, None)
             seats.unseat(row_victim)
             self._queue.push(row_victim)
-            self.displacements += 1
+            self.displacements += row_victim.flow.tier is not self._queue.batch
         self._queue.remove(sequence)
         seats.seat(sequence)
         return True
 
+    def _row_victim(self, flow: Flow) -> Sequence | None:
+        batch = self._queue.batch
+        if batch.running and flow.tier is not batch:
+            return next(reversed(batch.running))
+        return victims.for_row(flow, self._tiers, self._prefills)
+
     def _page_victim(self, sequence: Sequence) -> Sequence | None:
         seats = self._seats
-        if parked := self._parked_holder():
-            return parked
+        if spare := self._spare_holder():
+            return spare
         if not seats.running:  # no work in hand will ever free a page
             return next(other for other in reversed(seats.resting) if other is not sequence)
         wanted, overdue = seats.missing_pages(sequence), self._is_overdue(sequence)
         return victims.for_pages(
-            sequence.flow, wanted, seats.pool.page_count, self._queue.tiers, self._prefills, overdue=overdue
+            sequence.flow, wanted, seats.pool.page_count, self._tiers, self._prefills, overdue=overdue
         )
 
     def _resume_resting(self) -> None:
@@ -179,7 +210,7 @@ class Planner:
         seats = self._seats
         for sequence in list(seats.resting) if seats.free_rows else ():
             is_ready = sequence.credit_tokens and not (sequence.pending or seats.missing_pages(sequence))
-            if seats.free_rows and self._budget and is_ready:
+            if seats.free_rows and self._budget and is_ready and sequence.flow.tier in self._tiers:
                 self._queue.remove(sequence)
                 seats.seat(sequence)
                 self._prefill(sequence)
@@ -187,8 +218,13 @@ class Planner:
     def _is_overdue(self, sequence: Sequence) -> bool:
         return self.steps - (sequence.blocked_at_step or self.steps) > PATIENCE_STEPS
 
-    def _parked_holder(self) -> Sequence | None:
-        return next(iter(self._seats.parked), None)
+    def _spare_holder(self) -> Sequence | None:
+        """Who gives up pages before shares are looked at: batch work to live work, and parked sequences."""
+        batch, parked = self._queue.batch, self._seats.parked
+        if not batch.pages and batch not in self._tiers:
+            return next(iter(parked), None)
+        own = next((sequence for sequence in parked if sequence.flow.tier is batch), None)
+        return own or (None if batch in self._tiers else victims.for_growth([batch]))
 
     def _preempt(self, sequence: Sequence) -> None:
         was_running = sequence.row is not None
@@ -196,7 +232,7 @@ class Planner:
         self._seats.vacate(sequence)
         if was_running:
             self._queue.push(sequence)
-        self.preemptions += 1
+        self.preemptions += sequence.flow.tier is not self._queue.batch
 
     def _prefill(self, sequence: Sequence) -> bool:
         """Gives it what it is owed, within the budget, and charges for it. Says whether it will sample."""

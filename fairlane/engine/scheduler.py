@@ -79,8 +79,9 @@ class Scheduler:
         return Load(
             steps=planner.steps,
             running=running,
-            waiting=waiting,
+            waiting=self._queue.live_waiting,
             parked=len(self._open) - running - waiting,
+            batch_waiting=self._queue.batch.waiting,
             preemptions=planner.preemptions,
             displacements=planner.displacements,
             kv_used_tokens=(self._pool.page_count - self._pool.free_pages) * self._pool.page_tokens,
@@ -108,7 +109,8 @@ class Scheduler:
             return [self._finish(sequence, "error", [])]
         if request.deadline_s and self._clock() + queueing_s(sequence, self._speed, self._seats.rows) > latest_start_s:
             return [self._finish(sequence, "late", [])]
-        if len(self._queue) > self._queue_depth + self._seats.free_rows:
+        room = self._queue_depth + self._seats.free_rows + len(self._queue.batch.running)
+        if flow.tier is not self._queue.batch and self._queue.live_waiting > room:
             return [self._finish(self._queue.most_expendable() or sequence, "shed", [])]
         return []
 
@@ -157,11 +159,13 @@ class Scheduler:
     def draft_room(self, plan: StepPlan) -> dict[Sequence, int]:
         """The sequences that decode in this plan, and how many draft tokens each could use."""
         decoding = (self._seats.running[c.row] for c in plan.chunks if c.samples and len(c.tokens) == 1)
-        return {sequence: tokens for sequence in decoding if (tokens := sequence.draft_room)}
+        batch = self._queue.batch.running
+        barred = batch if len(batch) < len(self._seats.running) else ()  # its drafts would slow the live rows
+        return {sequence: tokens for sequence in decoding if sequence not in barred and (tokens := sequence.draft_room)}
 
     def reserve(self, sequence: Sequence, tokens: int) -> int:
         """Finds pages for draft tokens, and says for how many. Drafts get none while a request waits."""
-        if self._seats.missing_pages(sequence, tokens) and not self._queue:
+        if self._seats.missing_pages(sequence, tokens) and not self._queue.live_waiting:
             self._seats.grow(sequence, [], tokens)
         return min(tokens, len(sequence.pages) * self._pool.page_tokens - len(sequence.tokens))
 
@@ -260,4 +264,4 @@ class Scheduler:
         self._seats.vacate(sequence)
         self._queue.close(sequence.flow)
         del self._open[sequence.request.id]
-        return Delta(sequence.request.id, tokens, Finish(reason, sequence.usage()))
+        return Delta(sequence.request.id, tokens, Finish(reason, sequence.usage(), sequence.seated_at_s))

@@ -1,5 +1,6 @@
 """Rows and pages as sequences hold them, with each share's count kept in step."""
 
+import time
 from array import array
 
 from fairlane.engine.pages import PagePool
@@ -48,7 +49,7 @@ class Seats:
         sequence.row, sequence.row_is_new = self._free_rows.pop(), True
         sequence.tokens_when_seated, sequence.blocked_at_step = len(sequence.tokens), None
         if not sequence.started:
-            sequence.cached_tokens = sequence.committed_tokens
+            sequence.cached_tokens, sequence.seated_at_s = sequence.committed_tokens, time.monotonic()
         self.resting.pop(sequence, None)
         self.running[sequence.row] = sequence
         sequence.flow.run(sequence)

@@ -30,6 +30,7 @@ class Sequence:
         self.row: int | None = None
         self.row_is_new = False
         self.tokens_when_seated = 0
+        self.seated_at_s: float | None = None  # for the first time
         self.blocked_at_step: int | None = None  # since when it has had its turn, but no pages
         self.forecast_tokens = 0  # of the prompt, that were not cached when it arrived
         self.charged_tokens = 0  # of the prompt; computing them again after preemption is not the tenant's doing

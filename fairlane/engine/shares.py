@@ -14,9 +14,9 @@ from typing import Final
 
 from fairlane.engine.pages import Owner
 from fairlane.engine.sequence import Sequence
-from fairlane.messages import TIERS, Tier
+from fairlane.messages import SERVICE_TIERS, TIERS, Tier
 
-TIER_WEIGHTS: Final[dict[Tier, float]] = {"priority": 64, "default": 8, "flex": 1}
+TIER_WEIGHTS: Final[dict[Tier, float]] = {"priority": 64, "default": 8, "flex": 1, "batch": 1}
 OUTPUT_COST: Final = 2  # the service in an output token; a computed prompt token is 1
 
 _RANK = attrgetter("rank")
@@ -118,16 +118,22 @@ class Account(Owner):
 
 
 class FairQueue:
-    """The one waiting queue."""
+    """The one waiting queue. Batch work is on a level of its own, and has no share against the live tiers."""
 
     def __init__(self) -> None:
-        self._clock = Clock()
-        self.tiers = [TierShare(name, self._clock) for name in TIERS]
+        clock = Clock()
+        self.live = [TierShare(name, clock) for name in SERVICE_TIERS]
+        self.batch = TierShare("batch", Clock())
+        self.tiers = [*self.live, self.batch]
         self.accounts: dict[str, Account] = {}
         self._pushes = itertools.count()
 
     def __len__(self) -> int:
         return sum(tier.waiting for tier in self.tiers)
+
+    @property
+    def live_waiting(self) -> int:
+        return sum(tier.waiting for tier in self.live)
 
     def open(self, tenant: str, tier: Tier, weight: float) -> Flow:
         """The flow that a new request joins."""
@@ -164,14 +170,14 @@ class FairQueue:
         sequence.flow.waiting_tokens -= sequence.forecast_tokens
         sequence.flow.tier.waiting -= 1
 
-    def advance_clocks(self, prefilling: list[Sequence]) -> None:
+    def advance_clocks(self, tiers: list[TierShare], prefilling: list[Sequence]) -> None:
         """Once a step. A sequence in the middle of its prompt is waiting too, for budget."""
         waiting_tiers = []
-        for tier in self.tiers:
+        for tier in tiers:
             flows = [*self._heads([tier]), *(s.flow for s in prefilling if s.flow.tier is tier)]
             tier.flow_clock.advance(flow.service for flow in flows)
             waiting_tiers += [tier.service] * bool(flows)
-        self._clock.advance(waiting_tiers)
+        tiers[0].clock.advance(waiting_tiers)
 
     def next_flow(self, tiers: Iterable[TierShare]) -> Flow | None:
         return min(self._heads(tiers), key=Flow.turn, default=None)
@@ -193,9 +199,9 @@ class FairQueue:
 
     def most_expendable(self) -> Sequence | None:
         """Of the tenant with the most waiting for its weight: the newest in its lowest tier that has not started."""
-        accounts = dict.fromkeys(flow.account for tier in self.tiers for flow in tier.flows)
-        heaviest = max(accounts, key=lambda account: sum(len(f.waiting) for f in account.flows) / account.weight)
-        unstarted = (s for flow in reversed(heaviest.flows) for s in reversed(flow.waiting) if not s.started)
+        live = {flow.account: flow.account.flows[: len(self.live)] for tier in self.live for flow in tier.flows}
+        heaviest = max(live, key=lambda account: sum(len(flow.waiting) for flow in live[account]) / account.weight)
+        unstarted = (s for flow in reversed(live[heaviest]) for s in reversed(flow.waiting) if not s.started)
         return next(unstarted, None)
 
     def _heads(self, tiers: Iterable[TierShare]) -> Iterator[Flow]:

@@ -4,21 +4,21 @@ from dataclasses import dataclass
 
 from fairlane.gateway.credit import window_tokens
 from fairlane.gateway.job import Job
+from fairlane.gateway.monitor.visit import Visit
 from fairlane.gateway.refusals import refusal
 from fairlane.gateway.services import Services
 from fairlane.messages import TIERS, Tier, Usage
 from fairlane.tenancy.meter import Grant
-from fairlane.tenancy.records import Key, Labels, Lease, Limits, Tenant
+from fairlane.tenancy.records import Labels, Lease, Limits, Tenant
 from fairlane.tenancy.store import StoreUnavailable
 
 
 @dataclass(frozen=True)
 class Terms:
-    request_id: str
-    key: Key
+    visit: Visit
+    key_id: str
     tenant: Tenant
     tier: Tier
-    arrived_at: float
     deadline_s: float | None  # on the monotonic clock
 
     def cache_namespace(self, salt: str) -> tuple[str, ...]:
@@ -45,8 +45,8 @@ async def refuse_early(services: Services, tenant: Tenant) -> None:
 async def admit(services: Services, terms: Terms, job: Job) -> tuple[Lease, Grant]:
     tables = filter(None, (terms.tenant.prices, services.settings.prices))
     price = next(filter(None, (table.get(terms.tier) or table.get("default") for table in tables)), None)
-    labels = Labels(terms.key.id, services.model.name, terms.tier, price.stamp() if price else "")
-    lease = Lease(terms.request_id, terms.tenant.id, labels, int(terms.arrived_at * 1000))
+    labels = Labels(terms.key_id, services.model.name, terms.tier, price.stamp() if price else "")
+    lease = Lease(terms.visit.request_id, terms.tenant.id, labels, int(terms.visit.arrived_at * 1000))
     window = window_tokens(len(job.prompts) * job.choices_each)
     prompt_tokens = sum(len(prompt.tokens) for prompt in job.prompts)
     wanted_tokens = job.choices_each * sum(min(window, prompt.sampling.max_tokens) for prompt in job.prompts)

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import difflib
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -56,14 +57,18 @@ def convert(fields: dict[str, Any], wire: type[Wire]) -> Wire:
         raise _name_the_field(error, wire.__struct_fields__) from error
 
 
-async def read_body(request: Request, settings: Settings) -> bytes:
-    limit = settings.max_body_size
+def check_headers(request: Request, limit: int, too_large: Callable[[int], ApiError]) -> None:
     if int(request.headers.get("content-length", 0)) > limit:
-        raise _too_large(limit)
+        raise too_large(limit)
     if request.headers.get("content-encoding", "identity") != "identity":
         raise ApiError(
             415, "Content-Encoding is not supported; send the body uncompressed", code="unsupported_encoding"
         )
+
+
+async def read_body(request: Request, settings: Settings) -> bytes:
+    limit = settings.max_body_size
+    check_headers(request, limit, _too_large)
     data = bytearray()
     try:
         async with asyncio.timeout(settings.body_timeout):

@@ -47,6 +47,7 @@ class Choice:
         self.taken_tokens = 0  # by the client
         self.granted_tokens = 0
         self.top_up_at = 0  # taken tokens
+        self.last_token_s = 0.0
         self._prompt_usage = Usage()
         self._detokenizer = detokenizer
         self._splitter = splitter

@@ -2,24 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from fairlane.gateway import wire
-from fairlane.gateway.admission import Terms, admit, choose_tier, refuse_early
+from fairlane.gateway import intake, wire
+from fairlane.gateway.admission import Terms, choose_tier, refuse_early
 from fairlane.gateway.body import read_body, read_fields
 from fairlane.gateway.choice import Update
-from fairlane.gateway.errors import ApiError, invalid, json_response
+from fairlane.gateway.errors import ApiError, json_response
 from fairlane.gateway.generation import Generation
-from fairlane.gateway.job import Job, chat_job, text_job
-from fairlane.gateway.output import Output, prepare_output, read_spec
-from fairlane.gateway.refusals import rate_headers
-from fairlane.gateway.replies import ChatFormat, Document, ReplyFormat, TextFormat
-from fairlane.gateway.services import Services, services_of
+from fairlane.gateway.refusals import retry_headers
+from fairlane.gateway.replies import Document, ReplyFormat
+from fairlane.gateway.services import services_of, visit_of
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -37,42 +34,27 @@ class Completions:
         self._chat = chat
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived_at, arrived_s, request = time.time(), time.monotonic(), Request(scope, receive)
-        services = services_of(request)
+        request = Request(scope, receive)
+        services, visit = services_of(request), visit_of(request)
         key, tenant = await services.authenticate(request)
+        if not services.accepting:
+            raise ApiError(503, "The server is stopping; try again", code="shutting_down", headers=retry_headers(100))
         # The first place is held while the body is read, so the tenant's limit bounds that memory too.
         with services.dispatcher.places(tenant.id, 1):
-            body, choices = self._parse(read_fields(await read_body(request, services.settings)), services)
+            data, visit.read_s = await read_body(request, services.settings), time.monotonic()
+            body, choices = intake.parse(read_fields(data), services, chat=self._chat)
             within_ms = wire.deadline_ms(body, request.headers.get("x-deadline-ms"))
-            deadline_s = within_ms and arrived_s + within_ms / 1000
-            tier = choose_tier(body.service_tier, tenant)
-            terms = Terms(request.state.request_id, key, tenant, tier, arrived_at, deadline_s)
+            visit.tier = choose_tier(body.service_tier, tenant)
+            terms = Terms(visit, key.id, tenant, visit.tier, within_ms and visit.arrived_s + within_ms / 1000)
             await refuse_early(services, tenant)
             with services.dispatcher.places(tenant.id, choices - 1):
                 await _serve(request, send, body, terms)
-
-    def _parse(self, fields: Document, services: Services) -> tuple[wire.ChatBody | wire.TextBody, int]:
-        body = wire.parse_chat(fields) if self._chat else wire.parse_text(fields)
-        services.model.require(body.model)
-        prompts = len(body.prompts()) if isinstance(body, wire.TextBody) else 1
-        if prompts * body.n > (limit := min(services.settings.max_choices, services.settings.max_tenant_queue_depth)):
-            asked = f"n {body.n}" + (f" times {prompts} prompts" if prompts > 1 else "")
-            param = "prompt" if prompts > limit else "n"
-            raise invalid(param, f"{asked} exceeds this server's {limit} choices a request")
-        if not services.dispatcher.engine.healthy:
-            raise ApiError(503, "The engine is not running", code="engine_unavailable")
-        return body, prompts * body.n
 
 
 async def _serve(request: Request, send: Send, body: wire.ChatBody | wire.TextBody, terms: Terms) -> None:
     services, hang_up = services_of(request), asyncio.create_task(_hang_up(request.receive))
     try:
-        job, output = await _unless(hang_up, _prepare(body, terms.tenant.id, services))
-        lease, grant = await admit(services, terms, job)
-        generation, reply = Generation(services, terms, job, output, lease), _format(body, terms, services)
-        generation.start(grant.tokens)
-        hang_up.add_done_callback(lambda task: None if task.cancelled() else generation.cancel())
-        headers = rate_headers(grant.standing) | output.headers
+        generation, reply, headers = await intake.begin(services, body, terms, hang_up)
         if body.stream:
             await _stream(generation, reply, send, headers, services.settings.keep_alive_interval)
         else:
@@ -81,35 +63,9 @@ async def _serve(request: Request, send: Send, body: wire.ChatBody | wire.TextBo
         hang_up.cancel()
 
 
-async def _prepare(body: wire.ChatBody | wire.TextBody, tenant: str, services: Services) -> tuple[Job, Output]:
-    model, spec = services.model, read_spec(body, services.model.call_format)
-    async with services.dispatcher.tokenizing[tenant]:
-        job = await (chat_job(body, model) if isinstance(body, wire.ChatBody) else text_job(body, model))
-    spec = msgspec.structs.replace(spec, thinking=job.thinking)
-    return job, await prepare_output(spec, len(job.prompts) * job.choices_each, tenant, services)
-
-
-def _format(body: wire.ChatBody | wire.TextBody, terms: Terms, services: Services) -> ReplyFormat:
-    kind, logprobs = (
-        (ChatFormat, body.logprobs) if isinstance(body, wire.ChatBody) else (TextFormat, body.logprobs is not None)
-    )
-    return kind(terms.request_id, services.model, terms.tier, logprobs=logprobs, include_usage=body.includes_usage)
-
-
 async def _hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-async def _unless(hang_up: asyncio.Task[None], work: Coroutine[Any, Any, tuple[Job, Output]]) -> tuple[Job, Output]:
-    task = asyncio.create_task(work)
-    hang_up.add_done_callback(lambda _: task.cancel())
-    try:
-        return await task
-    except asyncio.CancelledError:
-        if hang_up.done():
-            raise ClientDisconnect from None
-        raise
 
 
 async def _gather(generation: Generation, reply: ReplyFormat) -> Document:

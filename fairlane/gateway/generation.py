@@ -24,13 +24,15 @@ logger = logging.getLogger(__name__)
 
 
 class Generation:
-    """Call `start` before anything can `cancel`, then `updates` while `running`, and always `settle`."""
+    """Call `start` before anything can `cancel`, then `updates` while `running`, and always `settle` or `wind_up`."""
 
     def __init__(self, services: Services, terms: Terms, job: Job, output: Output, lease: Lease) -> None:
         self._services = services
         self._engine = services.dispatcher.engine
         self._terms = terms
-        self._lease = lease
+        self._visit = terms.visit
+        self._metrics = services.metrics
+        self.lease = lease
         self._spec = spec = output.spec
         self._choices_each = job.choices_each
         self._outcome: Outcome | None = "completed"  # None is a refusal, which leaves no record
@@ -44,7 +46,7 @@ class Generation:
             for number in range(job.choices_each):
                 index = len(self._choices)
                 request = Request(
-                    id=f"{terms.request_id}/{index}",
+                    id=f"{terms.visit.request_id}/{index}",
                     tenant=terms.tenant.id,
                     prompt=prompt.tokens,
                     sampling=replace(prompt.sampling, choice=number) if number else prompt.sampling,
@@ -78,6 +80,7 @@ class Generation:
     def start(self, credit_tokens: int) -> None:
         self._credit.open(credit_tokens)
         requests = [replace(choice.request, credit_tokens=choice.granted_tokens) for choice in self._choices.values()]
+        self._visit.submitted_s = time.monotonic()
         self._services.dispatcher.submit(requests, self._receive)
         # One that has passed already is left to the engine, which refuses it.
         if self._terms.deadline_s is not None and (left_s := self._terms.deadline_s - time.monotonic()) > 0:
@@ -114,12 +117,28 @@ class Generation:
             self._interrupt("failed", error)
             return
         if fault:
-            logger.error("Request %s made a document that its schema does not allow", self._terms.request_id)
+            logger.error("Request %s made a document that its schema does not allow", self._visit.request_id)
             message = f"The reply failed its last check, against {fault[:300]}; it is not billed"
             self._interrupt("failed", ApiError(500, message, code="invalid_output"))
 
     async def settle(self) -> Usage:
         """Ends what still runs, and writes the ledger. Raises unless the reply is whole and its record durable."""
+        usage, error = await self.wind_up()
+        outcome, began_s = self._outcome, time.monotonic()
+        if outcome is None and usage.completion_tokens:  # one choice was shed while another was being sent
+            outcome = "cancelled"
+        if outcome in (None, "failed"):
+            usage = Usage()
+        recorded = await self._services.bookkeeper.settle(self.lease, outcome, usage)
+        if not recorded and outcome == "completed":
+            outcome, usage, error = "failed", Usage(), store_unavailable()
+        self._visit.outcome, self._visit.usage, self._visit.ledger_s = outcome, usage, time.monotonic() - began_s
+        if error:
+            raise error
+        return usage
+
+    async def wind_up(self) -> tuple[Usage, Exception | None]:
+        """Ends what still runs, and says what was made and what went wrong. The lease is left to the caller."""
         if self._unfinished:
             self.cancel()
         if self._deadline:
@@ -128,25 +147,30 @@ class Generation:
         while self._in_engine:
             self._news.clear()
             await self._news.wait()
-        outcome, error, usage = self._outcome, self._error, self._usage()
-        if outcome is None and usage.completion_tokens:  # one choice was shed while another was being sent
-            outcome = "cancelled"
-        if outcome in (None, "failed"):
-            usage = Usage()
-        recorded = await self._services.bookkeeper.settle(self._lease, outcome, usage)
-        if error or not recorded:
-            raise error or store_unavailable()
-        return usage
+        return self._usage(), self._error
 
     def _receive(self, delta: Delta) -> None:
+        self._time(delta)
         if delta.finish:
             self._in_engine -= 1
             self._news.set()
         try:
             self._absorb(delta)
         except Exception:  # other requests' deltas come in the same call, and must still arrive
-            logger.exception("Request %s failed in decoding", self._terms.request_id)
+            logger.exception("Request %s failed in decoding", self._visit.request_id)
             self._end_abruptly("error")
+
+    def _time(self, delta: Delta) -> None:
+        visit, choice, now_s = self._visit, self._choices[delta.request_id], time.monotonic()
+        if delta.tokens:
+            if not visit.first_token_s:
+                visit.first_token_s = now_s
+                self._metrics.first_token(visit)
+            self._metrics.made(visit, len(delta.tokens), now_s - choice.last_token_s if choice.last_token_s else None)
+            choice.last_token_s = now_s
+        if delta.finish:
+            visit.left_engine_s, visit.seated_s = now_s, visit.seated_s or delta.finish.seated_at_s
+            visit.longest_choice_tokens = max(visit.longest_choice_tokens, delta.finish.usage.completion_tokens)
 
     def _absorb(self, delta: Delta) -> None:
         choice = self._choices[delta.request_id]
@@ -160,6 +184,8 @@ class Generation:
         elif update.finish_reason not in (None, "stop", "length"):
             self._end_abruptly(update.finish_reason)
         else:
+            if update.finish_reason:
+                self._visit.finish_reasons.append(update.finish_reason)
             if update.finish_reason and not delta.finish:
                 self._engine.abort(delta.request_id)
             if (earlier := self._pending.setdefault(choice, update)) is not update:
@@ -185,7 +211,7 @@ class Generation:
             message = "The server stopped before this request was complete, and it is not billed"
             self._interrupt("failed", ApiError(503, message, code="engine_unavailable"))
         else:
-            logger.error("Request %s failed in the engine", self._terms.request_id)
+            logger.error("Request %s failed in the engine", self._visit.request_id)
             message = "The engine could not finish this request, and it is not billed"
             self._interrupt("failed", ApiError(500, message, code="engine_error"))
 

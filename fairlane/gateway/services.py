@@ -6,13 +6,18 @@ import time
 from starlette.requests import Request
 
 from fairlane.config import Settings
+from fairlane.gateway.batch.files import Files
 from fairlane.gateway.dispatch import Dispatcher
 from fairlane.gateway.errors import ApiError
+from fairlane.gateway.monitor.metrics import Metrics
+from fairlane.gateway.monitor.prefixes import RecentPrompts
+from fairlane.gateway.monitor.request_log import RequestLog
+from fairlane.gateway.monitor.visit import Visit
 from fairlane.gateway.refusals import suspended
 from fairlane.gateway.served_model import ServedModel
 from fairlane.grammar.service import Grammars
 from fairlane.grammar.toolkit import Toolkit
-from fairlane.messages import EnginePort
+from fairlane.messages import Capacity, EnginePort
 from fairlane.tenancy.bookkeeper import Bookkeeper
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.records import Key, Tenant, hash_secret
@@ -28,27 +33,54 @@ class Services:
         store: Store,
         *,
         admin_key: str | None,
-        kv_capacity_tokens: int,
+        capacity: Capacity,
+        metrics_key: str | None = None,
         toolkit: Toolkit | None = None,
     ) -> None:
         """An `admin_key` from the environment is not stored, and while it is set the stored one does not work."""
         self.settings = settings
         self.model = model
         self.store = store
-        self.kv_capacity_tokens = kv_capacity_tokens
+        self.capacity = capacity
         self.fixed_admin_hash = admin_key and hash_secret(admin_key)
+        self._metrics_hash = hash_secret(metrics_key) if metrics_key else ""
+        self.ready = True  # false from the signal to stop
+        self.accepting = True  # false from a little later
         self.grammars = (
             Grammars(toolkit, compile_s=settings.grammar_timeout, forcing=settings.forced_text) if toolkit else None
         )
         self.dispatcher = Dispatcher(engine, settings)
         self.directory = Directory(store)
         self.bookkeeper = Bookkeeper(store)
+        self.files = Files(settings)
+        self.request_log = RequestLog(enabled=settings.request_log)
+        self.metrics = Metrics(settings, engine, capacity, self.request_log)
+        self.recent_prompts = RecentPrompts()
+
+    def record(self, visit: Visit) -> None:
+        """Called once for each request, when it has ended."""
+        visit.ended_s = time.monotonic()
+        self.metrics.ended(visit)
+        self.request_log.add(visit)
+
+    def forget(self, tenant_id: str) -> None:
+        """Drops what this process holds of a deleted tenant."""
+        for holder in (self.dispatcher.engine, self.grammars, self.metrics, self.recent_prompts):
+            if holder:
+                holder.forget(tenant_id)
+
+    def close(self) -> None:
+        for part in (self.grammars, self.files, self.request_log):
+            if part:
+                part.close()
 
     async def authenticate(self, request: Request) -> tuple[Key, Tenant]:
         key = await self.directory.key(_bearer_hash(request))
         tenant = await self.directory.tenant(key.tenant) if key else None
         if key is None or key.revoked_at or tenant is None or tenant.deleted:
             raise _unauthorized("The API key is not valid; /v1 routes take a tenant's key")
+        visit = visit_of(request)
+        visit.tenant, visit.key_id = tenant.id, key.id
         if key.expires_at is not None and key.expires_at <= time.time():
             raise _unauthorized("The API key has expired")
         if tenant.suspended:
@@ -60,10 +92,19 @@ class Services:
         if not hmac.compare_digest(given, self.fixed_admin_hash or await self.directory.admin_hash() or ""):
             raise _unauthorized("The key is not the admin key, which this route takes")
 
+    async def require_metrics_key(self, request: Request) -> None:
+        if not hmac.compare_digest(_bearer_hash(request), self._metrics_hash):
+            await self.require_admin(request)
+
 
 def services_of(request: Request) -> Services:
     services: Services = request.app.state.services
     return services
+
+
+def visit_of(request: Request) -> Visit:
+    visit: Visit = request.scope["visit"]
+    return visit
 
 
 def _bearer_hash(request: Request) -> str:

@@ -24,6 +24,13 @@ def check_query(request: Request, allowed: Sequence[str] = ()) -> None:
             raise invalid(name, f"{name} is given more than once")
 
 
+def read_limit(request: Request, default: int, most: int) -> int:
+    limit = request.query_params.get("limit", str(default))
+    if not (limit.isascii() and limit.isdigit() and len(limit) < 9 and 1 <= int(limit) <= most):
+        raise invalid("limit", f"limit must be from 1 to {most}")
+    return int(limit)
+
+
 async def usage_reply(request: Request, services: Services, tenant_id: str, extras: Row | None = None) -> Response:
     group_by = list(dict.fromkeys(filter(None, request.query_params.get("group_by", "").split(","))))
     if not set(group_by) <= reports.GROUPS.keys():

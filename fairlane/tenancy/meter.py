@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct
 
-from fairlane.tenancy.records import Limits, Tenant
+from fairlane.tenancy.records import Lease, Limits, Tenant
 
 HOUR_MS: Final = 3_600_000
 DAY_MS: Final = 24 * HOUR_MS
@@ -69,15 +69,16 @@ class Meter(Struct):
         room = [left for name, left in self.left(limits).items() if name.startswith("tokens")]
         return min(wanted, *room, max(LEAST_SLICE, min(room) // SLICE_DIVISOR)) if room else wanted
 
-    def hold(self, tokens: int) -> None:
+    def hold(self, lease: Lease, tokens: int) -> None:
         self.held_tokens += tokens
-        self.token_debt += tokens
+        self.token_debt += tokens * lease.is_live
 
-    def release(self, held_tokens: int, used_tokens: int, *, counts_as_request: bool) -> None:
-        self.open -= 1
+    def release(self, lease: Lease, held_tokens: int, used_tokens: int, *, counts_as_request: bool) -> None:
         self.held_tokens -= held_tokens
-        self.token_debt = max(0, self.token_debt - (held_tokens - used_tokens))
-        self.request_debt = max(0, self.request_debt - (not counts_as_request))
+        if lease.is_live:
+            self.open -= 1
+            self.token_debt = max(0, self.token_debt - (held_tokens - used_tokens))
+            self.request_debt = max(0, self.request_debt - (not counts_as_request))
 
     def book(self, tokens: int, finished_ms: int) -> None:
         """Counts a ledger record's tokens; a negative number takes a record back."""
@@ -99,6 +100,13 @@ class Standing(NamedTuple):
     @classmethod
     def of(cls, tenant: Tenant | None, meter: Meter) -> "Standing":
         return cls(tenant.limits, meter, tenant.active) if tenant else cls(Limits(), meter, False)
+
+    def for_lease(self, lease: Lease) -> "Standing":
+        """With only the limits that apply to it."""
+        if lease.is_live:
+            return self
+        day, month = self.limits.tokens_per_day, self.limits.tokens_per_month
+        return self._replace(limits=Limits(tokens_per_day=day, tokens_per_month=month))
 
 
 class Grant(NamedTuple):

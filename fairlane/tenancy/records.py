@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
-from fairlane.messages import Tier
+from fairlane.messages import ServiceTier, Tier
 from fairlane.prices import Price
 
 Outcome = Literal["completed", "cancelled", "deadline_exceeded", "interrupted", "failed"]
@@ -30,7 +30,7 @@ class Tenant(Struct, frozen=True, forbid_unknown_fields=True):
     id: str
     created_at: int
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1
-    max_service_tier: Tier = "default"
+    max_service_tier: ServiceTier = "default"
     limits: Limits = Limits()
     suspended: bool = False
     cache_group: Annotated[str, Meta(min_length=1, max_length=64)] | None = None
@@ -78,6 +78,11 @@ class Lease(Struct, frozen=True):
     tenant: str
     labels: Labels
     started_ms: int
+
+    @property
+    def is_live(self) -> bool:
+        """A batch's line is not: only quotas count it, and after a crash it leaves no record, as it is run again."""
+        return self.labels.tier != "batch"
 
 
 class Counts(NamedTuple):

@@ -38,7 +38,7 @@ _PAGE = 1000
 class RedisStore:
     def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
         """Without a `clock`, the time is the Redis server's, so that replicas agree on it."""
-        _migrate(url)
+        self._risks = _prepare(url)
         self._clock = clock
         # One quick retry gets past a connection that a restart of Redis broke. Every script may safely run twice.
         retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
@@ -71,11 +71,11 @@ class RedisStore:
 
     async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
         described = (lease.request_id, lease.tenant, msgspec.json.encode(lease), msgspec.json.encode(lease.labels))
-        return _grant(await self._call("admit", *described, prompt_tokens, wanted_tokens))
+        return _grant(await self._call("admit", *described, prompt_tokens, wanted_tokens), lease)
 
     async def renew(self, lease: Lease, used: Usage, wanted_tokens: int) -> Grant | None:
         reply = await self._call("renew", lease.request_id, *_counts(used), wanted_tokens)
-        return _grant(reply) if reply else None
+        return _grant(reply, lease) if reply else None
 
     async def settle(self, lease: Lease, outcome: Outcome | None, used: Usage) -> bool:
         return bool(await self._call("settle", lease.request_id, outcome or "", *_counts(used)))
@@ -83,6 +83,9 @@ class RedisStore:
     async def reap(self) -> None:
         while await self._call("reap", 100):
             pass
+
+    async def claim(self, name: str, holder: str, seconds: float) -> bool:
+        return bool(await self._call("claim", name, holder, int(1000 * seconds)))
 
     async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
         stream = "ledger" if tenant is None else f"ledger:{tenant}"
@@ -109,6 +112,10 @@ class RedisStore:
                     total[:] = map(sum, zip(total, record.counts, strict=True))
         return [Tally(*group, Counts(*counts)) for group, counts in sums.items() if counts[0]]
 
+    async def check(self) -> list[str]:
+        await self.claim("check", "", 0)
+        return self._risks
+
     async def _call(self, operation: str, *arguments: Any) -> Any:
         now_ms = int(self._clock() * 1000) if self._clock else ""
         return await _guarded(self._script([PREFIX], [operation, now_ms, len(MIGRATIONS), *arguments]))
@@ -124,7 +131,8 @@ async def _guarded(call: Awaitable[Any]) -> Any:
         raise StoreUnavailable(str(error)) from error
 
 
-def _migrate(url: str) -> None:
+def _prepare(url: str) -> list[str]:
+    """Checks the server and upgrades the data. Returns the settings that could lose some."""
     try:
         client: Any = redis.Redis.from_url(url, protocol=2, retry=None, **_TIMEOUTS)
         with client:
@@ -132,8 +140,8 @@ def _migrate(url: str) -> None:
                 raise StartupError(f"--redis-url is Redis {release}; Fairlane needs 7.0 or later")
             if (policy := client.info("memory").get("maxmemory_policy", "noeviction")) != "noeviction":
                 raise StartupError(f"Redis has maxmemory-policy {policy}, which can erase bills; set it to noeviction")
-            if not client.info("persistence").get("aof_enabled"):
-                logger.warning("Redis has appendonly off, so a restart of it loses keys and bills; turn that on")
+            for risk in (risks := _risks(client)):
+                logger.warning(risk)
             version = int(client.get(PREFIX + "format") or 0)
             if version > len(MIGRATIONS):
                 raise StartupError(
@@ -141,8 +149,25 @@ def _migrate(url: str) -> None:
                 )
             for number, step in enumerate(MIGRATIONS[version:], version):
                 client.eval(_MIGRATE.format(step), 1, PREFIX + "format", number)
+            return risks
     except (redis.RedisError, OSError, ValueError, TypeError) as error:
         raise StartupError(f"cannot use the Redis at --redis-url: {error}") from error
+
+
+def _risks(client: Any) -> list[str]:
+    if not client.info("persistence").get("aof_enabled"):
+        return [
+            "Redis has appendonly off, so a restart of it loses keys and bills; turn that on, with appendfsync always"
+        ]
+    try:
+        settings = client.config_get("*appendfsync*")
+    except redis.ResponseError:  # hosted services hide it
+        return ["Redis does not show its settings; make sure that it has appendfsync always"]
+    return [
+        f"Redis has {name} {settings[name]}, so a crash of its machine loses the last bills; set it to {safe}"
+        for name, safe in (("appendfsync", "always"), ("no-appendfsync-on-rewrite", "no"))
+        if settings.get(name, safe) != safe
+    ]
 
 
 def _counts(used: Usage) -> tuple[int, int, int]:
@@ -155,11 +180,12 @@ def _after(cursor: str | None) -> str:
     return f"({cursor}" if cursor else "-"
 
 
-def _grant(reply: list[Any]) -> Grant:
+def _grant(reply: list[Any], lease: Lease | None = None) -> Grant:
     tokens, document, at_ms, request_debt, token_debt, *counts = reply
     tenant = msgspec.json.decode(document, type=Tenant) if document else None
     meter = Meter(int(at_ms), float(request_debt), float(token_debt), *map(int, counts))
-    return Grant(tokens, Standing.of(tenant, meter))
+    standing = Standing.of(tenant, meter)
+    return Grant(tokens, standing.for_lease(lease) if lease else standing)
 
 
 def _record(cursor: str, fields: dict[str, str]) -> LedgerRecord:

@@ -33,7 +33,10 @@ local function refill(debt, per_minute, minutes)
   return per_minute and math.max(0, math.min(debt, per_minute) - per_minute * minutes) or 0
 end
 
-local function standing(tenant)
+local function is_live(labels) return cjson.decode(labels)[3] ~= 'batch' end
+
+-- With a lease's labels, s.live is 1 or 0, and s.limits has only those that apply to it.
+local function standing(tenant, labels)
   local s = {tenant = tenant, limits = {}, document = redis.call('HGET', P .. 'documents:tenant', tenant) or ''}
   if s.document ~= '' then
     local document = cjson.decode(s.document)
@@ -48,7 +51,10 @@ local function standing(tenant)
   s.token_debt = refill(s.token_debt, s.limits.tokens_per_minute, (now - s.at_ms) / 60000)
   if math.floor(now / DAY) ~= math.floor(s.at_ms / DAY) then s.day_tokens = 0 end
   if month_of(now) ~= month_of(s.at_ms) then s.month_tokens = 0 end
-  s.at_ms = now
+  s.at_ms, s.live = now, 1
+  if labels and not is_live(labels) then
+    s.live, s.limits = 0, {tokens_per_day = s.limits.tokens_per_day, tokens_per_month = s.limits.tokens_per_month}
+  end
   return s
 end
 
@@ -74,7 +80,7 @@ local function token_room(s)
 end
 
 local function hold(s, id, tokens)
-  s.held_tokens, s.token_debt = s.held_tokens + tokens, s.token_debt + tokens
+  s.held_tokens, s.token_debt = s.held_tokens + tokens, s.token_debt + tokens * s.live
   redis.call('HINCRBY', P .. 'lease:' .. id, 'held', text(tokens))
 end
 
@@ -119,7 +125,7 @@ local operations = {}
 function operations.standing(tenant) return grant(0, standing(tenant)) end
 
 function operations.admit(id, tenant, lease, labels, prompt, wanted)
-  local s, key = standing(tenant), P .. 'lease:' .. id
+  local s, key = standing(tenant, labels), P .. 'lease:' .. id
   prompt = tonumber(prompt)
   local held = redis.call('HGET', key, 'held')
   if held then return grant(held - prompt, s) end  -- the client library sent it twice
@@ -128,15 +134,15 @@ function operations.admit(id, tenant, lease, labels, prompt, wanted)
     return grant(0, s)
   end
   redis.call('HSET', key, 'tenant', tenant, 'lease', lease, 'labels', labels, 'prompt', 0, 'cached', 0, 'completion', 0)
-  s.open, s.request_debt = s.open + 1, s.request_debt + 1
+  s.open, s.request_debt = s.open + s.live, s.request_debt + s.live
   hold(s, id, prompt)
   return grant(hold_slice(s, id, tonumber(wanted)), s)
 end
 
 function operations.renew(id, prompt, cached, completion, wanted)
-  local tenant = redis.call('HGET', P .. 'lease:' .. id, 'tenant')
+  local tenant, labels = unpack(redis.call('HMGET', P .. 'lease:' .. id, 'tenant', 'labels'))
   if not tenant then return false end
-  local s = standing(tenant)
+  local s = standing(tenant, labels)
   redis.call('HSET', P .. 'lease:' .. id, 'prompt', prompt, 'cached', cached, 'completion', completion)
   return grant(hold_slice(s, id, s.active and tonumber(wanted) or 0), s)
 end
@@ -159,11 +165,11 @@ end
 function operations.settle(id, outcome, prompt, cached, completion)
   local tenant, lease, labels, held = unpack(redis.call('HMGET', P .. 'lease:' .. id, 'tenant', 'lease', 'labels', 'held'))
   if not tenant then return settle_again(id, outcome) end
-  local s = standing(tenant)
-  s.open, s.held_tokens = s.open - 1, s.held_tokens - held
-  s.token_debt = math.max(0, s.token_debt - (held - prompt - completion))
+  local s = standing(tenant, labels)
+  s.open, s.held_tokens = s.open - s.live, s.held_tokens - held
+  s.token_debt = math.max(0, s.token_debt - (held - prompt - completion) * s.live)
   if outcome == '' then
-    s.request_debt = math.max(0, s.request_debt - 1)
+    s.request_debt = math.max(0, s.request_debt - s.live)
   else
     write(s, id, {
       tenant = tenant, lease = lease, labels = labels, outcome = outcome,
@@ -178,9 +184,17 @@ end
 function operations.reap(most)
   local expired = redis.call('ZRANGE', P .. 'leases', '-inf', text(now), 'BYSCORE', 'LIMIT', 0, most)
   for _, id in ipairs(expired) do
-    operations.settle(id, 'interrupted', unpack(redis.call('HMGET', P .. 'lease:' .. id, 'prompt', 'cached', 'completion')))
+    local noted = redis.call('HMGET', P .. 'lease:' .. id, 'labels', 'prompt', 'cached', 'completion')
+    operations.settle(id, is_live(noted[1]) and 'interrupted' or '', unpack(noted, 2))
   end
   return #expired
+end
+
+function operations.claim(name, holder, ms)
+  local key = P .. 'claim:' .. name
+  if (redis.call('GET', key) or holder) ~= holder then return false end
+  if ms == '0' then redis.call('DEL', key) else redis.call('SET', key, holder, 'PX', ms) end
+  return true
 end
 
 function operations.swap(changes, entry)

@@ -107,13 +107,13 @@ class SqliteStore:
         return _snapshot(self._standing(tenant))
 
     async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
-        limits, meter, active = standing = self._standing(lease.tenant)
+        limits, meter, active = standing = self._standing(lease.tenant).for_lease(lease)
         if not active or meter.exceeded(limits, prompt_tokens):
             return Grant(0, _snapshot(standing))
-        meter.open += 1
-        meter.request_debt += 1
-        meter.hold(prompt_tokens)
-        meter.hold(tokens := meter.slice(limits, wanted_tokens))
+        meter.open += lease.is_live
+        meter.request_debt += lease.is_live
+        meter.hold(lease, prompt_tokens)
+        meter.hold(lease, tokens := meter.slice(limits, wanted_tokens))
         self._open[lease.request_id] = _Open(lease, prompt_tokens + tokens, meter.at_ms + 1000 * LEASE_S)
         grant = Grant(tokens, _snapshot(standing))
         # Nothing is owed yet, so this need not reach the disk. It does show that the store can be written.
@@ -121,7 +121,7 @@ class SqliteStore:
         try:
             await self._file.commit(synced=False)
         except StoreUnavailable:
-            meter.release(self._open.pop(lease.request_id).held_tokens, 0, counts_as_request=False)
+            meter.release(lease, self._open.pop(lease.request_id).held_tokens, 0, counts_as_request=False)
             raise
         return grant
 
@@ -129,14 +129,14 @@ class SqliteStore:
         held = self._open.get(lease.request_id)
         if held is None or held.settling.locked():
             return None
-        limits, meter, active = standing = self._standing(lease.tenant)
+        limits, meter, active = standing = self._standing(lease.tenant).for_lease(lease)
         held.expires_ms = meter.at_ms + 1000 * LEASE_S
         if used != held.used:
             self._file.group.leases[lease.request_id] = (lease, used)
             await self._file.commit(synced=True)
             held.used = used
             return await self.renew(lease, used, wanted_tokens)
-        meter.hold(tokens := meter.slice(limits, wanted_tokens) if active else 0)
+        meter.hold(lease, tokens := meter.slice(limits, wanted_tokens) if active else 0)
         held.held_tokens += tokens
         return Grant(tokens, _snapshot(standing))
 
@@ -151,7 +151,12 @@ class SqliteStore:
     async def reap(self) -> None:
         now_ms = self._now_ms()
         expired = [held for held in self._open.values() if held.expires_ms <= now_ms]
-        await asyncio.gather(*(self.settle(held.lease, "interrupted", held.used) for held in expired))
+        await asyncio.gather(
+            *(self.settle(held.lease, "interrupted" if held.lease.is_live else None, held.used) for held in expired)
+        )
+
+    async def claim(self, name: str, holder: str, seconds: float) -> bool:
+        return True  # the folder's lock leaves no one else to ask
 
     async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
         of_tenant = "?1 IS NULL" if tenant is None else "tenant = ?1"
@@ -165,6 +170,12 @@ class SqliteStore:
         query = (_TALLIES, tenant, period_ms) if period_ms else (_SUM_RECORDS, tenant)
         rows = await self._file.read(*query, start_ms, end_ms)
         return [Tally(row[0], Labels(*row[1:5]), row[5], Counts(*row[6:])) for row in rows]
+
+    async def check(self) -> list[str]:
+        await self._file.transact(lambda database: database.execute("BEGIN IMMEDIATE"))
+        if (verdict := (await self._file.read("PRAGMA quick_check"))[0][0]) != "ok":
+            raise StoreUnavailable(f"it is damaged, so restore a backup: {verdict}")
+        return []
 
     def _now_ms(self) -> int:
         return int(self._clock() * 1000)
@@ -183,7 +194,7 @@ class SqliteStore:
         self._file.group.ended.append(lease.request_id)
         await self._file.commit(synced=outcome is not None)
         del self._open[lease.request_id]
-        meter.release(held.held_tokens, tokens, counts_as_request=outcome is not None)
+        meter.release(lease, held.held_tokens, tokens, counts_as_request=outcome is not None)
         meter.book(tokens, finished_ms)
 
     async def _settle_again(self, lease: Lease, outcome: Outcome | None) -> bool:
@@ -209,7 +220,7 @@ class SqliteStore:
         with database:
             bodies = database.execute("SELECT body FROM leases").fetchall()
             leases = [msgspec.json.decode(body, type=tuple[Lease, Usage]) for (body,) in bodies]
-            rows = [_row(lease, "interrupted", used, now_ms) for lease, used in leases]
+            rows = [_row(lease, "interrupted", used, now_ms) for lease, used in leases if lease.is_live]
             Group(records=rows, ended=[lease.request_id for lease, _ in leases]).write(database)
         for kind in _REMEMBERED_KINDS:
             documents = database.execute("SELECT name, body FROM documents WHERE kind = ?", [kind])
@@ -219,8 +230,9 @@ class SqliteStore:
             for row in database.execute(_TALLIES, (tenant, DAY_MS, month_start_ms(now_ms), now_ms + 1)):
                 meter.book(row[-3] + row[-1], row[0])
             for row in database.execute(_SUM_RECORDS, (tenant, now_ms - 60_000, now_ms + 1)):
-                meter.request_debt += row[-4]
-                meter.token_debt += row[-3] + row[-1]
+                if Labels(*row[1:5]).tier != "batch":
+                    meter.request_debt += row[-4]
+                    meter.token_debt += row[-3] + row[-1]
 
 
 def _snapshot(standing: Standing) -> Standing:

@@ -56,12 +56,18 @@ class Store(Protocol):
         """
 
     async def reap(self) -> None:
-        """Settles leases that have run out, as `interrupted`, for what they last noted."""
+        """Settles leases that have run out, as `interrupted`, for what they last noted. A batch's are dropped."""
+
+    async def claim(self, name: str, holder: str, seconds: float) -> bool:
+        """Takes or keeps a job for this long, unless another replica has it. Zero seconds gives it up."""
 
     async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
         """In the order written."""
 
     async def tallies(self, tenant: str, period_ms: int | None, start_ms: int, end_ms: int) -> list[Tally]:
         """Sums kept by hour or by day, for a range of whole periods. With no period, sums of the records themselves."""
+
+    async def check(self) -> list[str]:
+        """Tries a write that changes nothing, and returns what could lose data."""
 
     async def aclose(self) -> None: ...

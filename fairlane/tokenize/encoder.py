@@ -13,6 +13,8 @@ from fairlane.tokenize.template import ChatTemplate, Conversation, TemplateRefus
 from fairlane.tokenize.vocabulary import Vocabulary
 from fairlane.workers import Workers
 
+_TINY_CHARS = 512  # up to here, handing a prompt to a thread and back takes as long as encoding it
+
 
 class Encoder:
     """Its methods raise TooLong rather than finish counting a text that is far over `limit` tokens."""
@@ -54,7 +56,7 @@ class Encoder:
             text = rendering.text
             return rendering, self._plain.encode_whole(text) if text and len(text) < 2 * PIECE_CHARS else None
 
-        rendering, ids = await self._pool.run(render)
+        rendering, ids = render() if _is_tiny(conversation) else await self._pool.run(render)
         self._check_size(rendering.masked, limit)
         if rendering.text is not None:
             ids = ids or await self._plain.encode(rendering.text, limit)
@@ -69,6 +71,14 @@ class Encoder:
     def _check_size(self, text: str, limit: int) -> None:
         if len(text) > limit * self.vocabulary.longest_token_bytes:
             raise TooLong
+
+
+def _is_tiny(conversation: Conversation) -> bool:
+    messages = conversation.messages
+    if conversation.variables or len(messages) > 4:
+        return False
+    sizes = (len(value) if isinstance(value, str) else _TINY_CHARS for each in messages for value in each.values())
+    return sum(sizes) < _TINY_CHARS
 
 
 def load_encoder(folder: Path, threads: int) -> Encoder:

@@ -75,7 +75,7 @@ class Bench:
     def roofline_step_s(self, rows: int) -> float:
         """Reading the weights or multiplying by them, whichever is slower, and then reading the contexts."""
         spec, itemsize = self._spec, self._dtype.itemsize
-        weights = spec.weight_bytes(1, False) - spec.vocab_size * spec.hidden_size * (not spec.tied_head)
+        weights = spec.weight_bytes(1) - spec.vocab_size * spec.hidden_size * (not spec.tied_head)
         token_bytes = len(spec.layers) * KvLayout(1, spec.kv_heads, spec.head_dim, self._dtype).page_bytes
         context_bytes = rows * (self._scale.prompt_tokens + self._scale.timed_steps / 2) * token_bytes
         products_s = max(weights * itemsize / self.bytes_per_s, 2 * weights * rows / self.flops)

@@ -3,52 +3,36 @@
 from pathlib import Path
 
 import click
-import msgspec
 
 from fairlane.engine.eviction import Credit, no_credit, rebuild_credit
 from fairlane.engine.pages import Owner, PagePool
-from fairlane.errors import StartupError
-from fairlane.files import read_text
+from loadtest.traces import BLOCK_TOKENS, read_trace
 
-_BLOCK_TOKENS = 512  # that each of the trace's hashes stands for
 _ATTENTION_TOKENS = 26_624  # an 8B Llama's
-
-
-class _Call(msgspec.Struct):
-    input_length: int
-    hash_ids: list[int]
 
 
 def _read_prompts(trace: Path) -> list[list[bytes]]:
     """The names of each prompt's whole blocks."""
-    prompts = []
-    try:
-        for number, line in enumerate(read_text(trace).splitlines(), 1):  # noqa: B007
-            if line.strip():
-                call = msgspec.json.decode(line, type=_Call)
-                prompts.append([b"%d" % block for block in call.hash_ids[: call.input_length // _BLOCK_TOKENS]])
-    except StartupError as error:
-        raise click.ClickException(str(error)) from error
-    except msgspec.DecodeError as error:
-        raise click.ClickException(f"{trace}, line {number}: {error}") from error
+    calls = read_trace(trace)
+    prompts = [[b"%d" % block for block in call.blocks[: call.input_tokens // BLOCK_TOKENS]] for call in calls]
     if not any(prompts):
-        raise click.ClickException(f"{trace} has no prompt of {_BLOCK_TOKENS} tokens")
+        raise click.ClickException(f"{trace} has no prompt of {BLOCK_TOKENS} tokens with hash_ids")
     return prompts
 
 
 def _work(blocks: int) -> float:
-    return blocks * (1 + blocks * _BLOCK_TOKENS / 2 / _ATTENTION_TOKENS)
+    return blocks * (1 + blocks * BLOCK_TOKENS / 2 / _ATTENTION_TOKENS)
 
 
 def replay(prompts: list[list[bytes]], pool_blocks: int, credit: Credit) -> tuple[float, float]:
     """The shares of the prompts' tokens, and of their arithmetic, that the cache saves."""
-    pool, owner, hits, sizes = PagePool(pool_blocks, _BLOCK_TOKENS, credit), Owner(), [], []
+    pool, owner, hits, sizes = PagePool(pool_blocks, BLOCK_TOKENS, credit), Owner(), [], []
     for prompt in prompts:
         found = pool.find_prefix(names := prompt[:pool_blocks])
         pages = pool.acquire(owner, found, len(names) - len(found)) or []
         for page, name in zip(pages, names, strict=True):
             pool.publish(page, name)
-        pool.release(pages, len(found) * _BLOCK_TOKENS)
+        pool.release(pages, len(found) * BLOCK_TOKENS)
         hits.append(len(found))
         sizes.append(len(prompt))
     return sum(hits) / sum(sizes), sum(map(_work, hits)) / sum(map(_work, sizes))
@@ -68,6 +52,6 @@ def eviction(trace: Path, sizes: list[float]) -> None:
         "cost and reuse (in use)": weighed,
     }
     for name, credit in policies.items():
-        results = [replay(prompts, int(size * 1e6) // _BLOCK_TOKENS, credit) for size in sizes]
+        results = [replay(prompts, int(size * 1e6) // BLOCK_TOKENS, credit) for size in sizes]
         shown = (f"{size:g}M {tokens:.1%} ({work:.1%})" for size, (tokens, work) in zip(sizes, results, strict=True))
         click.echo(f"{name}, hits (and work saved): {', '.join(shown)}")

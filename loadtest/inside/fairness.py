@@ -1,6 +1,5 @@
 """The real scheduler, with many backlogged tenants whose request sizes come from a trace."""
 
-import csv
 import gc
 import itertools
 import random
@@ -13,23 +12,13 @@ import numpy as np
 
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
-from fairlane.files import read_text
 from fairlane.messages import Delta, Request, Sampling
 from loadtest.inside.runner import EmptyRunner
+from loadtest.traces import read_trace
 
 WEIGHTS = (1, 2, 4)
 _PAGE_TOKENS = 16
 _BACKLOG = 6  # open requests of each tenant
-
-
-def _read_sizes(trace: Path) -> list[tuple[int, int]]:
-    try:
-        rows = csv.DictReader(read_text(trace).splitlines())
-        sizes = [(max(1, int(row["ContextTokens"])), max(1, int(row["GeneratedTokens"]))) for row in rows]
-        max(sizes)
-    except (KeyError, ValueError, TypeError) as error:
-        raise click.ClickException(f"{trace} needs rows of whole ContextTokens and GeneratedTokens: {error}") from error
-    return sizes
 
 
 @click.command(context_settings={"show_default": True})
@@ -41,7 +30,8 @@ def _read_sizes(trace: Path) -> list[tuple[int, int]]:
 @click.option("--pool-tokens", type=click.IntRange(min=32_768), default=1 << 20)
 def fairness(trace: Path, tenants: int, steps: int, rows: int, budget_tokens: int, pool_tokens: int) -> None:
     """Shares of service and planning time. TRACE is an Azure LLM inference trace, which each tenant loops over."""
-    sizes, rng, numbers = _read_sizes(trace), random.Random(0), itertools.count()
+    sizes = [(max(1, call.input_tokens), max(1, call.output_tokens)) for call in read_trace(trace)]
+    rng, numbers = random.Random(0), itertools.count()
     pool, runner = PagePool(pool_tokens // _PAGE_TOKENS, _PAGE_TOKENS), EmptyRunner()
     scheduler = Scheduler(pool, rows=rows, budget_tokens=budget_tokens, context_tokens=pool_tokens)
     places = [rng.randrange(len(sizes)) for _ in range(tenants)]

@@ -108,7 +108,7 @@ def fidelity(model: str, tokens: int, context: int | None, haystacks: int, **tri
     with closing(load_encoder(folder, 1)) as encoder:
         tokenizer = encoder.tokenizer
     context = context or min(engine.context_tokens for engine in engines)
-    if len(_OPENINGS) * (tokens + 16) > engines[0].kv_capacity_tokens or tokens > engines[0].context_tokens:
+    if len(_OPENINGS) * (tokens + 16) > engines[0].capacity.kv_tokens or tokens > engines[0].context_tokens:
         raise click.ClickException(f"--tokens {tokens} is too many for this model's context or the KV pool")
 
     openings = [tokenizer.encode(opening).ids for opening in _OPENINGS]

@@ -8,8 +8,7 @@ import resource
 import statistics
 import sys
 import time
-from contextlib import closing
-from functools import partial
+from contextlib import ExitStack, closing
 from typing import Any
 
 import aiohttp
@@ -23,8 +22,10 @@ from fairlane.engine.loop import Engine
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
 from fairlane.engine.stepping import Stepper
+from fairlane.gateway.listeners import open_listeners
 from fairlane.gateway.served_model import Defaults, ServedModel
 from fairlane.gateway.services import Services
+from fairlane.messages import Capacity
 from fairlane.model_folder import find_model
 from fairlane.tenancy.opening import open_store
 from fairlane.tokenize.encoder import load_encoder
@@ -41,29 +42,29 @@ _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @click.argument("port")
 @click.argument("step_s", type=float)
 def fake_server(port: str, step_s: float) -> None:
-    """The real server but for the model. At the end it prints how long each ledger write took."""
+    """The real server but for the model. At the end it prints how long each lease took to write."""
     settings = load_settings({"port": port}, os.environ, None)
     encoder = load_encoder(find_model(_TOKENIZER, weights=False), 2)
     scheduler = Scheduler(PagePool(1 << 16, 16), rows=1024, budget_tokens=1 << 16, context_tokens=8192)
     engine = Engine(Stepper(scheduler, EmptyRunner(encoder.tokenizer.encode("a").ids[0], step_s)))
     model = ServedModel("fake", 0, encoder.tokenizer.get_vocab_size(), 8192, encoder, Defaults(), frozenset())
     store: Any = open_store(settings)
-    writes_ms: dict[str, list[float]] = {"admit": [], "settle": []}
+    admit, leases_ms = store.admit, []
 
-    async def timed(times_ms: list[float], write: Any, *arguments: Any) -> Any:
+    async def timed_admit(*arguments: Any) -> Any:
         began = time.perf_counter()
-        try:
-            return await write(*arguments)
-        finally:
-            times_ms.append(1000 * (time.perf_counter() - began))
+        grant = await admit(*arguments)
+        leases_ms.append(1000 * (time.perf_counter() - began))
+        return grant
 
-    for name, times_ms in writes_ms.items():
-        setattr(store, name, partial(timed, times_ms, getattr(store, name)))
+    store.admit = timed_admit
     services = Services(
-        settings, model, engine, store, admin_key=os.environ["FAIRLANE_ADMIN_KEY"], kv_capacity_tokens=0
+        settings, model, engine, store, admin_key=os.environ["FAIRLANE_ADMIN_KEY"], capacity=Capacity(1 << 20)
     )
-    uvloop.run(server.run(services, engine, server.bind("127.0.0.1", settings.port)))
-    print(json.dumps([*writes_ms.values()]))
+    server.tune_process()
+    with ExitStack() as resources:
+        uvloop.run(server.run(services, open_listeners(settings, resources)))
+    print(json.dumps(leases_ms))
 
 
 def _command(step_s: float) -> str:
@@ -91,7 +92,7 @@ async def _ready(target: Target) -> None:
 
 def _overhead(requests: int) -> None:
     body = {"model": "fake", "messages": [{"role": "user", "content": "Why is the sky blue? " * 5}], "max_tokens": 1}
-    with open_target("fake", _command(0), None, None) as target:
+    with open_target("fake", _command(0), None) as target:
         asyncio.run(_ready(target))
         floor_ms = _round_trips_ms(target, requests, "GET", "/health")
         total_ms = _round_trips_ms(target, requests, "POST", "/v1/chat/completions", body)
@@ -100,16 +101,17 @@ def _overhead(requests: int) -> None:
         target.process.terminate()
         target.process.wait()
         target.log.seek(0)
-        lease_ms, record_ms = json.loads(target.log.readlines()[-1])
-    less_record_ms = [total - record for total, record in zip(total_ms, record_ms, strict=True)]
-    less_both_ms = [rest - lease for rest, lease in zip(less_record_ms, lease_ms, strict=True)]
+        *lines, last = target.log.readlines()
+    logged = [json.loads(line) for line in lines if b"gateway_ms" in line]
     click.echo(f"one-token chat requests, one at a time, medians of {requests}:")
     for name, times_ms in {
         "round trip": total_ms,
-        "writing the lease": lease_ms,
-        "flushing the record": record_ms,
-        "round trip less the record": less_record_ms,
-        "round trip less both": less_both_ms,
+        "flushing the record": [line["ledger_ms"] for line in logged],
+        "round trip less the record": [ms - line["ledger_ms"] for ms, line in zip(total_ms, logged, strict=True)],
+        "the gateway's own count, from the body to the last byte, less the engine and the record": [
+            line["gateway_ms"] for line in logged
+        ],
+        "of that, writing the lease": json.loads(last),
         "a round trip to /health": floor_ms,
     }.items():
         click.echo(f"  {name}: {statistics.median(times_ms):.3f} ms")
@@ -117,7 +119,7 @@ def _overhead(requests: int) -> None:
 
 async def _streams(count: int) -> None:
     workload = Workload("streams", clients=count, requests=count, input_tokens=32, output_tokens=200)
-    with open_target("fake", _command(0.05), None, None) as target:
+    with open_target("fake", _command(0.05), None) as target:
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
             await prepare(session, target, None)
             traces = await Client(session, target, "fake", chat=True).run(workload, "streams")

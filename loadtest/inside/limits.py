@@ -77,7 +77,7 @@ def measure_machine(threads: int) -> Machine:
 def limit_tokens_per_s(machine: Machine, spec: ModelSpec, load: Workload, weight_bytes: int) -> float:
     """The slower of the arithmetic, and of reading the weights and contexts each step (a shared context once)."""
     head = spec.vocab_size * spec.hidden_size
-    layers = spec.weight_bytes(1, False) - head * (1 if spec.tied_head else 2)
+    layers = spec.layer_parameters()
     per_position = 4 * len(spec.layers) * spec.heads * spec.head_dim
     own_tokens, outputs = load.input_tokens + load.output_tokens - 1, load.requests * load.output_tokens
     tokens = load.shared_tokens + load.requests * own_tokens

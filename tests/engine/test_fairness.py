@@ -6,6 +6,7 @@ import pytest
 
 from fairlane.engine.shares import TIER_WEIGHTS
 from fairlane.engine.victims import TURN_TOKENS
+from fairlane.messages import SERVICE_TIERS
 from tests.support.bench import Bench, alone
 from tests.support.fake_runner import make_request
 
@@ -57,10 +58,10 @@ def test_backlogged_tenants_get_service_by_weight_whatever_their_request_sizes(s
 
 
 def test_no_tier_starves():
-    flows = {tier: (20, 20, {"tier": tier}) for tier in TIER_WEIGHTS}
+    flows = {tier: (20, 20, {"tier": tier}) for tier in SERVICE_TIERS}
     service = service_when_backlogged(Bench(pages=400, audits=False), flows, 8000)
-    for tier, weight in TIER_WEIGHTS.items():
-        assert service[tier] / service.total() == pytest.approx(weight / 73, rel=0.15)
+    for tier in SERVICE_TIERS:
+        assert service[tier] / service.total() == pytest.approx(TIER_WEIGHTS[tier] / 73, rel=0.15)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_if_the_loop_dies_open_and_later_requests_get_an_error(running):
 
 
 def test_a_stuck_step_is_unhealthy_until_it_ends(running, monkeypatch):
-    monkeypatch.setattr(loop, "STUCK_AFTER_S", 0.01)
+    monkeypatch.setattr(running.engine, "_stuck_after_s", 0.01)
     running.runner.hold()
     running.engine.submit([make_request("slow", [1])])
     wait_until(lambda: not running.engine.healthy)
@@ -75,9 +75,8 @@ def test_a_stuck_step_is_unhealthy_until_it_ends(running, monkeypatch):
     assert running.engine.healthy
 
 
-def test_without_the_watchdog_a_long_step_is_healthy(monkeypatch):
-    monkeypatch.setattr(loop, "STUCK_AFTER_S", 0)
-    running = Running(FakeRunner, watchdog=False)
+def test_without_the_watchdog_a_long_step_is_healthy():
+    running = Running(FakeRunner)
     running.runner.hold()
     running.engine.submit([make_request("slow", [1])])
     wait_until(lambda: running.runner.steps_begun)

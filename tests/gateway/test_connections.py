@@ -9,7 +9,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from fairlane import server
 from fairlane.gateway.credit import SLICE_TOKENS
 from fairlane.gateway.dispatch import TOKENIZING_EACH
 from fairlane.tokenize.pieces import PieceEncoder
@@ -232,8 +231,8 @@ def test_a_reader_that_is_slow_but_steady_is_not_dropped(start):
     assert b"cached_tokens" in data
 
 
-def test_shutdown_ends_what_outlasts_the_grace_with_an_error(live, monkeypatch):
-    monkeypatch.setattr(server, "SHUTDOWN_GRACE_S", 0)
+def test_shutdown_ends_what_outlasts_the_grace_with_an_error(start):
+    live = start(shutdown_timeout=0)
     live.runner.hold()
     with live.connect(live.raw_request(CHAT, stream=True, **ENDLESS)) as connection:
         step_to(live, 3)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from fairlane.engine import self_check
 from fairlane.engine.assembly import Model
 from fairlane.engine.backends.triton import backend
-from fairlane.engine.device import self_check
 from fairlane.engine.device.build import start_on_gpu
 from fairlane.engine.device.memory import Allowance
 from fairlane.engine.device.seam import Memory
@@ -112,4 +112,4 @@ def test_a_model_that_does_not_fit_gets_the_arithmetic(folder, free, settings, m
 @pytest.mark.parametrize(("family", "config"), [("Llama", {"tie_word_embeddings": True}), ("Mixtral", EXPERTS)])
 def test_the_weights_size_is_known_from_the_config(tmp_path, family, config):
     model = save_tiny(tmp_path, family, **config)
-    assert read_spec(tmp_path).weight_bytes(2, False) == 2 * sum(p.numel() for p in model.parameters() if p.dim() > 1)
+    assert read_spec(tmp_path).weight_bytes(2) == 2 * sum(p.numel() for p in model.parameters() if p.dim() > 1)

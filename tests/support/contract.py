@@ -16,6 +16,8 @@ _SDK_TYPES = {
     "CreateChatCompletionStreamResponse": chat.ChatCompletionChunk,
     "CreateCompletionResponse": types.Completion,
     "Model": types.Model,
+    "OpenAIFile": types.FileObject,
+    "Batch": types.Batch,
 }
 
 

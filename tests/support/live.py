@@ -5,27 +5,30 @@ import json
 import socket
 import sqlite3
 import threading
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 import openai
 import uvloop
+from prometheus_client.parser import text_string_to_metric_families
 
 from fairlane.config import Settings
 from fairlane.engine.loop import Engine
 from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
 from fairlane.engine.stepping import Stepper
+from fairlane.gateway.http_server import HttpServer
+from fairlane.gateway.listeners import open_listeners
 from fairlane.gateway.served_model import Defaults, ServedModel
 from fairlane.gateway.services import Services
-from fairlane.messages import Load
-from fairlane.server import HttpServer, bind
+from fairlane.messages import Capacity, Load
 from fairlane.tenancy.opening import make_first_keys, open_store
 from fairlane.tenancy.sqlite_format import FILE_NAME
 from tests.support import wait_until
 from tests.support.fake_runner import ScriptedRunner
 
 ADMIN_KEY = "test-admin-key"
+METRICS_KEY = "test-metrics-key"
 END = 2
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -73,6 +76,12 @@ class Http:
 
     def records(self):
         return self.admin("GET", "/ledger").json["data"]
+
+    def metric(self, name, **labels):
+        """The sum of its samples that have these labels."""
+        families = text_string_to_metric_families(self.call("GET", "/metrics", key=self.admin_key).text)
+        samples = (sample for family in families for sample in family.samples if sample.name == f"fairlane:{name}")
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def new_tenant(self, name, **fields):
         assert self.admin("POST", "/tenants", {"id": name, **fields}).status == 201
@@ -129,33 +138,53 @@ class Live(Http):
 def serving(
     folder, encoder, toolkit=None, *, rows=4, context_tokens=2048, defaults=None, admin_key=ADMIN_KEY, **settings
 ):
-    settings, runner = Settings(data_dir=str(folder), **settings), ScriptedRunner()
+    settings, runner = (
+        Settings(**{"data_dir": str(folder), "port": 0, "shutdown_timeout": 5, "request_log": False} | settings),
+        ScriptedRunner(),
+    )
     limits = {"rows": rows, "context_tokens": context_tokens, "queue_depth": settings.max_queue_depth}
     scheduler = Scheduler(PagePool(1024, 16), budget_tokens=64, **limits)
-    engine, store = Engine(Stepper(scheduler, runner)), open_store(settings)
+    engine, store = Engine(Stepper(scheduler, runner), stuck_after_s=settings.step_timeout), open_store(settings)
     model = ServedModel("test-model", 1, 49152, context_tokens, encoder, defaults or Defaults(), frozenset([END]))
-    services = Services(settings, model, engine, store, admin_key=admin_key, kv_capacity_tokens=16384, toolkit=toolkit)
-    server, keys = HttpServer(services, engine), []
+    services = Services(
+        settings,
+        model,
+        engine,
+        store,
+        admin_key=admin_key,
+        metrics_key=METRICS_KEY,
+        capacity=Capacity(16384),
+        toolkit=toolkit,
+    )
+    keys = []
 
     async def run():
         try:
             keys.extend(await make_first_keys(services.directory, settings, has_admin_key=bool(admin_key)))
-            await server.serve([listener])
+            await server.work()
         finally:
             await store.aclose()
 
-    with bind("127.0.0.1", 0) as listener:
+    with ExitStack() as resources:
+        listeners = open_listeners(settings, resources)
+        server, listener = HttpServer(services, listeners), listeners.main
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a slow reader is felt at once
         thread = threading.Thread(target=lambda: uvloop.run(run()))
         thread.start()
+
+        def stop():
+            runner.let_go()
+            server.should_exit = True
+            thread.join()
+
         try:
             wait_until(lambda: server.started)
             live = Live(listener.getsockname()[1], keys[1], services, runner, server, folder)
             live.admin_key = admin_key or keys[0]
+            live.admin_port = listeners.admin and listeners.admin.getsockname()[1]
+            live.stop = stop
             live.say("Hello there, world!")
             yield live
         finally:
-            runner.let_go()
-            server.should_exit = True
-            thread.join()
+            stop()
         scheduler.audit()

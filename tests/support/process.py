@@ -18,9 +18,12 @@ def clean_environment(**variables):
 
 @contextmanager
 def server_process(folder, *flags, command=COMMAND, admin_key=ADMIN_KEY, model=SMOLLM):
-    """Yields a client of the server, with its `process` and its `greeting`."""
+    """Yields a client of the server, with its `process`, its `log` and its `greeting`."""
     arguments = [*command, "serve", model, "--port", "0", "--device", "cpu", "--data-dir", str(folder / "data"), *flags]
-    log, environment = folder / "server.log", clean_environment(FAIRLANE_ADMIN_KEY=admin_key)
+    log, environment = (
+        folder / "server.log",
+        clean_environment(FAIRLANE_ADMIN_KEY=admin_key, FAIRLANE_SHUTDOWN_TIMEOUT="5"),
+    )
     with (
         log.open("w") as out,
         subprocess.Popen(arguments, stdout=out, stderr=out, env=environment, cwd=folder) as process,
@@ -31,7 +34,7 @@ def server_process(folder, *flags, command=COMMAND, admin_key=ADMIN_KEY, model=S
             assert process.poll() is None, greeting
             key = re.search(r"Bearer (fl-\w+)", greeting)
             client = Http(int(re.search(r"Serving.*:(\d+)/v1", greeting)[1]), key and key[1], model)
-            client.process, client.greeting = process, greeting
+            client.process, client.greeting, client.log = process, greeting, log
             yield client
         finally:
             process.terminate()

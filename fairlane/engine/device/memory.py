@@ -4,7 +4,7 @@ from fairlane.config import Settings
 from fairlane.engine.device.seam import Memory
 from fairlane.errors import StartupError
 
-_GRAPH_BYTES = 256 << 20  # for the graphs themselves and for fragmentation
+GRAPH_BYTES = 256 << 20  # for the graphs themselves and for fragmentation
 
 
 def _gib(size_bytes: float) -> str:
@@ -44,7 +44,7 @@ class Allowance:
         """`working_bytes` is the largest step's. It counts twice, as graphs and plain steps cannot share memory."""
         needs = {
             "for weights and buffers": self._free_bytes - loaded.free_bytes,
-            "for steps and their graphs": 2 * working_bytes + _GRAPH_BYTES,
+            "for steps and their graphs": 2 * working_bytes + GRAPH_BYTES,
         }
         if self._fixed_pool_bytes:
             self.require(needs | {"for --kv-cache-memory": self._fixed_pool_bytes})

@@ -1,7 +1,10 @@
 """The decoder of every supported family, written once in terms of a backend's operations."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Generic
+
+import torch
 
 from fairlane.engine.backends.base import Attention, Backend, Experts, Matrix, Norm, Rows
 from fairlane.engine.batch import Batch
@@ -43,6 +46,12 @@ class Decoder(Generic[Rows, Matrix]):
     def page_bytes(self) -> int:
         return sum(layer.attention.layout.page_bytes for layer in self.layers)
 
+    @property
+    def weight_bytes(self) -> int:
+        """Of the matrices, as the backend holds them."""
+        matrices = [self.embedding, self.head, *((layer.qkv, layer.attention_out, layer.mlp) for layer in self.layers)]
+        return sum({tensor.data_ptr(): tensor.nbytes for tensor in _tensors(matrices)}.values())
+
     def with_pages(self, page_count: int) -> "Decoder[Rows, Matrix]":
         """The same weights with a new, blank KV pool."""
         pools = [self.backend.kv_pages(layer.attention.layout, page_count) for layer in self.layers]
@@ -72,3 +81,10 @@ class Decoder(Generic[Rows, Matrix]):
         if isinstance(mlp, Dense):
             return ops.linear(ops.linear(x, mlp.gate_up), mlp.down)
         return ops.mix_experts(x, ops.linear(x, mlp.router), mlp.experts)
+
+
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    for part in vars(value).values() if is_dataclass(value) else value if isinstance(value, list | tuple) else ():
+        yield from _tensors(part)

@@ -124,16 +124,23 @@ class ModelSpec:
     @property
     def attention_tokens(self) -> float:
         """The context at which a token's attention takes as many operations as its layers' matrix products."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        inner = sum(attention + 3 * x.inner_size * (self.experts_per_token if x.experts else 1) for x in self.layers)
-        return self.hidden_size * inner / (2 * len(self.layers) * self.heads * self.head_dim)
+        return self.layer_parameters(active=True) / (2 * len(self.layers) * self.heads * self.head_dim)
 
-    def weight_bytes(self, itemsize: int, quantized: bool) -> int:
-        """Of the matrices. Quantizing leaves the embedding, the head and the routers as they are."""
+    def layer_parameters(self, *, active: bool = False) -> int:
+        """In the layers' projections; or only in those that one token goes through."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        inner = sum(attention + 3 * layer.inner_size * max(1, layer.experts) for layer in self.layers)
-        scores = self.vocab_size * (1 if self.tied_head else 2) + sum(layer.experts for layer in self.layers)
-        return self.hidden_size * (inner * (1 if quantized else itemsize) + scores * itemsize)
+        inner = sum(
+            attention
+            + 3 * layer.inner_size * (self.experts_per_token if active and layer.experts else layer.experts or 1)
+            for layer in self.layers
+        )
+        return self.hidden_size * inner
+
+    def weight_bytes(self, itemsize: int, quantization: str | None = None) -> int:
+        """Of the matrices. Routers are never quantized, and FP8 also leaves the embedding and the head as they are."""
+        tables = self.vocab_size * (1 if self.tied_head else 2) * (1 if quantization == "int8" else itemsize)
+        routers = sum(layer.experts for layer in self.layers) * itemsize
+        return self.layer_parameters() * (1 if quantization else itemsize) + self.hidden_size * (tables + routers)
 
 
 def read_spec(folder: Path) -> ModelSpec:

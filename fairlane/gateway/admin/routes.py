@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fairlane.gateway.admin import keys, records, tenants
+from fairlane.gateway.admin import keys, page, records, state, tenants
 from fairlane.gateway.errors import invalid
 from fairlane.gateway.services import Services, services_of
 from fairlane.gateway.usage import USAGE_PARAMETERS, check_query
@@ -29,14 +29,18 @@ def _route(
 
 
 ROUTES = [
-    _route("/tenants", ("deleted",), POST=tenants.create, GET=tenants.list_all),
+    _route("/tenants", ("deleted", "used"), POST=tenants.create, GET=tenants.list_all),
     _route("/tenants/{tenant_id}", GET=tenants.get, PATCH=tenants.update, DELETE=tenants.delete),
     _route("/tenants/{tenant_id}/keys", POST=keys.create, GET=keys.list_all),
     _route("/tenants/{tenant_id}/keys/{key_id}", DELETE=keys.revoke),
     _route("/tenants/{tenant_id}/keys/{key_id}/rotate", POST=keys.rotate),
     _route("/tenants/{tenant_id}/usage", USAGE_PARAMETERS, GET=records.usage),
+    _route("/tenants/{tenant_id}/prefixes", GET=state.prefixes),
     _route("/key/rotate", POST=keys.rotate_admin),
     _route("/ledger", ("tenant", "after", "limit", "format"), GET=records.ledger),
     _route("/audit", ("after", "limit"), GET=records.audit),
-    _route("/status", GET=records.status),
+    _route("/status", GET=state.status),
+    _route("/pages", GET=state.pages),
+    Route("/metrics", state.metrics),
+    *page.ROUTES,
 ]

@@ -32,10 +32,22 @@ async def create(request: Request, services: Services) -> Response:
 
 
 async def list_all(request: Request, services: Services) -> Response:
-    if (deleted := request.query_params.get("deleted", "false")) not in ("true", "false"):
-        raise invalid("deleted", "deleted is true or false")
-    shown = [tenant for tenant in await services.directory.tenants() if deleted == "true" or not tenant.deleted]
+    with_deleted, with_used = (_switch(request, name) for name in ("deleted", "used"))
+    shown: list[Any] = [tenant for tenant in await services.directory.tenants() if with_deleted or not tenant.deleted]
+    if with_used:
+        meters = [(await services.store.standing(tenant.id)).meter for tenant in shown]
+        shown = [
+            msgspec.to_builtins(tenant)
+            | {"used": {"open": meter.open, "tokens_today": meter.day_tokens, "tokens_this_month": meter.month_tokens}}
+            for tenant, meter in zip(shown, meters, strict=True)
+        ]
     return json_response({"object": "list", "data": shown})
+
+
+def _switch(request: Request, name: str) -> bool:
+    if (value := request.query_params.get(name, "false")) not in ("true", "false"):
+        raise invalid(name, f"{name} is true or false")
+    return value == "true"
 
 
 async def get(request: Request, services: Services) -> Response:
@@ -55,9 +67,8 @@ async def delete(request: Request, services: Services) -> Response:
     tenant_id = request.path_params["tenant_id"]
     if not await services.directory.change_tenant(tenant_id, lambda old: replace(old, deleted=True)):
         raise _not_found(tenant_id)
-    services.dispatcher.engine.forget(tenant_id)
-    if services.grammars:
-        services.grammars.forget(tenant_id)
+    services.forget(tenant_id)
+    await services.files.call(tenant_id, services.files.folder.erase, tenant_id)
     return json_response({"id": tenant_id, "deleted": True})
 
 

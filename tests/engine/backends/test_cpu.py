@@ -113,7 +113,7 @@ def test_every_fp8_code_is_read_as_torch_reads_it():
 def test_an_fp8_pool_holds_1_8_times_the_tokens(tmp_path, head_dim):
     save_tiny(tmp_path, "Llama", head_dim=head_dim)
     small, wide = (build(tmp_path, kv_cache_dtype=dtype) for dtype in ("fp8", "float16"))
-    assert small.kv_capacity_tokens >= 1.8 * wide.kv_capacity_tokens
+    assert small.capacity.kv_tokens >= 1.8 * wide.capacity.kv_tokens
     assert sum(layer.attention.pages.nbytes for layer in small.runner.decoder.layers) <= 4 << 20
 
 
@@ -199,7 +199,7 @@ def test_seeded_tokens_and_logprobs_survive_load_cache_hits_and_preemption(folde
     expected = {}
     for request in requests:
         expected |= run_to_end(quiet.scheduler, quiet.runner, [replace(request, cache_namespace=(request.id,))])
-    bytes_a_token = (4 << 20) // quiet.kv_capacity_tokens
+    bytes_a_token = (4 << 20) // quiet.capacity.kv_tokens
     crowded = build(folder, kv_cache_memory=130 * bytes_a_token, max_num_batched_tokens=13)
     assert run_to_end(crowded.scheduler, crowded.runner, requests) == expected
     assert crowded.scheduler.load().preemptions

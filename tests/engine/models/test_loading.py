@@ -80,7 +80,7 @@ def test_unusable_weights_are_refused(folder, damage, named):
 
 def test_the_pool_bounds_the_context(folder):
     parts = build(folder, kv_cache_memory=2 * 2 * 2 * 10 * 4 * 100)  # layers, K and V, heads, head_dim, bytes, tokens
-    assert parts.kv_capacity_tokens == parts.context_tokens == 96
+    assert parts.capacity.kv_tokens == parts.context_tokens == 96
 
 
 def test_dummy_weights_need_only_the_config(tmp_path):

@@ -1,0 +1,70 @@
+# Prometheus rules. docs/operations.md says what to do about each. `promtool test rules alerts_test.yml` tests them.
+groups:
+  - name: fairlane
+    rules:
+      - alert: FairlaneEngineDown
+        expr: fairlane:engine_healthy == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The step loop of {{ $labels.instance }} is stuck or has stopped"
+
+      - alert: FairlaneQueueGrowing
+        expr: fairlane:num_requests_waiting > 10 and deriv(fairlane:num_requests_waiting[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The queue of {{ $labels.instance }} keeps growing"
+
+      - alert: FairlanePoolFull
+        expr: avg_over_time(fairlane:kv_cache_usage_perc[5m]) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The KV pool of {{ $labels.instance }} is over 90% in use"
+
+      - alert: FairlanePreemptionStorm
+        expr: |
+          sum by (instance) (rate(fairlane:num_preemptions_total[5m])) > 0.05
+          and sum by (instance) (rate(fairlane:num_preemptions_total[5m]))
+            > 0.1 * sum by (instance) (rate(fairlane:requests_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} preempts more than once in ten requests"
+
+      - record: tenant:fairlane_prefix_cache_hit_share:rate10m
+        expr: |
+          sum by (tenant) (rate(fairlane:prefix_cache_hits_total[10m]))
+          / (sum by (tenant) (rate(fairlane:prefix_cache_queries_total[10m])) > 10)
+      - alert: FairlaneHitRateCollapsed
+        expr: |
+          tenant:fairlane_prefix_cache_hit_share:rate10m
+            < 0.5 * (avg_over_time(tenant:fairlane_prefix_cache_hit_share:rate10m[6h] offset 30m) > 0.2)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cache hit rate of {{ $labels.tenant }} has halved; see `fairlane tenants prefixes`"
+
+      - record: instance:fairlane_draft_acceptance:rate10m
+        expr: |
+          sum by (instance) (rate(fairlane:spec_decode_num_accepted_tokens_total[10m]))
+          / (sum by (instance) (rate(fairlane:spec_decode_num_draft_tokens_total[10m])) > 1)
+      - alert: FairlaneAcceptanceFalling
+        expr: |
+          instance:fairlane_draft_acceptance:rate10m
+            < 0.6 * avg_over_time(instance:fairlane_draft_acceptance:rate10m[6h] offset 30m)
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} accepts far fewer draft tokens than it did"
+
+      - alert: FairlaneSloMissed
+        expr: |
+          sum by (tenant) (rate(fairlane:request_slo_missed_total[10m]))
+            > 0.05 * sum by (tenant) (rate(fairlane:request_slo_missed_total[10m]) + rate(fairlane:request_goodput_total[10m]))
+          and sum by (tenant) (increase(fairlane:request_slo_missed_total[10m])) > 5
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 5% of the requests of {{ $labels.tenant }} miss the SLO"

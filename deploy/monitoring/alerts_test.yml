@@ -1,0 +1,82 @@
+# Each alert must fire for the series named "bad", and not for the one named "good".
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:engine_healthy{instance="bad"}', values: 1 1 0x5}
+      - {series: 'fairlane:engine_healthy{instance="good"}', values: 1x7}
+    alert_rule_test:
+      - alertname: FairlaneEngineDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations: {summary: "The step loop of bad is stuck or has stopped"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:num_requests_waiting{instance="bad"}', values: 0+5x15}
+      - {series: 'fairlane:num_requests_waiting{instance="good"}', values: 100-5x15}
+    alert_rule_test:
+      - alertname: FairlaneQueueGrowing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "The queue of bad keeps growing"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:kv_cache_usage_perc{instance="bad"}', values: 0.97x15}
+      - {series: 'fairlane:kv_cache_usage_perc{instance="good"}', values: 0.5x12 1 1 1}
+    alert_rule_test:
+      - alertname: FairlanePoolFull
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "The KV pool of bad is over 90% in use"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:num_preemptions_total{instance="bad"}', values: 0+30x15}
+      - {series: 'fairlane:num_preemptions_total{instance="good"}', values: 0+30x15}
+      - {series: 'fairlane:requests_total{instance="bad"}', values: 0+60x15}
+      - {series: 'fairlane:requests_total{instance="good"}', values: 0+6000x15}
+    alert_rule_test:
+      - alertname: FairlanePreemptionStorm
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "bad preempts more than once in ten requests"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:prefix_cache_hits_total{tenant="bad"}', values: 0+8000x60 480500+500x30}
+      - {series: 'fairlane:prefix_cache_hits_total{tenant="good"}', values: 0+500x90}
+      - {series: 'fairlane:prefix_cache_queries_total{tenant="bad"}', values: 0+10000x90}
+      - {series: 'fairlane:prefix_cache_queries_total{tenant="good"}', values: 0+10000x90}
+    alert_rule_test:
+      - alertname: FairlaneHitRateCollapsed
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: bad}
+            exp_annotations: {summary: "The cache hit rate of bad has halved; see `fairlane tenants prefixes`"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:spec_decode_num_accepted_tokens_total{instance="bad"}', values: 0+700x60 42200+200x30}
+      - {series: 'fairlane:spec_decode_num_accepted_tokens_total{instance="good"}', values: 0+200x90}
+      - {series: 'fairlane:spec_decode_num_draft_tokens_total{instance="bad"}', values: 0+1000x90}
+      - {series: 'fairlane:spec_decode_num_draft_tokens_total{instance="good"}', values: 0+1000x90}
+    alert_rule_test:
+      - alertname: FairlaneAcceptanceFalling
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: bad}
+            exp_annotations: {summary: "bad accepts far fewer draft tokens than it did"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:request_slo_missed_total{tenant="bad"}', values: 0+10x20}
+      - {series: 'fairlane:request_slo_missed_total{tenant="good"}', values: 0+2x20}
+      - {series: 'fairlane:request_goodput_total{tenant="bad"}', values: 0+90x20}
+      - {series: 'fairlane:request_goodput_total{tenant="good"}', values: 0+98x20}
+    alert_rule_test:
+      - alertname: FairlaneSloMissed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, tenant: bad}
+            exp_annotations: {summary: "Over 5% of the requests of bad miss the SLO"}

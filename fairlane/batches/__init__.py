@@ -1,0 +1,1 @@
+"""Batch jobs on disk: their input, their answers, and the folder that holds them."""

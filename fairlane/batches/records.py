@@ -1,0 +1,92 @@
+"""Files and batches, as OpenAI's documents. They are stored as they are shown. Times are Unix seconds."""
+
+import re
+import secrets
+import time
+from typing import Literal
+
+from msgspec import Struct, field
+
+Status = Literal["validating", "in_progress", "finalizing", "cancelling", "completed", "failed", "expired", "cancelled"]
+Endpoint = Literal["/v1/chat/completions", "/v1/completions"]
+
+FILE_PREFIX, BATCH_PREFIX = "file-", "batch_"
+WINDOW_S = 24 * 3600
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort in the order in which they were made."""
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
+
+
+def is_id(text: str, prefix: str) -> bool:
+    """Only such a text is ever made part of a path."""
+    return bool(re.fullmatch(prefix + "[0-9a-f]{32}", text))
+
+
+class File(Struct, tag_field="object", tag="file"):
+    id: str
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    purpose: Literal["batch", "batch_output"]
+    status: str = "processed"
+
+
+class Problem(Struct):
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class Problems(Struct, tag_field="object", tag="list"):
+    data: list[Problem]
+
+
+class RequestCounts(Struct):
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+
+
+class Batch(Struct, tag_field="object", tag="batch", omit_defaults=True):
+    id: str
+    endpoint: Endpoint
+    model: str
+    input_file_id: str
+    completion_window: str
+    status: Status
+    created_at: int
+    expires_at: int
+    request_counts: RequestCounts
+    metadata: dict[str, str] | None
+    usage: dict[str, int | dict[str, int]] | None = None
+    errors: Problems | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    in_progress_at: int | None = None
+    finalizing_at: int | None = None
+    cancelling_at: int | None = None
+    completed_at: int | None = None
+    failed_at: int | None = None
+    expired_at: int | None = None
+    cancelled_at: int | None = None
+
+    @property
+    def ended_at(self) -> int | None:
+        return self.completed_at or self.failed_at or self.expired_at or self.cancelled_at
+
+    def enter(self, status: Status) -> None:
+        self.status = status
+        setattr(self, f"{status}_at", int(time.time()))
+
+
+class Order(Struct):
+    """A batch, with what only the server needs to know of it."""
+
+    batch: Batch
+    key_id: str
+    output_lifetime_s: int
+    result_ids: list[str] = field(default_factory=list)  # chosen before the files are written, so a retry reuses them

@@ -1,0 +1,142 @@
+"""The doctor's checks. Each tries the real thing, and none changes what is stored."""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+
+from fairlane.batches.folder import check_format
+from fairlane.config import Settings
+from fairlane.engine import assembly, placement, self_check, sizing
+from fairlane.engine.build import host_backend
+from fairlane.engine.machine import free_memory_bytes, usable_cores
+from fairlane.engine.models.spec import read_spec
+from fairlane.engine.runner import Runner
+from fairlane.errors import StartupError
+from fairlane.gateway.listeners import load_tls
+from fairlane.model_folder import find_config
+from fairlane.tenancy.opening import open_store
+from fairlane.tenancy.sqlite_format import FILE_NAME
+from fairlane.tenancy.store import StoreUnavailable
+
+Verdict = Literal["ok", "warn", "FAIL", "skip"]
+Result = tuple[Verdict, str]
+
+_LOW_DISK_BYTES = 1 << 30
+
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    subject: str
+    text: str
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    checks: dict[str, Callable[[Settings], Result]] = {
+        "device": _device,
+        "model": _model,
+        "kernels": _kernels,
+        "store": _store,
+        "files": _files,
+        **({"tls": _tls} if settings.ssl_certfile else {}),
+    }
+    failed: set[str] = set()
+    for subject, check in checks.items():
+        if subject == "kernels" and failed:
+            yield Finding("skip", subject, f"they need the {' and the '.join(sorted(failed))}")
+            continue
+        try:
+            verdict, text = check(settings)
+        except (StartupError, StoreUnavailable, OSError) as error:
+            verdict, text = "FAIL", str(error)
+        except Exception as error:  # a compiler's or a driver's
+            verdict, text = "FAIL", f"{type(error).__name__}: {str(error)[-300:]}"
+        failed |= {subject} if verdict == "FAIL" else set()
+        yield Finding(verdict, subject, text)
+
+
+def _gib(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB"
+
+
+def _device(settings: Settings) -> Result:
+    if placement.place(settings).device == "cuda":
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        return "ok", f"{torch.cuda.get_device_name(0)}, with {_gib(free_bytes)} free of {_gib(total_bytes)}"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    text = f"{usable_cores()} cores ({vectors}), with {_gib(free_memory_bytes())} free"
+    if settings.device != "auto":
+        return "ok", text
+    return "warn" if shutil.which("nvidia-smi") else "ok", f"{text}; no GPU is used, as {placement.gpu_obstacle()}"
+
+
+def _model(settings: Settings) -> Result:
+    size = sizing.size_up(settings, find_config(settings.model), None)
+    text = f"{settings.model}: {_gib(size.weight_bytes)} of weights, and KV for {size.kv_capacity_tokens:,} tokens"
+    if size.device == "cpu" and size.weight_bytes + size.overhead_bytes + size.kv_cache_memory > free_memory_bytes():
+        return "warn", f"{text}, which is more than the memory that is free now"
+    return "ok", text
+
+
+def _kernels(settings: Settings) -> Result:
+    spec = read_spec(folder := find_config(settings.model))
+    settings = placement.choose_formats(placement.place(settings), spec, sizing.stored_dtype(folder))
+    if settings.backend == "reference" or (settings.backend, settings.device) == ("triton", "cpu"):
+        return "warn", f"--backend {settings.backend} is for comparison, and is slow; it was not checked"
+
+    def load(own: Settings, model: assembly.Model, pages: int) -> Runner:
+        return assembly.host_runner(own, assembly.load_decoder(own, *model, host_backend(own), pages))
+
+    if settings.device == "cuda":
+        from fairlane.engine.device import build, seam
+
+        build.check_kernels(settings, spec, seam.CudaDevice())
+    else:
+        self_check.check_kernels(settings, spec, load)
+    return "ok", f"the {settings.backend} backend agrees with the reference on layers of this model's shape"
+
+
+def _store(settings: Settings) -> Result:
+    folder = Path(settings.data_dir).expanduser()
+    if not (settings.redis_url or (folder / FILE_NAME).exists()):
+        return _room(folder, f"the first start will make {folder / FILE_NAME}")
+
+    async def check() -> list[str]:
+        store = open_store(settings, beside_server=True)
+        try:
+            return await store.check()
+        finally:
+            await store.aclose()
+
+    if risks := asyncio.run(check()):
+        return "warn", "; ".join(risks)
+    return (
+        ("ok", "Redis takes writes, and syncs each")
+        if settings.redis_url
+        else _room(folder, f"{folder / FILE_NAME} is whole")
+    )
+
+
+def _files(settings: Settings) -> Result:
+    check_format(settings.files_folder)
+    return _room(settings.files_folder, f"{settings.files_folder} can be written")
+
+
+def _tls(settings: Settings) -> Result:
+    load_tls(settings)
+    return "ok", "the certificate and its key match"
+
+
+def _room(folder: Path, text: str) -> Result:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\0")
+    except OSError as error:
+        raise StartupError(f"cannot write in {nearest}: {error.strerror}") from error
+    free_bytes = shutil.disk_usage(nearest).free
+    return "warn" if free_bytes < _LOW_DISK_BYTES else "ok", f"{text}; its disk has {_gib(free_bytes)} free"

@@ -1,0 +1,65 @@
+"""`fairlane plan`."""
+
+import json
+import math
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from fairlane.cli.options import config_option, setting_options
+from fairlane.config import load_settings, parse_size
+
+_SETTINGS = (
+    *("device", "dtype", "quantization", "max_model_len", "max_num_seqs", "block_size"),
+    *("kv_cache_memory", "kv_cache_dtype", "gpu_memory_utilization"),
+)
+_POSITIVE = click.FloatRange(0, 1e12, min_open=True)
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--memory", metavar="SIZE", help="All of the device's, such as 80GB. Default: as `serve` would do here.")
+@click.option("--price-per-hour", type=_POSITIVE, help="Of the machine.")
+@click.option("--tokens-per-second", type=_POSITIVE, help="That it serves, on average.")
+@click.option("--json", "as_json", is_flag=True, help="JSON instead of a table.")
+@config_option
+@setting_options(*_SETTINGS)
+def plan(
+    memory: str | None,
+    price_per_hour: float | None,
+    tokens_per_second: float | None,
+    as_json: bool,
+    config: Path | None,
+    **flags: str | None,
+) -> None:
+    """Size a machine for MODEL, from its config.json alone. --max-model-len is the context of each sequence."""
+    cost = price_per_hour / 3600 / tokens_per_second * 1e6 if price_per_hour and tokens_per_second else None
+    if (price_per_hour or tokens_per_second) and (cost is None or not math.isfinite(cost)):
+        raise click.UsageError("--price-per-hour and --tokens-per-second go together, and are numbers")
+    settings = load_settings(flags, os.environ, config)
+    memory_bytes = None if memory is None else parse_size(memory, "--memory")
+    from fairlane.engine.sizing import size_up  # torch takes seconds to import, and a mistake should not wait for it
+    from fairlane.model_folder import find_config
+
+    sizing = size_up(settings, find_config(settings.model), memory_bytes)
+    if as_json:
+        click.echo(json.dumps({"model": settings.model, **asdict(sizing), "cost_per_million_tokens": cost}, indent=2))
+        return
+    rows = {
+        "Model": f"{settings.model}, on {sizing.device}",
+        "Weights": f"{_size(sizing.weight_bytes)} in {sizing.dtype}",
+        "Overhead": f"{_size(sizing.overhead_bytes)}, estimated",
+        "KV cache": f"{_size(sizing.kv_cache_memory)}: --kv-cache-memory {sizing.kv_cache_memory >> 20}MiB",
+        "KV a token": f"{sizing.kv_bytes_per_token:,.0f} bytes in {sizing.kv_cache_dtype}",
+        "KV capacity": f"{sizing.kv_capacity_tokens:,} tokens",
+        "Sequences": f"{sizing.concurrent_sequences:,} at once, of {sizing.context_tokens:,} tokens each",
+        **({"Cost": f"{cost:.4g} for a million tokens"} if cost else {}),
+    }
+    for name, value in rows.items():
+        click.echo(f"{name:<12} {value}")
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:,.2f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes / 2**20:,.1f} MiB"

@@ -1,0 +1,88 @@
+"""What a model needs and what a machine then holds, from config.json alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fairlane.config import Settings
+from fairlane.engine import assembly, placement
+from fairlane.engine.device.memory import GRAPH_BYTES
+from fairlane.engine.models.spec import ModelSpec, read_spec
+from fairlane.errors import StartupError
+from fairlane.files import read_json
+
+_PROCESS_BYTES = 540 << 20  # Python, torch's CPU build, the kernels and the tokenizer, as measured
+_STEP_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Sizing:
+    device: str
+    dtype: str
+    kv_cache_dtype: str
+    weight_bytes: int
+    overhead_bytes: int
+    kv_cache_memory: int
+    kv_bytes_per_token: float
+    kv_capacity_tokens: int
+    context_tokens: int
+    concurrent_sequences: int  # that each fill the context
+
+
+def stored_dtype(folder: Path) -> torch.dtype:
+    config = read_json(folder / "config.json")
+    name = config.get("dtype") or config.get("torch_dtype")
+    return torch.float32 if name == "float32" else torch.float16 if name == "float16" else torch.bfloat16
+
+
+def size_up(settings: Settings, folder: Path, memory_bytes: int | None) -> Sizing:
+    """For a device with this much memory; without it, for --kv-cache-memory or for this machine's default pool."""
+    spec, settings = read_spec(folder), placement.imagine(settings)
+    settings = placement.choose_formats(settings, spec, stored_dtype(folder))
+    assert settings.max_model_len
+    weight_bytes = spec.weight_bytes(getattr(torch, settings.dtype).itemsize, settings.quantization)
+    overhead_bytes = _gpu_overhead_bytes(settings, spec) if settings.device == "cuda" else _PROCESS_BYTES
+    pool_bytes = _pool_bytes(settings, memory_bytes, weight_bytes, overhead_bytes)
+    page_bytes = len(spec.layers) * assembly.kv_layout(settings, spec).page_bytes
+    pages = assembly.page_count(pool_bytes, page_bytes)
+    return Sizing(
+        device=settings.device,
+        dtype=settings.quantization or settings.dtype,
+        kv_cache_dtype=settings.kv_cache_dtype,
+        weight_bytes=weight_bytes,
+        overhead_bytes=overhead_bytes,
+        kv_cache_memory=pool_bytes,
+        kv_bytes_per_token=page_bytes / settings.block_size,
+        kv_capacity_tokens=pages * settings.block_size,
+        context_tokens=settings.max_model_len,
+        concurrent_sequences=pages // -(-settings.max_model_len // settings.block_size),
+    )
+
+
+def _gpu_overhead_bytes(settings: Settings, spec: ModelSpec) -> int:
+    """An estimate: a layer's activations in the largest step, twice, and the logits and penalty counts of every row."""
+    inner = max(layer.inner_size * (spec.experts_per_token if layer.experts else 1) for layer in spec.layers)
+    step_bytes = (settings.max_num_batched_tokens or _STEP_TOKENS) * (16 * spec.hidden_size + 6 * inner)
+    return GRAPH_BYTES + 2 * step_bytes + 16 * (settings.max_num_seqs or 1) * spec.vocab_size
+
+
+def _pool_bytes(settings: Settings, memory_bytes: int | None, weight_bytes: int, overhead_bytes: int) -> int:
+    if memory_bytes is None and settings.kv_cache_memory:
+        return settings.kv_cache_memory
+    if memory_bytes is None and settings.device == "cpu":
+        return placement.default_pool_bytes()
+    if memory_bytes is None:
+        if placement.gpu_obstacle():
+            raise StartupError("give the GPU's size with --memory, such as --memory 80GB")
+        memory_bytes = torch.cuda.mem_get_info()[1]
+    usable_bytes = int(memory_bytes * (settings.gpu_memory_utilization or 1 if settings.device == "cuda" else 1))
+    left_bytes = usable_bytes - weight_bytes - overhead_bytes
+    if left_bytes < (settings.kv_cache_memory or 1):
+        needs = {"weights": weight_bytes, "overhead": overhead_bytes, "KV cache": settings.kv_cache_memory or 0}
+        terms = " + ".join(f"{size / 2**30:.2f} GiB of {name}" for name, size in needs.items() if size)
+        raise StartupError(
+            f"the model does not fit: it needs {terms}, and may have {usable_bytes / 2**30:.2f} GiB; "
+            "try --quantization, or more --memory"
+        )
+    return settings.kv_cache_memory or left_bytes

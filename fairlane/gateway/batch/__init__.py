@@ -1,0 +1,1 @@
+"""Batch jobs: their routes, and the running of them."""

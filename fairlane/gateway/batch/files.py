@@ -1,0 +1,38 @@
+"""The folder of files and batches, as the event loop uses it."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fairlane.batches.folder import Folder
+from fairlane.config import Settings
+from fairlane.tenancy.store import StoreUnavailable
+from fairlane.workers import Workers
+
+_THREADS = 8
+_THREADS_EACH = 2  # so that one tenant's large files leave threads for the others
+
+Result = TypeVar("Result")
+
+
+class Files:
+    def __init__(self, settings: Settings) -> None:
+        self.folder = Folder(settings.files_folder)
+        self.lifetime_s = max(1, round(86_400 * settings.file_lifetime_days))
+        self.news = asyncio.Event()  # a batch has been made
+        self.uploading: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(4))
+        self.adding: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # from checking a cap to using it
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_THREADS_EACH))
+        self._threads = Workers(_THREADS, "fairlane-files")
+
+    async def call(self, lane: str, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs blocking work. A lane is a tenant, or one kind of its work."""
+        try:
+            async with self._turns[lane]:
+                return await self._threads.run(function, *arguments)
+        except OSError as error:
+            raise StoreUnavailable(f"--files-dir: {error}") from error
+
+    def close(self) -> None:
+        self._threads.close()

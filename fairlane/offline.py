@@ -1,0 +1,82 @@
+"""Runs one batch file through the server's own path, with no socket, and a store that is thrown away."""
+
+import asyncio
+import hashlib
+import json
+import signal
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from msgspec.structs import replace
+from tqdm import tqdm
+
+from fairlane.batches import results
+from fairlane.batches.journal import Journal
+from fairlane.config import Settings
+from fairlane.errors import StartupError
+from fairlane.gateway.batch.answering import Answering
+from fairlane.gateway.batch.foreman import line_slots
+from fairlane.gateway.running import running
+from fairlane.gateway.services import Services
+from fairlane.server import open_services
+from fairlane.tenancy.records import Tenant
+
+_TENANT = Tenant("batch", 0)
+
+
+def answer_file(settings: Settings, source: Path, output: Path, lines: int) -> list[tuple[int, str]]:
+    """Returns the number and the error of each line that failed."""
+    with ExitStack() as resources:
+        scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="fairlane-"))
+        settings = replace(settings, data_dir=scratch, files_dir=None, redis_url=None, request_log=False)
+        try:
+            partial = _journal_path(settings, source, output, Path(scratch))
+            journal = resources.enter_context(closing(Journal(partial)))
+            resources.callback(lambda: None if journal.places else partial.unlink(missing_ok=True))
+            if len(journal.places) < lines:
+                loop, services = open_services(settings, resources)
+                loop.run(_answer(services, source, journal, lines))
+            if len(journal.places) < lines:
+                raise StartupError(f"stopped after {len(journal.places)} of {lines} lines; the same command goes on")
+            failures = _write(source, journal, output)
+            partial.unlink()
+        except OSError as error:
+            raise StartupError(f"cannot write {output}: {error}") from error
+    return failures
+
+
+def _journal_path(settings: Settings, source: Path, output: Path, scratch: Path) -> Path:
+    """Named by the input and the model, so that another's answers are never taken for these."""
+    if output.exists() and not output.is_file():  # a pipe or a terminal
+        return scratch / "journal"
+    with source.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.sha256(settings.model.encode()))
+    return output.with_name(f"{output.name}.{digest.hexdigest()[:16]}.partial")
+
+
+async def _answer(services: Services, source: Path, journal: Journal, lines: int) -> None:
+    await services.directory.add_tenant(_TENANT)
+    answering = Answering(services, _TENANT.id, "", "", journal)
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(stop_signal, answering.stop)
+    async with running(services):
+        with tqdm(total=lines, initial=len(journal.places), desc="Answering", unit=" lines") as progress:
+            work = asyncio.create_task(answering.run(source, line_slots(services)))
+            while not work.done():
+                await asyncio.wait([work], timeout=0.2)
+                progress.update(len(journal.places) - progress.n)
+                if not services.dispatcher.engine.healthy:
+                    answering.stop()
+            await work
+
+
+def _write(source: Path, journal: Journal, output: Path) -> list[tuple[int, str]]:
+    failures = []
+    with output.open("wb") as file:
+        for succeeded, data in results.in_order(source, journal, "cancelled"):
+            file.write(data)
+            if not succeeded:
+                failed = json.loads(data)
+                failures.append((failed["line"], failed["response"]["body"]["error"]["message"]))
+    return failures

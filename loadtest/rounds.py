@@ -1,0 +1,141 @@
+"""Runs workloads on the targets in turn, so that a machine's drift falls on all alike."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import aiohttp
+import click
+
+from loadtest import beside, neighbour
+from loadtest.client import Client, Trace
+from loadtest.metrics import Slo, measure
+from loadtest.report import Comparison, Result, step_ms
+from loadtest.sweep import Sweep
+from loadtest.targets import Target, prepare, read_times
+from loadtest.workloads import Workload
+
+TWO_TENANTS = {neighbour.NAME: neighbour.FLOOD, beside.NAME: beside.NEIGHBOURS}
+
+
+@dataclass(frozen=True)
+class Options:
+    rounds: int
+    chat: bool
+    model: str | None
+    timeout: float
+    seed: str
+    sweep: bool
+    sweep_seconds: float
+    attainment: float
+
+
+@dataclass
+class Findings:
+    facts: dict[str, Any]
+    comparisons: list[Comparison] = field(default_factory=list)
+    traces: list[dict[str, list[Trace]]] = field(default_factory=list)  # for each comparison, by target
+    sweeps: list[Sweep] = field(default_factory=list)
+    neighbour: list["neighbour.Isolation"] = field(default_factory=list)
+    beside: list["beside.Gaps"] = field(default_factory=list)
+
+    @property
+    def has_failures(self) -> bool:
+        failed = any(result.overall.errors for comparison in self.comparisons for result in comparison.results)
+        return failed or any(each.errors for each in self.neighbour) or any(each.errors for each in self.beside)
+
+
+async def run_all(
+    targets: Sequence[Target], workloads: Sequence[Workload], mix: Sequence[Workload], slo: Slo, options: Options
+) -> Findings:
+    # A connection for each request: one that a server closes while idle would be counted as its failure.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(options.timeout)) as session:
+        facts = {t.name: await prepare(session, t, options.model, max(2, len(mix))) for t in targets}
+        for target in targets:
+            if target.key and len(target.other_keys) < len(mix) - 1:
+                click.echo(f"{target.name} has fewer keys than the mix has tenants; see --other-key", err=True)
+        rounds = _Rounds(session, targets, Findings(facts), slo, options)
+        for workload in workloads:
+            await rounds.warm_up(workload)
+            if workload.name in TWO_TENANTS:
+                await rounds.pair(workload)
+            else:
+                await (rounds.sweep(workload) if options.sweep else rounds.compare([workload]))
+        if mix:
+            await rounds.warm_up(mix[0])
+            await rounds.compare(
+                [replace(load, name=f"tenant {n} of the mix, {load.name}") for n, load in enumerate(mix, 1)]
+            )
+        return rounds.found
+
+
+@dataclass
+class _Rounds:
+    session: aiohttp.ClientSession
+    targets: Sequence[Target]
+    found: Findings
+    slo: Slo
+    options: Options
+
+    def client(self, target: Target, tenant: int = 0) -> Client:
+        model = self.found.facts[target.name]["model"]
+        return Client(self.session, target.as_tenant(tenant), model, chat=self.options.chat)
+
+    async def warm_up(self, workload: Workload) -> None:
+        short = replace(workload, requests=workload.clients, output_tokens=8, shared_tokens=0, rate=None, replay=None)
+        for target in self.targets:
+            await self.client(target).run(short, f"{self.options.seed} {workload.name} warm-up")
+
+    async def pair(self, workload: Workload) -> None:
+        for target in self.targets:
+            given = (self.client(target), self.client(target, 1), workload, self.options.rounds, self.options.seed)
+            if workload.name == neighbour.NAME:
+                self.found.neighbour.append(await neighbour.run(target.name, *given))
+            else:
+                self.found.beside.append(await beside.run(target.name, *given))
+
+    async def compare(self, loads: Sequence[Workload]) -> None:
+        """Several workloads run at once, each as a tenant of its own."""
+        session, targets, rounds = self.session, self.targets, self.options.rounds
+        traces: list[dict[str, list[list[Trace]]]] = [{target.name: [] for target in targets} for _ in loads]
+        before = {target.name: await read_times(session, target) for target in targets}
+        for number in range(1, rounds + 1):
+            for target in targets:
+                click.echo(
+                    f"{'mix' if loads[1:] else loads[0].name}: round {number} of {rounds} on {target.name}", err=True
+                )
+                runs = (
+                    self.client(target, tenant).run(load, f"{self.options.seed} {load.name} {number}")
+                    for tenant, load in enumerate(loads)
+                )
+                for own, ran in zip(traces, await asyncio.gather(*runs), strict=True):
+                    own[target.name].append(ran)
+        times = {target.name: step_ms(await read_times(session, target) - before[target.name]) for target in targets}
+        for load, own in zip(loads, traces, strict=True):
+            results = [
+                Result(
+                    name,
+                    [measure([r], self.slo) for r in ran],
+                    measure(ran, self.slo),
+                    {} if loads[1:] else times[name],
+                )
+                for name, ran in own.items()
+            ]
+            self.found.comparisons.append(Comparison(load, results))
+            self.found.traces.append({name: [trace for r in ran for trace in r] for name, ran in own.items()})
+
+    async def sweep(self, workload: Workload) -> None:
+        options = self.options
+        sweeps = [Sweep(workload.name, target.name, workload.rate or 1, options.attainment) for target in self.targets]
+        while any(sweep.next_rate() for sweep in sweeps):
+            for target, sweep in zip(self.targets, sweeps, strict=True):
+                if rate := sweep.next_rate():
+                    click.echo(f"{workload.name}: {rate:.3g} a second on {target.name}", err=True)
+                    requests = max(10, math.ceil(rate * options.sweep_seconds))  # fewer could not show nine in ten
+                    seed = f"{options.seed} {workload.name} {rate}"
+                    traces = await self.client(target).run(replace(workload, rate=rate, requests=requests), seed)
+                    sweep.note(rate, measure([traces], self.slo))
+        self.found.sweeps += sweeps

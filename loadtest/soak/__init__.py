@@ -1,0 +1,1 @@
+"""A long run of awkward clients against one Fairlane, and the checks of what it leaves."""

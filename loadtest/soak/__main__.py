@@ -1,0 +1,108 @@
+"""`python -m loadtest.soak`."""
+
+import asyncio
+import re
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+import aiohttp
+import click
+import uvloop
+
+from loadtest.soak import checks
+from loadtest.soak.clients import Seen, Visitor
+from loadtest.targets import Target, open_target, prepare
+
+_TENANTS = 3
+_SAMPLES = 90
+_SETTLE_S = 30
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
+@click.argument("target")
+@click.option("--minutes", type=click.FloatRange(0, 1e6, min_open=True), default=30.0)
+@click.option("--clients", type=click.IntRange(min=1), default=8)
+@click.option(
+    "--admin-key", envvar="FAIRLANE_ADMIN_KEY", show_envvar=True, help="For a URL. New tenants are made with it."
+)
+@click.option("--seed", default="0")
+def main(target: str, minutes: float, clients: int, admin_key: str | None, seed: str) -> None:
+    """Send hang-ups, slow readers, bad requests and schemas, and then check memory, pages and the ledger.
+
+    TARGET is a Fairlane that has no other work: its URL, or its command with {port} where the port goes. Give it a
+    --kv-cache-memory that fills in the first minutes. The exit status is 1 if a check fails.
+    """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a started server is ended too
+    with open_target("the target", target, None, (), admin_key) as opened:
+        if not opened.admin_key:
+            raise click.UsageError("a URL needs --admin-key")
+        try:
+            results = uvloop.run(_soak(opened, 60 * minutes, clients, seed))
+        except* aiohttp.ClientError as errors:
+            raise click.ClickException(f"the server stopped answering: {errors.exceptions[0]}") from None
+    for passed, text in results:
+        click.echo(f"{'ok' if passed else 'FAIL':<4}  {text}")
+    sys.exit(not all(passed for passed, _ in results))
+
+
+def _small_socket(address: Any) -> socket.socket:
+    """With the usual buffer, the kernel would hide a slow reader from the server."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    return made
+
+
+async def _soak(target: Target, duration_s: float, clients: int, seed: str) -> list[checks.Check]:
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=_small_socket)
+    async with aiohttp.ClientSession(connector=connector, read_bufsize=16 << 10) as session:
+
+        async def admin(path: str, **query: str) -> Any:
+            reply = await session.get(
+                target.root + path, params=query, headers=target.admin_headers, raise_for_status=True
+            )
+            return await (reply.text() if path == "/metrics" else reply.json())
+
+        async def metric(name: str) -> float:
+            return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", await admin("/metrics"), re.MULTILINE)))
+
+        async def records(after: str) -> list[dict[str, Any]]:
+            found: list[dict[str, Any]] = []
+            while (page := await admin("/admin/ledger", after=after))["data"]:
+                found, after = found + page["data"], page["next"]
+            return found
+
+        async def keep_visiting(visitor: Visitor) -> None:
+            while time.monotonic() < end_s:
+                await visitor.visit()
+
+        model, seen, resident = (await prepare(session, target, None, _TENANTS))["model"], Seen(), []
+        earlier, made_before = await records(""), await metric("fairlane:generation_tokens_total")
+        end_s = time.monotonic() + duration_s
+        async with asyncio.TaskGroup() as tasks:
+            for number in range(clients):
+                tasks.create_task(
+                    keep_visiting(Visitor(session, target.as_tenant(number), model, seen, f"{seed} {number}"))
+                )
+            for number in range(1, _SAMPLES + 1):
+                await asyncio.sleep(duration_s / _SAMPLES)
+                resident.append(await metric("process_resident_memory_bytes"))
+                if number % 9 == 0:
+                    click.echo(
+                        f"{number / _SAMPLES:.0%}: {seen.kinds.total()} requests, {resident[-1] / 2**20:.1f} MiB",
+                        err=True,
+                    )
+        settle_by_s = time.monotonic() + _SETTLE_S
+        while time.monotonic() < settle_by_s:
+            await asyncio.sleep(0.5)
+            if not any(tenant["used"]["open"] for tenant in (await admin("/admin/tenants", used="true"))["data"]):
+                break
+        made_tokens = await metric("fairlane:generation_tokens_total") - made_before
+        ledger = checks.ledger(seen, await records(earlier[-1]["cursor"] if earlier else ""), made_tokens)
+        return [checks.clients(seen), checks.memory(resident), checks.pages(await admin("/admin/pages")), *ledger]
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m loadtest.soak")

@@ -1,0 +1,72 @@
+"""The search for the highest rate of requests that a server takes within an SLO."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from loadtest.metrics import Figures
+
+_CLOSE_ENOUGH = 1.1  # between the highest rate that passed and the lowest that failed
+_MOST_DOUBLINGS = 12
+_MOST_HALVINGS = 4
+
+
+@dataclass(frozen=True)
+class Step:
+    rate: float
+    attainment: float  # the share of its requests that met the SLO
+    figures: Figures
+
+
+@dataclass
+class Sweep:
+    """It doubles or halves the rate until one has passed and one has failed, and then closes in."""
+
+    workload: str
+    target: str
+    first_rate: float
+    wanted_attainment: float
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def best_rate(self) -> float | None:
+        return max((step.rate for step in self.steps if step.attainment >= self.wanted_attainment), default=None)
+
+    @property
+    def failed_rate(self) -> float | None:
+        return min((step.rate for step in self.steps if step.attainment < self.wanted_attainment), default=None)
+
+    def next_rate(self) -> float | None:
+        best, failed = self.best_rate, self.failed_rate
+        if best and failed:
+            return math.sqrt(best * failed) if failed / best > _CLOSE_ENOUGH else None
+        if best:
+            return 2 * best if len(self.steps) <= _MOST_DOUBLINGS else None
+        if failed:
+            return failed / 2 if len(self.steps) <= _MOST_HALVINGS else None
+        return self.first_rate
+
+    def note(self, rate: float, figures: Figures) -> None:
+        requests = figures.completed + sum(figures.errors.values())
+        self.steps.append(Step(rate, round(figures.goodput_per_s * figures.duration_s) / requests, figures))
+
+
+def render(sweeps: Sequence[Sweep]) -> str:
+    lines = []
+    for sweep in sweeps:
+        lines += [
+            f"\n\n## {sweep.workload}: rates on {sweep.target}, where {sweep.wanted_attainment:.0%} must meet the SLO",
+            "",
+            "| Requests/s | Met it | Tokens/s | TTFT ms, p90 | TPOT ms, p90 | Failed |",
+            "|---" * 6 + "|",
+        ]
+        for step in sorted(sweep.steps, key=lambda step: step.rate):
+            figures = step.figures
+            ttft, tpot = (f"{spread['p90']:.1f}" if spread else "-" for spread in (figures.ttft_ms, figures.tpot_ms))
+            cells = f"{step.attainment:.0%} | {figures.output_tokens_per_s:.1f} | {ttft} | {tpot}"
+            lines.append(f"| {step.rate:.3g} | {cells} | {sum(figures.errors.values())} |")
+        verdict = f"**{sweep.best_rate:.3g} requests a second**" if sweep.best_rate else "No rate that was tried met it"
+        lines += ["", verdict + ("" if sweep.failed_rate else ", or more: no rate that was tried failed")]
+        if error := next((error for step in sweep.steps for error in step.figures.errors), None):
+            lines += ["", f"The first failure: {error!r}"]
+    return "\n".join(lines)

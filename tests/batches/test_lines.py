@@ -1,0 +1,48 @@
+import codecs
+
+import pytest
+
+from fairlane.batches.lines import read_lines, survey
+from tests.support.batches import line
+from tests.support.live import CHAT, TEXT
+
+LINES = [line("é"), line("two\u2028\x85parts"), line("🙂")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\n \r\n"])
+def test_marks_line_ends_blank_lines_and_utf_16_change_nothing(tmp_path, encoding, ending):
+    (clean := tmp_path / "clean").write_bytes("\n".join(LINES).encode())
+    (saved := tmp_path / "saved").write_bytes((ending + ending.join(LINES) + ending).encode(encoding))
+    expected = [found for _, found in read_lines(clean)]
+    assert [found.custom_id for found in expected] == ["é", "two\u2028\x85parts", "🙂"]
+    assert [found for _, found in read_lines(saved)] == expected
+
+
+def test_every_bad_line_is_reported_with_its_number(tmp_path):
+    lines = [line(1), "", "{", line(1), line(2, url=CHAT), '{"custom_id": "3"}', line("x" * 400), "[" * 300, line(4)]
+    (path := tmp_path / "in").write_bytes("\r\n".join(lines).encode() + b'\n{"custom_id": "\xe9"}')
+    assert [(problem.line, problem.code) for problem in survey(path, 500, TEXT).problems] == [
+        (3, "invalid_json_line"),
+        (4, "duplicate_custom_id"),
+        (5, "mismatched_url"),
+        (6, "invalid_request"),
+        (7, "line_too_long"),
+        (8, "invalid_request"),
+        (10, "invalid_json_line"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "code"),
+    [
+        (codecs.BOM_UTF8 + b"\n \n", "empty_file"),
+        (line(1).encode("utf-16") + b"\n", "invalid_json_line"),
+        ("\n".join(map(line, range(4))).encode(), "too_many_tasks"),
+        (line(1).replace('"Say 1"', "[" * 100_000).encode(), "invalid_json_line"),
+    ],
+    ids=["empty", "cut", "long", "deep"],
+)
+def test_a_file_that_is_empty_cut_too_long_or_too_deep_is_refused(tmp_path, data, code):
+    (path := tmp_path / "in").write_bytes(data)
+    assert [problem.code for problem in survey(path, 10**6, None, most_lines=3).problems] == [code]

@@ -1,0 +1,143 @@
+import io
+import tracemalloc
+
+import openai
+import pytest
+
+from tests.support import wait_until
+from tests.support.batches import line, submit
+from tests.support.contract import check, error_of
+
+FORM = {"content-type": "multipart/form-data; boundary=b"}
+
+
+def form(*parts, end="--b--\r\n"):
+    return (
+        "".join(f'--b\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n{value}\r\n' for name, value in parts)
+        + end
+    )
+
+
+def stored(live):
+    return [path for path in (live.folder / "files").rglob("*") if path.is_file() and path.name != "format"]
+
+
+def test_a_files_whole_life_through_the_sdk(live):
+    data, name = bytes(range(256)) * 2000, "../<b>é;.jsonl"
+    with live.sdk() as sdk:
+        expiry = {"anchor": "created_at", "seconds": 3600}
+        files = [sdk.files.create(file=(name, data), purpose="batch", expires_after=expiry) for _ in range(3)]
+        assert (files[0].filename, files[0].bytes, files[0].expires_at) == (name, len(data), files[0].created_at + 3600)
+        assert sdk.files.content(files[0].id).content == data
+        assert list(sdk.files.list(limit=2)) == list(sdk.files.list(limit=1, order="asc"))[::-1] == files[::-1]
+        assert not sdk.files.list(purpose="batch_output").data
+        check("OpenAIFile", live.call("GET", f"/v1/files/{files[0].id}").json)
+        check("ListFilesResponse", live.call("GET", "/v1/files").json)
+        assert [sdk.files.delete(file.id).deleted for file in sdk.files.list(limit=1)] == [True] * 3
+        check("ListFilesResponse", live.call("GET", "/v1/files").json)
+    assert stored(live) == []
+
+
+def test_no_tenant_can_reach_anothers_files_or_batches(live):
+    other = live.new_tenant("other")
+    with live.sdk() as sdk:
+        batch = submit(sdk, [line(1)])
+    file = f"/v1/files/{batch.input_file_id}"
+    for method, path, body in [
+        ("GET", file, None),
+        ("GET", f"{file}/content", None),
+        ("DELETE", file, None),
+        ("GET", f"/v1/batches/{batch.id}", None),
+        ("POST", f"/v1/batches/{batch.id}/cancel", None),
+        (
+            "POST",
+            "/v1/batches",
+            {"input_file_id": batch.input_file_id, "endpoint": batch.endpoint, "completion_window": "24h"},
+        ),
+        (
+            "POST",
+            "/v1/batches",
+            {
+                "input_file_id": f"../{b'default'.hex()}/{batch.input_file_id}",
+                "endpoint": batch.endpoint,
+                "completion_window": "24h",
+            },
+        ),
+    ]:
+        error_of(live.call(method, path, body, key=other), 404)
+    assert [live.call("GET", path, key=other).json["data"] for path in ("/v1/files", "/v1/batches")] == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status", "cause"),
+    [
+        (form(("file", "x")), FORM, 400, "purpose"),
+        (form(("purpose", "batch")), FORM, 400, "file"),
+        (form(("purpose", "batch"), ("file", "")), FORM, 400, "file"),
+        (form(("purpose", "vision"), ("file", "x")), FORM, 400, "purpose"),
+        (form(("purpose", "batch"), ("file", "x"), ("file", "y")), FORM, 400, "file"),
+        (form(("purpose", "batch"), ("file", "x"), ("colour", "red")), FORM, 400, "colour"),
+        (
+            form(("purpose", "batch"), ("file", "x"), ("expires_after[seconds]", "5")),
+            FORM,
+            400,
+            "expires_after.seconds",
+        ),
+        (form(("purpose", "batch"), ("file", "x"), end=""), FORM, 400, "invalid_form"),
+        ("nonsense", FORM, 400, "invalid_form"),
+        ("{}", {}, 400, "invalid_form"),
+        (form(("purpose", "batch"), ("file", "x" * 1001)), FORM, 413, "file_too_large"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_upload_is_named_and_leaves_nothing(start, body, headers, status, cause):
+    live = start(max_file_size=1000)
+    error = error_of(live.call("POST", "/v1/files", body, headers=headers), status)
+    assert (error["param"] or error["code"], stored(live)) == (cause, [])
+
+
+def test_an_upload_that_stalls_or_hangs_up_leaves_nothing(start):
+    live = start(body_timeout=0.5)
+    head = f"POST /v1/files HTTP/1.1\r\nauthorization: Bearer {live.key}\r\ncontent-length: 9999\r\n"
+    begun = f"{head}content-type: {FORM['content-type']}\r\n\r\n{form(('file', 'x'), end='')}".encode()
+    with live.connect(begun):
+        wait_until(lambda: stored(live))
+    with live.connect(begun) as stalled:
+        assert b" 408 " in stalled.recv(4096)
+    wait_until(lambda: not stored(live))
+
+
+def test_a_tenants_space_is_capped_until_it_deletes_something(start):
+    with start(max_tenant_file_space=10_000).sdk() as sdk:
+        first = sdk.files.create(file=b"x" * 6000, purpose="batch")
+        with pytest.raises(openai.BadRequestError, match="of its 10000 bytes"):
+            sdk.files.create(file=b"x" * 6000, purpose="batch")
+        sdk.files.delete(first.id)
+        assert sdk.files.create(file=b"x" * 6000, purpose="batch").bytes == 6000
+
+
+def test_a_large_file_is_never_held_in_memory(live, tmp_path):
+    with (path := tmp_path / "large").open("wb") as file:
+        file.truncate(size := 48 << 20)
+    with live.sdk() as sdk, path.open("rb") as file:
+        sdk.files.create(file=io.BytesIO(b"first, so that imports are done"), purpose="batch")
+        tracemalloc.start()
+        try:
+            with sdk.files.with_streaming_response.content(sdk.files.create(file=file, purpose="batch").id) as reply:
+                received = sum(map(len, reply.iter_bytes()))
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert (received, peak < size / 6) == (size, True)
+
+
+def test_deleting_a_tenant_erases_its_files_and_stops_its_batches(live):
+    live.runner.hold()
+    with live.sdk() as sdk:
+        submit(sdk, map(line, range(5)))
+    wait_until(lambda: len(live.engine._unanswered) == 5)
+    live.admin("DELETE", "/tenants/default")
+    live.runner.let_go()
+    live.wait_for_idle()
+    wait_until(lambda: not stored(live))
+    assert live.records() == []

@@ -1,0 +1,144 @@
+"""Traces, mixes, sweeps, the page and the soak."""
+
+import itertools
+import json
+import random
+import re
+import time
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from loadtest.__main__ import main
+from loadtest.client import Trace
+from loadtest.metrics import Slo, measure
+from loadtest.soak import checks
+from loadtest.soak.__main__ import main as soak
+from loadtest.soak.clients import Seen
+from loadtest.sweep import Sweep
+from loadtest.traces import Call, Replay, read_trace
+
+AZURE = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.5000000,40,6\n2023-11-17 00:00:01.5000000,9000,2\n"
+)
+MOONCAKE = [
+    {"timestamp": 1000 * n, "input_length": 1200, "output_length": 20, "hash_ids": [0, 1, 2 + n]} for n in range(3)
+]
+
+
+def run(tmp_path, live, *arguments):
+    given = [live.url, "--admin-key", live.admin_key, "--rounds", 1, "--json", tmp_path / "report.json", *arguments]
+    result = CliRunner().invoke(main, list(map(str, given)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads((tmp_path / "report.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [AZURE.encode(), AZURE.replace("\n", "\r\n\r\n").encode("utf-16"), AZURE.replace(",", ";").encode("utf-8-sig")],
+)
+def test_an_azure_trace_is_scaled_cut_and_looped(tmp_path, data):
+    (path := tmp_path / "trace.csv").write_bytes(data)
+    replay = Replay("trace", read_trace(path), speed=4, size_scale=0.5, context_tokens=100)
+    assert (replay.offsets_s(3, None), replay.offsets_s(2, 10)) == ([0, 0.5, 0.75], [0, 0.1])
+    assert [len(prompt.split()) for prompt in replay.prompts(3, random.Random(0))] == [20, 99, 20]
+    assert replay.output_lengths == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "must be CSV"),
+        ("a,b\n1,2", "must be CSV"),
+        (AZURE + "\nsoon,1,2", "line 5"),
+        ('{"timestamp": 0}', "line 1"),
+    ],
+)
+def test_a_bad_trace_is_explained(tmp_path, text, cause):
+    (path := tmp_path / "trace").write_text(text)
+    with pytest.raises(click.ClickException, match=cause):
+        read_trace(path)
+
+
+def test_a_mooncake_trace_is_replayed_at_its_times_with_its_shared_prefixes(tmp_path, live):
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, MOONCAKE)))
+    (workload,) = run(tmp_path, live, "--trace", path, "--speed", 4, "--size-scale", 0.25)["workloads"]
+    assert workload["results"][0]["overall"]["duration_s"] >= 0.5
+    counts = [(r["prompt_tokens"], r["cached_tokens"], r["completion_tokens"]) for r in live.records()[1:]]
+    assert counts == [(300, 0, 5), (300, 256, 5), (300, 256, 5)]
+
+
+def test_a_trace_whose_times_are_all_alike_is_spread_at_a_rate():
+    assert Replay("", [Call(5, 1, 1)] * 3, speed=1, size_scale=1, context_tokens=9).offsets_s(3, 2) == [0, 0.5, 1]
+
+
+def test_a_mix_runs_each_workload_as_a_tenant_at_once_and_the_page_stands_alone(tmp_path, live):
+    sizes = ["--requests", 4, "--clients", 2, "--output-tokens", 3]
+    report = run(tmp_path, live, "--mix", "chat,solo@20,solo", *sizes, "--html", page := tmp_path / "report.html")
+    assert [each["results"][0]["overall"]["completed"] for each in report["workloads"]] == [4] * 3
+    turns = [tenant for tenant, _ in itertools.groupby(record["tenant"] for record in live.records()[2:])]
+    assert len(turns) > len(set(turns)) == 3
+    assert (page.read_text().count("<svg"), page.read_text().count("<table")) == (3, 3)
+    assert not re.search(r'<script|src=|href="[^#]', page.read_text())
+
+
+def test_a_targets_name_stays_text_on_the_page(tmp_path, live):
+    arguments = [
+        f"<i>$\\x$={live.url}",
+        "--key",
+        live.key,
+        "-w",
+        "solo",
+        "--rounds",
+        "1",
+        "--html",
+        str(page := tmp_path / "page"),
+    ]
+    assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+    assert ("<i>" in page.read_text(), page.read_text().count("&lt;i&gt;")) == (False, 3)
+
+
+@pytest.mark.parametrize("capacity", [0.01, 0.3, 37, 10**6])
+def test_a_sweep_closes_in_on_the_capacity_or_says_that_it_did_not_find_it(capacity):
+    sweep = Sweep("chat", "target", first_rate=1, wanted_attainment=0.9)
+    while rate := sweep.next_rate():
+        sweep.note(rate, measure([[Trace(0, 9, [0.1 if rate <= capacity else 9])]], Slo(1000, 1000)))
+    found = {0.01: sweep.best_rate is None, 10**6: sweep.failed_rate is None}
+    assert found[capacity] if capacity in found else capacity / 1.1 <= sweep.best_rate <= capacity
+
+
+def test_a_sweep_counts_refusals_against_a_rate(tmp_path, start):
+    live = start(max_tenant_queue_depth=3, rows=1)
+    live.runner.next_token = lambda *_: time.sleep(0.03) or 5
+    options = ["--sweep", "--rate", 4, "--sweep-seconds", 0.1, "--output-tokens", 1, "--seed", 1]
+    (sweep,) = run(tmp_path, live, "-w", "solo", *options, "--html", tmp_path / "page")["sweeps"]
+    assert any(step["figures"]["errors"] for step in sweep["steps"])
+    assert all((step["rate"] <= sweep["best_rate"]) == (step["attainment"] >= 0.9) for step in sweep["steps"])
+    assert "<svg" in (tmp_path / "page").read_text()
+
+
+def test_a_short_soak_meets_every_kind_of_client_and_the_ledger_agrees(live, monkeypatch):
+    monkeypatch.setattr(random.Random, "uniform", lambda self, low, high: 0.01 * self.random())
+    result = CliRunner().invoke(
+        soak, [live.url, "--admin-key", live.admin_key, "--minutes", "0.1"], catch_exceptions=False
+    )
+    assert [text for text in result.stdout.splitlines() if not text.startswith("ok") and "memory" not in text] == []
+    assert len(re.findall(r"\d+ (bad|hang_up|leave_early|schema|slow|stream|whole)\b", result.stdout)) == 7
+
+
+def test_each_check_of_the_soak_can_fail():
+    seen = Seen(completed={"a": (3, 4)}, hung_up={"b": (5, 9)})
+    counts = {"a": 4, "b": 7}
+
+    def verdicts(made_tokens=11, **changes):
+        records = [
+            {"request_id": i, "outcome": "completed", "prompt_tokens": 3, "completion_tokens": n}
+            for i, n in (counts | changes).items()
+        ]
+        return [passed for passed, _ in checks.ledger(seen, records, made_tokens)]
+
+    assert verdicts() == [True] * 4
+    assert [each.index(False) for each in (verdicts(a=3), verdicts(b=4), verdicts(10), verdicts(c=0))] == [0, 1, 2, 3]
+    assert [checks.memory(samples)[0] for samples in ([1, 100, 101], [100, 100, 103])] == [True, False]
+    assert not checks.pages({"balanced": True, "fault": None, "kv_used_tokens": 16})[0]
