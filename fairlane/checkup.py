@@ -12,7 +12,7 @@ import torch
 from fairlane.batches.folder import check_format
 from fairlane.config import Settings
 from fairlane.engine import assembly, placement, self_check, sizing
-from fairlane.engine.build import host_backend
+from fairlane.engine.loading import host_backend
 from fairlane.engine.machine import free_memory_bytes, usable_cores
 from fairlane.engine.models.spec import read_spec
 from fairlane.engine.runner import Runner
@@ -89,7 +89,7 @@ def _kernels(settings: Settings) -> Result:
         return "warn", f"--backend {settings.backend} is for comparison, and is slow; it was not checked"
 
     def load(own: Settings, model: assembly.Model, pages: int) -> Runner:
-        return assembly.host_runner(own, assembly.load_decoder(own, *model, host_backend(own), pages))
+        return assembly.host_runner(own, model, host_backend(own), pages)
 
     if settings.device == "cuda":
         from fairlane.engine.device import build, seam

@@ -121,8 +121,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         dict[Tier, Price] | None, _help('For a million tokens, as JSON: {"default": {"input": 0.1, "output": 0.4}}.')
     ] = None
 
-    tensor_parallel_size: Count = 1
-    pipeline_parallel_size: Count = 1
+    tensor_parallel_size: Annotated[Count, _help("Ranks that split each layer, and its experts.")] = 1
+    pipeline_parallel_size: Annotated[Count, _help("Stages that each take a run of layers.")] = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def model_name(self) -> str:
@@ -132,12 +136,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def files_folder(self) -> Path:
         return (Path(self.files_dir) if self.files_dir else Path(self.data_dir, "files")).expanduser()
 
-
-# Settings whose names are fixed but whose features this version lacks, with the values that it can honour.
-_SUPPORTED: dict[str, tuple[object, ...]] = {
-    "tensor_parallel_size": (1,),
-    "pipeline_parallel_size": (1,),
-}
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 _SIZES = (
@@ -170,10 +168,8 @@ def load_settings(
         if variable.startswith("FAIRLANE_") and name not in (*_TYPES, "admin_key", "metrics_key", "config", "url"):
             logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name))
     settings = Settings(**values)
-    for name, supported in _SUPPORTED.items():
-        if getattr(settings, name) not in supported:
-            remedy = " or ".join(map(str, supported))
-            raise StartupError(f"{flag(name)} {getattr(settings, name)} is not supported in this version; use {remedy}")
+    if settings.ranks > 1 and (settings.kv_host_memory or settings.kv_disk_space):
+        raise StartupError("--kv-host-memory and --kv-disk-space need the whole model in one process; leave them out")
     if settings.speculative == "draft" and not settings.draft_model:
         raise StartupError("--speculative draft needs --draft-model")
     if settings.draft_model and settings.speculative in ("off", "ngram"):
@@ -225,14 +221,13 @@ def _parse(name: str, value: object, source: str) -> object:
 
 
 def choices(name: str) -> tuple[str, ...]:
-    """The values of a setting that has a fixed list of them, less those that this version refuses."""
+    """The values of a setting that has a fixed list of them."""
     kind = msgspec.inspect.type_info(_TYPES[name])
     values: tuple[str, ...] = getattr(getattr(kind, "type", kind), "values", ())
-    return tuple(value for value in values if value in _SUPPORTED.get(name, values))
+    return values
 
 
 def description(name: str) -> str | None:
-    """The help text of a setting. Those for features that this version lacks have none."""
     text: str | None = (getattr(msgspec.inspect.type_info(_TYPES[name]), "extra_json_schema", None) or {}).get(
         "description"
     )

@@ -4,12 +4,14 @@ import asyncio
 import gc
 import json
 import math
+import os
 import resource
 import shlex
 import signal
 import sys
 import threading
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import uvloop
 
@@ -20,6 +22,8 @@ from fairlane.engine.loop import Engine
 from fairlane.engine.machine import usable_cores
 from fairlane.engine.models.spec import read_spec
 from fairlane.engine.placement import place
+from fairlane.engine.ranks.launcher import torchrun_rank
+from fairlane.engine.ranks.shard import Shard, require_even_split
 from fairlane.engine.tiers import disk
 from fairlane.engine.tiers.build import kv_folder
 from fairlane.errors import StartupError
@@ -40,6 +44,10 @@ _SWITCH_INTERVAL_S = 0.001  # the longest that the engine waits for a busy event
 
 def serve(settings: Settings, admin_key: str | None, metrics_key: str | None) -> None:
     """Runs until SIGINT or SIGTERM."""
+    if rank := torchrun_rank(settings):
+        from fairlane.engine.ranks.follower import follow
+
+        follow(Shard.of(settings, rank), place(settings).device, int(os.environ["LOCAL_RANK"]))
     with ExitStack() as resources:
         listeners = open_listeners(settings, resources)
         loop, services = open_services(settings, resources, admin_key, metrics_key)
@@ -59,7 +67,7 @@ def open_services(
     if not settings.kv_disk_space:
         disk.erase(kv_folder(settings))
     folder = find_model(settings.model, weights=False)
-    spec = read_spec(folder)
+    require_even_split(settings, spec := read_spec(folder))
     encoder = resources.enter_context(closing(load_encoder(folder, usable_cores())))
     if settings.load_format != "dummy":
         folder = find_model(settings.model, weights=True)
@@ -71,13 +79,24 @@ def open_services(
         Engine(parts.stepper, stuck_after_s=math.inf if parts.interpreted else settings.step_timeout),
         None,
     )
+    if parts.group:
+        parts.group.on_loss = partial(_give_up, engine)
+        if parts.group.loss:
+            raise StartupError("a rank was lost")  # which closing the engine then names
     if model.end_tokens:
         toolkit = Toolkit(encoder.tokenizer, encoder.vocabulary, model.vocab_size, model.end_tokens)
         resources.callback(toolkit.close)
     keys = {"admin_key": admin_key, "metrics_key": metrics_key}
-    services = Services(parts.settings, model, engine, store, capacity=parts.capacity, toolkit=toolkit, **keys)
+    services = Services(
+        parts.settings, model, engine, store, capacity=parts.capacity, toolkit=toolkit, given=settings, **keys
+    )
     tune_process()
     return loop, services
+
+
+def _give_up(engine: Engine) -> None:
+    engine.stop()
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 async def run(services: Services, listeners: Listeners) -> None:

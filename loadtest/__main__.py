@@ -13,10 +13,10 @@ import click
 import msgspec
 import uvloop
 
-from loadtest import beside, neighbour, sweep
+from loadtest import beside, neighbour, sweep, turns
 from loadtest.metrics import Slo
 from loadtest.report import describe_machine, render
-from loadtest.rounds import TWO_TENANTS, Options, run_all
+from loadtest.rounds import SEVERAL_TENANTS, Options, run_all
 from loadtest.targets import open_target
 from loadtest.traces import Replay, read_trace
 from loadtest.workloads import WORKLOADS, Workload
@@ -31,7 +31,7 @@ _REPORT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
 @click.argument("targets", nargs=-1, required=True, metavar="[NAME=]TARGET...")
 @click.option(
-    "-w", "--workload", "names", type=click.Choice([*WORKLOADS, *TWO_TENANTS]), multiple=True, help="Default: chat."
+    "-w", "--workload", "names", type=click.Choice([*WORKLOADS, *SEVERAL_TENANTS]), multiple=True, help="Default: chat."
 )
 @click.option(
     "--trace", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Replay an Azure or Mooncake trace."
@@ -60,7 +60,7 @@ _REPORT = click.Path(dir_okay=False, writable=True, path_type=Path)
     "other_keys",
     multiple=True,
     metavar="[NAME=]KEY",
-    help="A further tenant's, for neighbour, beside and --mix.",
+    help="A further tenant's, for neighbour, beside, turns and --mix.",
 )
 @click.option(
     "--admin-key", "admin_keys", multiple=True, metavar="[NAME=]KEY", help="A Fairlane's, to make tenants with."
@@ -94,7 +94,7 @@ def main(
     if not mix:
         names = [*names, TRACE] if TRACE in known else names or ["chat"]
     workloads = [known[name] for name in names]
-    if options["sweep"] and (mix or any(workload.name in TWO_TENANTS for workload in workloads)):
+    if options["sweep"] and (mix or any(workload.name in SEVERAL_TENANTS for workload in workloads)):
         raise click.UsageError("--sweep takes workloads of one tenant")
     slo, machine = Slo(options.pop("slo_ttft_ms"), options.pop("slo_tpot_ms")), describe_machine()
     options["seed"] = options["seed"] or secrets.token_hex(4)
@@ -104,7 +104,9 @@ def main(
         opened = [running.enter_context(open_target(*target)) for target in named]
         found = uvloop.run(run_all(opened, workloads, mixed, slo, Options(**options)))
     text = render(machine, found.facts, slo, found.comparisons) + sweep.render(found.sweeps)
-    click.echo(text := text + neighbour.render(found.neighbour) + beside.render(found.beside))
+    click.echo(
+        text := text + neighbour.render(found.neighbour) + beside.render(found.beside) + turns.render(found.turns)
+    )
     if json_file:
         report = {
             "machine": machine,
@@ -117,6 +119,7 @@ def main(
             "sweeps": [msgspec.to_builtins(each) | {"best_rate": each.best_rate} for each in found.sweeps],
             "neighbour": found.neighbour,
             "beside": found.beside,
+            "turns": found.turns,
         }
         json_file.write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     if html_file:
@@ -130,7 +133,7 @@ def _known_workloads(options: dict[str, Any]) -> dict[str, Workload]:
     """Takes the options that shape them out of `options`."""
     overridable = ("rate", "clients", "requests", "input_tokens", "output_tokens")
     overrides = {name: value for name in overridable if (value := options.pop(name))}
-    known, trace = WORKLOADS | TWO_TENANTS, options.pop("trace")
+    known, trace = WORKLOADS | SEVERAL_TENANTS, options.pop("trace")
     scaling = {name: options.pop(name) for name in ("speed", "size_scale", "context_tokens")}
     if trace:
         replay = Replay(trace.name, read_trace(trace), **scaling)
@@ -139,7 +142,7 @@ def _known_workloads(options: dict[str, Any]) -> dict[str, Workload]:
 
 
 def _read_mix(mix: str, known: dict[str, Workload]) -> list[Workload]:
-    workloads, allowed = [], [name for name in known if name not in TWO_TENANTS]
+    workloads, allowed = [], [name for name in known if name not in SEVERAL_TENANTS]
     for item in mix.split(","):
         name, _, rate = item.strip().partition("@")
         if name not in allowed:

@@ -21,8 +21,9 @@ class Trace:
     ended_s: float = 0.0
     arrivals_s: list[float] = field(default_factory=list)
     prompt_tokens: int | None = None
+    cached_tokens: int = 0
     output_tokens: int | None = None  # the server's own count, if it gave one
-    text: str = ""  # kept only where a document was asked for
+    text: str = ""  # kept only of documents and conversations
     error: str | None = None
 
 
@@ -50,7 +51,16 @@ class Client:
         await asyncio.gather(*(one_client() for _ in range(workload.clients)))
         return traces
 
-    async def _send(self, body: dict[str, Any], due_s: float) -> Trace:
+    async def converse(self, workload: Workload, seed: str) -> list[Trace]:
+        """One conversation of `requests` turns, each of which sends all that has been said so far."""
+        traces, text = [], ""
+        for number, words in enumerate(workload.prompts(random.Random(seed))):
+            body = workload.body(self._model, text := text + words, number, chat=False)
+            traces.append(trace := await self._send(body, time.perf_counter(), keep_text=True))
+            text += trace.text
+        return traces
+
+    async def _send(self, body: dict[str, Any], due_s: float, *, keep_text: bool = False) -> Trace:
         # Timed from when it was due, so a generator that falls behind cannot hide a slow server.
         await asyncio.sleep(max(0.0, due_s - time.perf_counter()))
         trace = Trace(due_s)
@@ -58,7 +68,7 @@ class Client:
         try:
             async with self._session.post(url, json=body, headers=self._target.headers) as response:
                 if response.status == 200:
-                    trace.error = await _read_stream(response, trace, keep_text="response_format" in body)
+                    trace.error = await _read_stream(response, trace, keep_text=keep_text or "response_format" in body)
                 else:
                     trace.error = f"HTTP {response.status}: {(await response.text(errors='replace'))[:200]}"
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
@@ -84,4 +94,5 @@ async def _read_stream(response: aiohttp.ClientResponse, trace: Trace, *, keep_t
                 trace.arrivals_s.append(time.perf_counter())
         if usage := event.get("usage"):
             trace.prompt_tokens, trace.output_tokens = usage.get("prompt_tokens"), usage.get("completion_tokens")
+            trace.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     return None if finished else "the stream ended with no finish_reason"

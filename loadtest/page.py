@@ -51,6 +51,10 @@ def _figures(found: Findings) -> Iterator[Figure]:
         figure, (axes,) = _figure("beside", ["The median token gap beside schemas, over that beside plain text"])
         _bars(axes, {each.target: each.median_ms[1] / each.median_ms[0] for each in found.beside})
         yield figure
+    if found.turns:
+        figure, (axes,) = _figure("turns", ["The share of prompt tokens that were cached"])
+        _bars(axes, {each.target: each.hit_rate for each in found.turns})
+        yield figure
 
 
 def _figure(title: str, labels: Sequence[str]) -> tuple[Figure, list[Axes]]:

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import click
 
-from loadtest import beside, neighbour
+from loadtest import beside, neighbour, turns
 from loadtest.client import Client, Trace
 from loadtest.metrics import Slo, measure
 from loadtest.report import Comparison, Result, step_ms
@@ -17,7 +17,7 @@ from loadtest.sweep import Sweep
 from loadtest.targets import Target, prepare, read_times
 from loadtest.workloads import Workload
 
-TWO_TENANTS = {neighbour.NAME: neighbour.FLOOD, beside.NAME: beside.NEIGHBOURS}
+SEVERAL_TENANTS = {neighbour.NAME: neighbour.FLOOD, beside.NAME: beside.NEIGHBOURS, turns.NAME: turns.TURNS}
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,12 @@ class Findings:
     sweeps: list[Sweep] = field(default_factory=list)
     neighbour: list["neighbour.Isolation"] = field(default_factory=list)
     beside: list["beside.Gaps"] = field(default_factory=list)
+    turns: list["turns.Reuse"] = field(default_factory=list)
 
     @property
     def has_failures(self) -> bool:
         failed = any(result.overall.errors for comparison in self.comparisons for result in comparison.results)
-        return failed or any(each.errors for each in self.neighbour) or any(each.errors for each in self.beside)
+        return failed or any(each.errors for kind in (self.neighbour, self.beside, self.turns) for each in kind)
 
 
 async def run_all(
@@ -53,15 +54,16 @@ async def run_all(
     # A connection for each request: one that a server closes while idle would be counted as its failure.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(options.timeout)) as session:
-        facts = {t.name: await prepare(session, t, options.model, max(2, len(mix))) for t in targets}
+        tenants = max(len(mix), *(load.clients if load.name == turns.NAME else 0 for load in workloads), 2)
+        facts = {target.name: await prepare(session, target, options.model, tenants) for target in targets}
         for target in targets:
-            if target.key and len(target.other_keys) < len(mix) - 1:
-                click.echo(f"{target.name} has fewer keys than the mix has tenants; see --other-key", err=True)
+            if target.key and (mix or tenants > 2) and len(target.other_keys) < tenants - 1:
+                click.echo(f"{target.name} has keys for fewer than {tenants} tenants; see --other-key", err=True)
         rounds = _Rounds(session, targets, Findings(facts), slo, options)
         for workload in workloads:
             await rounds.warm_up(workload)
-            if workload.name in TWO_TENANTS:
-                await rounds.pair(workload)
+            if workload.name in SEVERAL_TENANTS:
+                await rounds.tenants(workload)
             else:
                 await (rounds.sweep(workload) if options.sweep else rounds.compare([workload]))
         if mix:
@@ -89,13 +91,16 @@ class _Rounds:
         for target in self.targets:
             await self.client(target).run(short, f"{self.options.seed} {workload.name} warm-up")
 
-    async def pair(self, workload: Workload) -> None:
+    async def tenants(self, workload: Workload) -> None:
         for target in self.targets:
             given = (self.client(target), self.client(target, 1), workload, self.options.rounds, self.options.seed)
             if workload.name == neighbour.NAME:
                 self.found.neighbour.append(await neighbour.run(target.name, *given))
-            else:
+            elif workload.name == beside.NAME:
                 self.found.beside.append(await beside.run(target.name, *given))
+            else:
+                clients = [self.client(target, tenant) for tenant in range(workload.clients)]
+                self.found.turns.append(await turns.run(target.name, clients, *given[2:]))
 
     async def compare(self, loads: Sequence[Workload]) -> None:
         """Several workloads run at once, each as a tenant of its own."""

@@ -1,6 +1,7 @@
 """The folder of tenants' files and batches. Replicas may share it: whatever changes is replaced whole, by a rename.
 
     format                                  its version
+    id                                      random, by which replicas tell whether they share the folder
     incoming/*                              being written
     tenants/TENANT/FILE, FILE.json          a file's content, and its document, which makes it exist
     tenants/TENANT/BATCH.json               an `Order`
@@ -53,10 +54,16 @@ class Folder:
         self._root.mkdir(0o700, parents=True, exist_ok=True)
         (folder := self._root / "incoming").mkdir(0o700, exist_ok=True)
         path = folder / secrets.token_hex(16)
-        if not (self._root / "format").exists():
-            path.write_text(f"{FORMAT}\n")
-            _publish(path, self._root / "format")
+        for name, text in (("format", FORMAT), ("id", path.name)):
+            if not (self._root / name).exists():
+                path.write_text(f"{text}\n")
+                _publish(path, self._root / name)
         return path
+
+    def identity(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self._root / "id").read_text().strip()
+        return None
 
     def ids(self, tenant: str, prefix: str) -> list[str]:
         """Of its files or its batches, oldest first. Some may have expired."""

@@ -1,5 +1,6 @@
-"""`fairlane backup` and `fairlane restore`."""
+"""`fairlane backup`, `restore` and `move-to-redis`."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import click
 
 from fairlane.cli.options import config_option
 from fairlane.config import load_settings
-from fairlane.tenancy import data_folder
+from fairlane.tenancy import data_folder, moving
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -38,3 +39,19 @@ def restore(file: Path, data_dir: str | None, config: Path | None) -> None:
     kept = data_folder.restore(file, _folder(data_dir, config))
     click.echo(f"Restored {file}" + (f"; what the folder held is now {kept}" if kept else ""))
     click.echo("Keys revoked and tenants deleted or suspended since the backup work again: repeat those changes")
+
+
+@click.command()
+@click.option("--data-dir")
+@click.option("--redis-url")
+@config_option
+def move_to_redis(config: Path | None, **flags: str | None) -> None:
+    """Copy the data folder's tenants, keys, audit log and ledger into an empty Redis. Stop the server first."""
+    settings = load_settings(flags, os.environ, config)
+    if not settings.redis_url:
+        raise click.UsageError("give --redis-url")
+    moved = asyncio.run(moving.move(Path(settings.data_dir).expanduser(), settings.redis_url))
+    click.echo(f"Moved {moved.tenants} tenants and {moved.records} ledger records, and their sums agree")
+    if moved.last_cursor:
+        click.echo(f"Cursors have changed: an export that had every record goes on after {moved.last_cursor}")
+    click.echo(f"Start every replica with --redis-url, and with a --files-dir that shares {settings.files_folder}")

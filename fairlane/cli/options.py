@@ -24,7 +24,7 @@ def setting_options(*names: str) -> Callable[[Command], Command]:
                 text = description(field.name)
                 shown = text if field.default is None else f"{text} Default: {field.default}."
                 metavar = "|".join(choices(field.name)) or "VALUE"
-                command = click.option(flag(field.name), metavar=metavar, help=shown, hidden=text is None)(command)
+                command = click.option(flag(field.name), metavar=metavar, help=shown)(command)
         return command
 
     return add

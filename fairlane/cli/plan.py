@@ -13,7 +13,7 @@ from fairlane.config import load_settings, parse_size
 
 _SETTINGS = (
     *("device", "dtype", "quantization", "max_model_len", "max_num_seqs", "block_size"),
-    *("kv_cache_memory", "kv_cache_dtype", "gpu_memory_utilization"),
+    *("kv_cache_memory", "kv_cache_dtype", "gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size"),
 )
 _POSITIVE = click.FloatRange(0, 1e12, min_open=True)
 
@@ -48,7 +48,8 @@ def plan(
         click.echo(json.dumps({"model": settings.model, **asdict(sizing), "cost_per_million_tokens": cost}, indent=2))
         return
     rows = {
-        "Model": f"{settings.model}, on {sizing.device}",
+        "Model": f"{settings.model}, on {sizing.device}"
+        + f"; bytes are for the largest of {settings.ranks} ranks" * (settings.ranks > 1),
         "Weights": f"{_size(sizing.weight_bytes)} in {sizing.dtype}",
         "Overhead": f"{_size(sizing.overhead_bytes)}, estimated",
         "KV cache": f"{_size(sizing.kv_cache_memory)}: --kv-cache-memory {sizing.kv_cache_memory >> 20}MiB",

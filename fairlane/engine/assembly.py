@@ -14,6 +14,8 @@ from fairlane.engine.models.checkpoint import Checkpoint
 from fairlane.engine.models.decoder import Decoder
 from fairlane.engine.models.loader import Loader
 from fairlane.engine.models.spec import ModelSpec
+from fairlane.engine.ranks.links import ALONE, Links
+from fairlane.engine.ranks.shard import Shard
 from fairlane.engine.runner import Runner
 from fairlane.errors import StartupError
 from fairlane.messages import MOST_DRAFT_TOKENS
@@ -26,6 +28,7 @@ _MOST_PAGES = 1 << 20  # keeps the bookkeeping small when the model is tiny
 class Model(NamedTuple):
     spec: ModelSpec
     checkpoint: Checkpoint
+    links: Links = ALONE
 
 
 def fitted(settings: Settings, spec: ModelSpec, most_tokens: int | None = None) -> Settings:
@@ -35,9 +38,13 @@ def fitted(settings: Settings, spec: ModelSpec, most_tokens: int | None = None) 
     )
 
 
-def kv_layout(settings: Settings, spec: ModelSpec) -> KvLayout:
+def kv_layout(settings: Settings, spec: ModelSpec, shard: Shard) -> KvLayout:
     dtype = fp8.CODES if settings.kv_cache_dtype == "fp8" else getattr(torch, settings.kv_cache_dtype)
-    return KvLayout(settings.block_size, spec.kv_heads, spec.head_dim, dtype)
+    return KvLayout(settings.block_size, len(shard.part(spec.kv_heads)), spec.head_dim, dtype)
+
+
+def page_bytes(settings: Settings, spec: ModelSpec, shard: Shard) -> int:
+    return len(shard.layers(spec)) * kv_layout(settings, spec, shard).page_bytes
 
 
 def page_count(pool_bytes: int, page_bytes: int) -> int:
@@ -62,15 +69,12 @@ def host_batch(settings: Settings) -> HostBatch:
     )
 
 
-def load_decoder(
-    settings: Settings, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend[Rows, Matrix], pages: int
-) -> Decoder[Rows, Matrix]:
+def load_decoder(settings: Settings, model: Model, backend: Backend[Rows, Matrix], pages: int) -> Decoder[Rows, Matrix]:
     assert settings.max_model_len
-    layout = kv_layout(settings, spec)
-    return Loader(
-        spec, checkpoint, backend, context_tokens=settings.max_model_len, layout=layout, page_count=pages
-    ).load()
+    layout = kv_layout(settings, model.spec, model.links.shard)
+    return Loader(*model, backend, context_tokens=settings.max_model_len, layout=layout, page_count=pages).load()
 
 
-def host_runner(settings: Settings, decoder: Decoder[Any, Any]) -> Runner:
+def host_runner(settings: Settings, model: Model, backend: Backend[Any, Any], pages: int) -> Runner:
+    decoder = load_decoder(settings, model, backend, pages)
     return Runner(decoder, host_batch(settings), pruning=settings.candidate_pruning)

@@ -3,25 +3,22 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING
 
-import torch
 from msgspec.structs import replace
 
 from fairlane.config import Settings
 from fairlane.engine import assembly, placement
-from fairlane.engine.assembly import Model
-from fairlane.engine.backends.base import Backend
-from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.eviction import rebuild_credit
 from fairlane.engine.forecast import Speed
-from fairlane.engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
+from fairlane.engine.loading import AnyRunner, open_model, start_runners
 from fairlane.engine.models.spec import ModelSpec
 from fairlane.engine.pages import PagePool
 from fairlane.engine.plan import AheadRunner, Chunk, History, StepPlan, StepRunner
-from fairlane.engine.runner import Runner
+from fairlane.engine.ranks.shard import require_even_split
 from fairlane.engine.scheduler import Scheduler
 from fairlane.engine.speculation.drafter import Drafter
 from fairlane.engine.speculation.lengths import FixedLengths, MeasuredLengths
@@ -37,16 +34,13 @@ from fairlane.errors import StartupError
 from fairlane.messages import Capacity, Sampling
 
 if TYPE_CHECKING:
-    from fairlane.engine.device.runner import DeviceRunner
+    from fairlane.engine.ranks.group import Group
 
 logger = logging.getLogger(__name__)
 
 TARGET_STEP_S = 0.1  # a new request waits for the step in hand, so this bounds what others can cost it
 _CATCH_UP_S = 0.025  # that a draft model's reading of prompts may add to a step
 _PROBE_TOKENS = {"cpu": 64, "cuda": 2048}  # enough that a step's time is mostly its tokens'
-
-
-AnyRunner: TypeAlias = "Runner | DeviceRunner"
 
 
 @dataclass(frozen=True)
@@ -59,24 +53,42 @@ class EngineParts:
     capacity: Capacity
     context_tokens: int  # the longest sequence that both the model and the pool can take
     interpreted: bool  # a step may then take minutes
+    group: "Group | None"  # of the ranks, if there are several
+    resources: ExitStack
 
     def close(self) -> None:
-        if self.tiers:
-            self.tiers.close()
+        self.resources.close()
 
 
 def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EngineParts:
+    require_even_split(settings, spec)
     settings = placement.place(settings)
-    models = [Model(spec, _checkpoint(settings, folder))]
+    models = [open_model(settings, folder, spec)]
     if settings.draft_model:
-        draft_folder, draft_spec = find_draft_model(settings, folder, spec)
-        models.append(Model(draft_spec, _checkpoint(settings, draft_folder)))
-    settings = placement.resolve(settings, spec, models[0].checkpoint.dtype)
-    torch.set_num_threads(settings.threads or 1)
-    runners, pool_bytes = _start_runners(settings, models)
+        models.append(open_model(settings, *find_draft_model(settings, folder, spec)))
+    settings, group = placement.resolve(settings, spec, models[0].checkpoint.dtype), None
+    with ExitStack() as resources:
+        if settings.ranks > 1:
+            from fairlane.engine.ranks.leader import Leader
 
+            group = resources.enter_context(closing(Leader(settings, folder))).group
+            models[0] = open_model(settings, folder, spec, group)
+        runners, pages = start_runners(settings, models)
+        if group:
+            group.start_beating()
+        return _assemble(settings, folder, runners, pages, group, resources)
+
+
+def _assemble(
+    settings: Settings,
+    folder: Path,
+    runners: Sequence[AnyRunner],
+    pages: int,
+    group: "Group | None",
+    resources: ExitStack,
+) -> EngineParts:
     runner, page_bytes = runners[0], sum(each.decoder.page_bytes for each in runners)
-    pages = assembly.page_count(pool_bytes, page_bytes)
+    spec = runner.decoder.spec
     pool = PagePool(pages, settings.block_size, rebuild_credit(spec.attention_tokens))
     context_tokens = min(settings.max_model_len or spec.context_tokens, capacity_tokens := pages * pool.page_tokens)
     if context_tokens != settings.max_model_len:
@@ -86,6 +98,8 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
     budget_tokens = _budget(settings, runner, speed)
     pools = [layer.attention.pages for layer in runner.decoder.layers]
     tiers = open_tiers(settings, folder, PoolCopier(pools, runner.drain if isinstance(runner, AheadRunner) else None))
+    if tiers:
+        resources.callback(tiers.close)
     scheduler = Scheduler(
         pool,
         rows=settings.max_num_seqs or 1,
@@ -105,41 +119,13 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
             step_s=draft_speed.step_s or 1,
         )
     stepper = _stepper(settings, scheduler, runner, drafter, speed)
-    settings = replace(settings, max_num_batched_tokens=budget_tokens, kv_cache_memory=pool_bytes)
+    settings = replace(
+        settings, max_num_batched_tokens=budget_tokens, kv_cache_memory=settings.kv_cache_memory or pages * page_bytes
+    )
     capacity = Capacity(capacity_tokens, page_bytes / pool.page_tokens, sum(r.decoder.weight_bytes for r in runners))
-    return EngineParts(stepper, scheduler, runner, tiers, settings, capacity, context_tokens, interpreted)
-
-
-def _checkpoint(settings: Settings, folder: Path) -> Checkpoint:
-    return DummyCheckpoint(settings.device) if settings.load_format == "dummy" else SafetensorsCheckpoint(folder)
-
-
-def _start_runners(settings: Settings, models: list[Model]) -> tuple[Sequence[AnyRunner], int]:
-    """Also returns the bytes of their pools. A backend is imported only when it is used, as importing it is slow."""
-    if settings.backend == "triton":
-        from fairlane.engine.device import build, seam
-
-        if settings.device == "cuda":
-            return build.start_on_gpu(settings, models, seam.CudaDevice())
-    pool_bytes = settings.kv_cache_memory or 0
-    page_bytes = sum(len(spec.layers) * assembly.kv_layout(settings, spec).page_bytes for spec, _ in models)
-    pages = assembly.page_count(pool_bytes, page_bytes)
-    fitted = [(assembly.fitted(settings, model.spec, pages * settings.block_size), model) for model in models]
-    if settings.backend == "triton":
-        logger.warning("Triton's kernels are interpreted: this is for testing, and a step takes seconds or minutes")
-        return [build.load_runner(own, *model, seam.InterpretedDevice(), pages) for own, model in fitted], pool_bytes
-    backend = host_backend(settings)
-    return [assembly.host_runner(own, assembly.load_decoder(own, *m, backend, pages)) for own, m in fitted], pool_bytes
-
-
-def host_backend(settings: Settings) -> Backend[Any, Any]:
-    dtype = getattr(torch, settings.dtype)
-    if settings.backend == "reference":
-        return ReferenceBackend(dtype, settings.quantization)
-    logger.info("Loading the CPU kernels; the first start compiles them, which takes some seconds")
-    from fairlane.engine.backends.cpu.backend import CpuBackend
-
-    return CpuBackend(dtype, settings.threads or 1, quantized=settings.quantization == "int8")
+    return EngineParts(
+        stepper, scheduler, runner, tiers, settings, capacity, context_tokens, interpreted, group, resources.pop_all()
+    )
 
 
 def _stepper(settings: Settings, scheduler: Scheduler, runner: AnyRunner, drafter: Drafter, speed: Speed) -> Stepper:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
+from fairlane.engine.plan import RunnerLost
 from fairlane.engine.stepping import Stepper
 from fairlane.messages import Deliver, Delta, Finish, Load, Request, Usage
 
@@ -98,6 +99,8 @@ class Engine:
             while self._serving:
                 self._turn()
             self._scheduler.audit()
+        except RunnerLost as error:
+            logger.error("The step loop has stopped: %s", error)
         except Exception:
             logger.exception("The step loop has stopped")
         finally:

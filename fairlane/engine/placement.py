@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fairlane.config import Settings
 from fairlane.engine.machine import free_memory_bytes, usable_cores
 from fairlane.engine.models.spec import ModelSpec
+from fairlane.engine.ranks.launcher import ranks_here
 from fairlane.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ def place(settings: Settings) -> Settings:
         raise StartupError(
             "--backend triton needs a GPU; to run its kernels slowly without one, set TRITON_INTERPRET=1"
         )
+    if device == "cuda" and (found := torch.cuda.device_count()) < ranks_here(settings):
+        raise StartupError(f"{ranks_here(settings)} ranks need a GPU each, and this machine has {found}")
     return _placed(settings, device, backend)
 
 
@@ -77,10 +80,10 @@ def resolve(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.dtype) 
     settings = choose_formats(settings, spec, checkpoint_dtype)
     if settings.device == "cuda":
         return settings
-    free_bytes = free_memory_bytes()
+    free_bytes = free_memory_bytes() // ranks_here(settings)
     if (wanted_bytes := settings.kv_cache_memory) and wanted_bytes > free_bytes:
         raise StartupError(f"--kv-cache-memory {wanted_bytes >> 20}MiB exceeds the {free_bytes >> 20}MiB that are free")
-    return replace(settings, kv_cache_memory=wanted_bytes or default_pool_bytes())
+    return replace(settings, kv_cache_memory=wanted_bytes or default_pool_bytes(settings))
 
 
 def choose_formats(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.dtype) -> Settings:
@@ -103,13 +106,13 @@ def choose_formats(settings: Settings, spec: ModelSpec, checkpoint_dtype: torch.
         chosen["gpu_memory_utilization"] = settings.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION
     return replace(
         settings,
-        threads=settings.threads or usable_cores(),
+        threads=settings.threads or max(1, usable_cores() // ranks_here(settings)),
         max_model_len=settings.max_model_len or spec.context_tokens,
         max_num_seqs=settings.max_num_seqs or _ROWS[settings.device],
         **chosen,
     )
 
 
-def default_pool_bytes() -> int:
-    """On a CPU."""
-    return min(_MOST_DEFAULT_KV_BYTES, free_memory_bytes() // 4)
+def default_pool_bytes(settings: Settings) -> int:
+    """Of each rank, on a CPU."""
+    return min(_MOST_DEFAULT_KV_BYTES, free_memory_bytes() // 4) // ranks_here(settings)

@@ -52,8 +52,12 @@ class StepResult:
 Masks = Mapping[int, bytes]  # by row, as `Guide.mask` gives them. A row without one may sample any token
 
 
+class RunnerLost(Exception):
+    """The runner can compute nothing more."""
+
+
 class StepRunner(Protocol):
-    """Computes plans. After an exception, the same chunks may be run again."""
+    """Computes plans. After any other exception, the same chunks may be run again."""
 
     def forward(self, plan: StepPlan) -> None: ...
 

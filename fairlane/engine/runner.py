@@ -21,22 +21,25 @@ class Runner:
         self.max_outputs = batch.max_outputs
         self.watch = Stopwatch()
         self._batch = batch
-        self._table = SamplingTable(batch.max_rows, decoder.spec.vocab_size, pruning=pruning)
         self._layers = backend.capture(batch, lambda: decoder.forward(batch))
+        if decoder.head is None:  # this rank only ever goes forward
+            return
+        self._table = SamplingTable(batch.max_rows, decoder.spec.vocab_size, pruning=pruning)
         self._head = backend.capture(batch, lambda: decoder.logits(backend.select_full(batch, self._layers.output)))
 
         def sampler() -> object:
             states = backend.select_drawn(batch, self._layers.output)
-            backend.sample(self._head.output, backend.candidate_logits(states, decoder.head, self._table), self._table)
+            backend.sample(self._head.output, decoder.candidate_logits(states, self._table), self._table)
             return states
 
         self._sampler = backend.capture(batch, sampler)
 
     def forward(self, plan: StepPlan) -> None:
         self._plan = plan
-        self._batch.fill(plan)
-        self.watch.lap("prepare")
-        self._layers.run()
+        with self.decoder.links.stepping(plan):
+            self._batch.fill(plan)
+            self.watch.lap("prepare")
+            self._layers.run()
         self.watch.lap("forward")
 
     def sample(self, masks: Masks | None = None) -> StepResult:

@@ -15,7 +15,7 @@ import torch
 from msgspec import structs
 
 from fairlane.config import Settings
-from fairlane.engine.assembly import Model, host_batch, host_runner, load_decoder
+from fairlane.engine.assembly import Model, host_batch, host_runner
 from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.models.checkpoint import DummyCheckpoint
 from fairlane.engine.models.spec import ModelSpec
@@ -55,7 +55,7 @@ def check_kernels(settings: Settings, spec: ModelSpec, load: Callable[[Settings,
     spec = replace(miniature(spec), context_tokens=_MINIATURE["max_model_len"])
     pages = 2 * -(-spec.context_tokens // settings.block_size) + _MINIATURE["max_num_seqs"]
     backend = ReferenceBackend(getattr(torch, settings.dtype), settings.quantization)
-    reference = host_runner(settings, load_decoder(settings, spec, DummyCheckpoint(), backend, pages))
+    reference = host_runner(settings, Model(spec, DummyCheckpoint()), backend, pages)
     runner = load(settings, Model(spec, DummyCheckpoint()), pages)
     fp8 = "weights" if settings.quantization else "kv" if settings.kv_cache_dtype == "fp8" else "nothing"
     Trial(settings, spec, pages).check_kernels(runner, reference, fp8=fp8)

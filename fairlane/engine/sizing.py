@@ -9,6 +9,7 @@ from fairlane.config import Settings
 from fairlane.engine import assembly, placement
 from fairlane.engine.device.memory import GRAPH_BYTES
 from fairlane.engine.models.spec import ModelSpec, read_spec
+from fairlane.engine.ranks.shard import Shard, require_even_split
 from fairlane.errors import StartupError
 from fairlane.files import read_json
 
@@ -18,6 +19,8 @@ _STEP_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Sizing:
+    """Bytes are rank 0's, which has the most."""
+
     device: str
     dtype: str
     kv_cache_dtype: str
@@ -39,12 +42,14 @@ def stored_dtype(folder: Path) -> torch.dtype:
 def size_up(settings: Settings, folder: Path, memory_bytes: int | None) -> Sizing:
     """For a device with this much memory; without it, for --kv-cache-memory or for this machine's default pool."""
     spec, settings = read_spec(folder), placement.imagine(settings)
+    require_even_split(settings, spec)
+    shard = Shard.of(settings)
     settings = placement.choose_formats(settings, spec, stored_dtype(folder))
     assert settings.max_model_len
-    weight_bytes = spec.weight_bytes(getattr(torch, settings.dtype).itemsize, settings.quantization)
+    weight_bytes = shard.weight_bytes(spec, getattr(torch, settings.dtype).itemsize, settings.quantization)
     overhead_bytes = _gpu_overhead_bytes(settings, spec) if settings.device == "cuda" else _PROCESS_BYTES
     pool_bytes = _pool_bytes(settings, memory_bytes, weight_bytes, overhead_bytes)
-    page_bytes = len(spec.layers) * assembly.kv_layout(settings, spec).page_bytes
+    page_bytes = assembly.page_bytes(settings, spec, shard)
     pages = assembly.page_count(pool_bytes, page_bytes)
     return Sizing(
         device=settings.device,
@@ -71,7 +76,7 @@ def _pool_bytes(settings: Settings, memory_bytes: int | None, weight_bytes: int,
     if memory_bytes is None and settings.kv_cache_memory:
         return settings.kv_cache_memory
     if memory_bytes is None and settings.device == "cpu":
-        return placement.default_pool_bytes()
+        return placement.default_pool_bytes(settings)
     if memory_bytes is None:
         if placement.gpu_obstacle():
             raise StartupError("give the GPU's size with --memory, such as --memory 80GB")
@@ -83,6 +88,6 @@ def _pool_bytes(settings: Settings, memory_bytes: int | None, weight_bytes: int,
         terms = " + ".join(f"{size / 2**30:.2f} GiB of {name}" for name, size in needs.items() if size)
         raise StartupError(
             f"the model does not fit: it needs {terms}, and may have {usable_bytes / 2**30:.2f} GiB; "
-            "try --quantization, or more --memory"
+            "try --quantization, --tensor-parallel-size, or more --memory"
         )
     return settings.kv_cache_memory or left_bytes

@@ -2,7 +2,7 @@
 
 import logging
 
-from fairlane.engine.plan import AheadRunner, Masks, StepPlan, StepResult, StepRunner
+from fairlane.engine.plan import AheadRunner, Masks, RunnerLost, StepPlan, StepResult, StepRunner
 from fairlane.engine.scheduler import Flight, Scheduler
 from fairlane.engine.stopwatch import Stopwatch
 from fairlane.messages import Delta, Speculation
@@ -42,6 +42,8 @@ class Stepper:
         try:
             self._runner.forward(plan)
             return self._runner.sample(masks)
+        except RunnerLost:
+            raise
         except Exception:
             if isinstance(self._runner, AheadRunner):
                 self._runner.drain()  # raises, and so stops the engine, if the fault is the device's

@@ -55,7 +55,8 @@ class HttpServer(uvicorn.Server):
                     if tenant.deleted:
                         services.forget(tenant.id)
             self._foreman.start()
-            await self.serve(self._listeners.sockets)
+            async with services.roll.present(self._listeners.url(self._listeners.main)):
+                await self.serve(self._listeners.sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the grace."""
@@ -67,7 +68,7 @@ class HttpServer(uvicorn.Server):
         services.ready = False
         logger.info("Stopping: open requests have %g s to finish", settings.shutdown_delay + settings.shutdown_timeout)
         batches = asyncio.create_task(self._foreman.stop())
-        await self._wait(settings.shutdown_delay, lambda: False)
+        await self._wait(settings.shutdown_delay, lambda: not services.dispatcher.engine.healthy)
         services.accepting = False
         await self._wait(settings.shutdown_timeout, lambda: not self.server_state.tasks)
         await stop_engine(services)

@@ -14,6 +14,7 @@ from fairlane.gateway.monitor.prefixes import RecentPrompts
 from fairlane.gateway.monitor.request_log import RequestLog
 from fairlane.gateway.monitor.visit import Visit
 from fairlane.gateway.refusals import suspended
+from fairlane.gateway.replicas import Roll, shared_settings
 from fairlane.gateway.served_model import ServedModel
 from fairlane.grammar.service import Grammars
 from fairlane.grammar.toolkit import Toolkit
@@ -36,8 +37,12 @@ class Services:
         capacity: Capacity,
         metrics_key: str | None = None,
         toolkit: Toolkit | None = None,
+        given: Settings | None = None,
     ) -> None:
-        """An `admin_key` from the environment is not stored, and while it is set the stored one does not work."""
+        """An `admin_key` from the environment is not stored, and while it is set the stored one does not work.
+
+        `given` are the settings as they were before the engine measured some of them.
+        """
         self.settings = settings
         self.model = model
         self.store = store
@@ -53,9 +58,13 @@ class Services:
         self.directory = Directory(store)
         self.bookkeeper = Bookkeeper(store)
         self.files = Files(settings)
+        self.roll = Roll(store, self.files, shared_settings(settings, given or settings), self.is_ready)
         self.request_log = RequestLog(enabled=settings.request_log)
         self.metrics = Metrics(settings, engine, capacity, self.request_log)
         self.recent_prompts = RecentPrompts()
+
+    def is_ready(self) -> bool:
+        return self.ready and self.dispatcher.engine.healthy
 
     def record(self, visit: Visit) -> None:
         """Called once for each request, when it has ended."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from fairlane.tenancy.records import AuditEntry, Key, Tenant, hash_secret, new_secret
+from fairlane.tenancy.records import AuditEntry, Key, Tenant, hash_secret, key_prefix, new_secret
 from fairlane.tenancy.store import TENANT, Change, Store
 
 DEFAULT_TENANT = "default"
@@ -33,7 +33,7 @@ class CannotRotate(Exception):
 
 
 def _new_key(tenant_id: str, name: str | None, expires_at: int | None) -> tuple[Key, str, list[Change]]:
-    secret = new_secret("fl-")
+    secret = new_secret(key_prefix(tenant_id))
     key_id = f"key_{time.time_ns():016x}{secrets.token_hex(4)}"  # so that keys list in the order they were made
     key = Key(key_id, tenant_id, hash_secret(secret), name, int(time.time()), expires_at)
     changes = [

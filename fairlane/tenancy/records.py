@@ -116,3 +116,8 @@ def hash_secret(secret: str) -> str:
 
 def new_secret(prefix: str) -> str:
     return prefix + secrets.token_hex(32)
+
+
+def key_prefix(tenant_id: str) -> str:
+    """A tenant's keys all begin alike, up to the underscore, so that a load balancer can send them to one cache."""
+    return f"fl-{hashlib.sha256(tenant_id.encode()).hexdigest()[:8]}_"

@@ -23,6 +23,7 @@ from fairlane.tenancy.store import LEASE_S, BadCursor, Change, StoreUnavailable
 logger = logging.getLogger(__name__)
 
 PREFIX = "{fairlane}:"
+MOVING = PREFIX + "moving"  # while it exists, the data is incomplete
 
 # Step n is Lua that takes the data from format n to n + 1. A released step never changes: add another.
 MIGRATIONS = [""]
@@ -36,9 +37,9 @@ _PAGE = 1000
 
 
 class RedisStore:
-    def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
+    def __init__(self, url: str, clock: Callable[[], float] | None = None, *, moving: bool = False) -> None:
         """Without a `clock`, the time is the Redis server's, so that replicas agree on it."""
-        self._risks = _prepare(url)
+        self._risks = _prepare(url, moving)
         self._clock = clock
         # One quick retry gets past a connection that a restart of Redis broke. Every script may safely run twice.
         retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
@@ -87,6 +88,12 @@ class RedisStore:
     async def claim(self, name: str, holder: str, seconds: float) -> bool:
         return bool(await self._call("claim", name, holder, int(1000 * seconds)))
 
+    async def announce(self, replica: str, body: str, seconds: float) -> None:
+        await self._call("announce", replica, body, int(1000 * seconds))
+
+    async def replicas(self) -> list[str]:
+        return list(await self._call("replicas"))
+
     async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
         stream = "ledger" if tenant is None else f"ledger:{tenant}"
         return [_record(*entry) for entry in await self._range(stream, _after(after), "+", limit)]
@@ -112,6 +119,19 @@ class RedisStore:
                     total[:] = map(sum, zip(total, record.counts, strict=True))
         return [Tally(*group, Counts(*counts)) for group, counts in sums.items() if counts[0]]
 
+    async def adopt(self, records: Sequence[LedgerRecord]) -> None:
+        """Appends another store's records, which are in order of time, with their own times."""
+        rows = [
+            (
+                r.lease.tenant,
+                *(msgspec.json.encode(part).decode() for part in (r.lease, r.lease.labels)),
+                r.outcome,
+                *map(str, (*r.counts[1:], r.finished_ms)),
+            )
+            for r in records
+        ]
+        await self._call("adopt", msgspec.json.encode(rows))
+
     async def check(self) -> list[str]:
         await self.claim("check", "", 0)
         return self._risks
@@ -131,7 +151,7 @@ async def _guarded(call: Awaitable[Any]) -> Any:
         raise StoreUnavailable(str(error)) from error
 
 
-def _prepare(url: str) -> list[str]:
+def _prepare(url: str, moving: bool) -> list[str]:
     """Checks the server and upgrades the data. Returns the settings that could lose some."""
     try:
         client: Any = redis.Redis.from_url(url, protocol=2, retry=None, **_TIMEOUTS)
@@ -142,6 +162,8 @@ def _prepare(url: str) -> list[str]:
                 raise StartupError(f"Redis has maxmemory-policy {policy}, which can erase bills; set it to noeviction")
             for risk in (risks := _risks(client)):
                 logger.warning(risk)
+            if client.exists(MOVING) and not moving:
+                raise StartupError("a move into this Redis has not finished; run `fairlane move-to-redis` again")
             version = int(client.get(PREFIX + "format") or 0)
             if version > len(MIGRATIONS):
                 raise StartupError(

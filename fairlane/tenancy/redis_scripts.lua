@@ -110,14 +110,18 @@ local function book(s, record, finished_ms, sign)
   end
 end
 
-local function write(s, id, record)
-  local cursor = text(now) .. '-' .. redis.call('HINCRBY', P .. 'state', 'records', 1)
+local function write(s, record, at_ms)
+  local cursor = text(at_ms) .. '-' .. redis.call('HINCRBY', P .. 'state', 'records', 1)
   local body = cjson.encode(record)  -- its numbers are all still text
-  redis.call('HSET', P .. 'state', 'last_ms', text(now))
+  redis.call('HSET', P .. 'state', 'last_ms', text(at_ms))
   redis.call('XADD', P .. 'ledger', cursor, 'record', body)
   redis.call('XADD', P .. 'ledger:' .. s.tenant, cursor, 'record', body)
-  redis.call('SET', P .. 'settled:' .. id, cursor, 'EX', RETRY_WINDOW_S)
-  book(s, record, now, 1)
+  book(s, record, at_ms, 1)
+  return cursor
+end
+
+local function write_now(s, id, record)
+  redis.call('SET', P .. 'settled:' .. id, write(s, record, now), 'EX', RETRY_WINDOW_S)
 end
 
 local operations = {}
@@ -157,7 +161,7 @@ local function settle_again(id, outcome)
   redis.call('XDEL', P .. 'ledger:' .. s.tenant, cursor)
   book(s, record, tonumber(string.match(cursor, '%d+')), -1)
   record.outcome, record.prompt, record.cached, record.completion = 'failed', '0', '0', '0'
-  write(s, id, record)
+  write_now(s, id, record)
   save(s)
   return true
 end
@@ -171,7 +175,7 @@ function operations.settle(id, outcome, prompt, cached, completion)
   if outcome == '' then
     s.request_debt = math.max(0, s.request_debt - s.live)
   else
-    write(s, id, {
+    write_now(s, id, {
       tenant = tenant, lease = lease, labels = labels, outcome = outcome,
       prompt = prompt, cached = cached, completion = completion})
   end
@@ -194,6 +198,31 @@ function operations.claim(name, holder, ms)
   local key = P .. 'claim:' .. name
   if (redis.call('GET', key) or holder) ~= holder then return false end
   if ms == '0' then redis.call('DEL', key) else redis.call('SET', key, holder, 'PX', ms) end
+  return true
+end
+
+function operations.announce(id, body, ms)
+  redis.call('HSET', P .. 'replicas', id, text(now + ms) .. ' ' .. body)
+  return operations.replicas() and true
+end
+
+function operations.replicas()
+  local live, entries = {}, redis.call('HGETALL', P .. 'replicas')
+  for index = 1, #entries, 2 do
+    local until_ms, body = string.match(entries[index + 1], '^(%d+) (.*)')
+    if tonumber(until_ms) > now then table.insert(live, body) else redis.call('HDEL', P .. 'replicas', entries[index]) end
+  end
+  return live
+end
+
+function operations.adopt(rows)
+  for _, row in ipairs(cjson.decode(rows)) do
+    local s = standing(row[1])
+    write(s, {
+      tenant = row[1], lease = row[2], labels = row[3], outcome = row[4],
+      prompt = row[5], cached = row[6], completion = row[7]}, tonumber(row[8]))
+    save(s)
+  end
   return true
 end
 

@@ -158,13 +158,16 @@ class SqliteStore:
     async def claim(self, name: str, holder: str, seconds: float) -> bool:
         return True  # the folder's lock leaves no one else to ask
 
+    async def announce(self, replica: str, body: str, seconds: float) -> None:
+        pass
+
+    async def replicas(self) -> list[str]:
+        return []
+
     async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
         of_tenant = "?1 IS NULL" if tenant is None else "tenant = ?1"
         query = f"SELECT position, {RECORD_COLUMNS} FROM ledger WHERE {of_tenant} AND position > ?2 ORDER BY 1 LIMIT ?3"
-        return [
-            LedgerRecord(str(r[0]), Lease(r[1], r[2], Labels(*r[3:7]), r[11]), r[7], Counts(1, *r[8:11]), r[12])
-            for r in await self._file.read(query, tenant, _position(after), limit)
-        ]
+        return list(map(read_record, await self._file.read(query, tenant, _position(after), limit)))
 
     async def tallies(self, tenant: str, period_ms: int | None, start_ms: int, end_ms: int) -> list[Tally]:
         query = (_TALLIES, tenant, period_ms) if period_ms else (_SUM_RECORDS, tenant)
@@ -233,6 +236,12 @@ class SqliteStore:
                 if Labels(*row[1:5]).tier != "batch":
                     meter.request_debt += row[-4]
                     meter.token_debt += row[-3] + row[-1]
+
+
+def read_record(row: Sequence[Any]) -> LedgerRecord:
+    """From its position and its RECORD_COLUMNS."""
+    lease = Lease(row[1], row[2], Labels(*row[3:7]), row[11])
+    return LedgerRecord(str(row[0]), lease, row[7], Counts(1, *row[8:11]), row[12])
 
 
 def _snapshot(standing: Standing) -> Standing:

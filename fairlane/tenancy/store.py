@@ -61,6 +61,12 @@ class Store(Protocol):
     async def claim(self, name: str, holder: str, seconds: float) -> bool:
         """Takes or keeps a job for this long, unless another replica has it. Zero seconds gives it up."""
 
+    async def announce(self, replica: str, body: str, seconds: float) -> None:
+        """Lists a replica as live for this long. Zero seconds takes it off."""
+
+    async def replicas(self) -> list[str]:
+        """The bodies of those that are live."""
+
     async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
         """In the order written."""
 

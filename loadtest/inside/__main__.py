@@ -4,7 +4,19 @@ from importlib import import_module
 
 import click
 
-_COMMANDS = ("eviction", "fairness", "fidelity", "gateway", "growth", "head", "limits", "resume", "schemas", "usage")
+_COMMANDS = (
+    "eviction",
+    "fairness",
+    "fidelity",
+    "gateway",
+    "growth",
+    "head",
+    "limits",
+    "resume",
+    "schemas",
+    "store",
+    "usage",
+)
 
 
 class _Parts(click.Group):

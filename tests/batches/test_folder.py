@@ -50,7 +50,7 @@ def test_the_sweep_erases_what_has_expired_and_what_a_crash_left(tmp_path):
     assert folder.file("A", files[1].id) is None
     folder.sweep(99)
     kept = {path.name for path in tmp_path.rglob("*") if path.is_file()}
-    assert kept == {"format", arriving.name, files[1].id, f"{files[1].id}.json"}
+    assert kept == {"format", "id", arriving.name, files[1].id, f"{files[1].id}.json"}
 
 
 def test_a_newer_format_is_refused(tmp_path):

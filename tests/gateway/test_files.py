@@ -19,7 +19,7 @@ def form(*parts, end="--b--\r\n"):
 
 
 def stored(live):
-    return [path for path in (live.folder / "files").rglob("*") if path.is_file() and path.name != "format"]
+    return [path for path in (live.folder / "files").rglob("*") if path.is_file() and path.name not in ("format", "id")]
 
 
 def test_a_files_whole_life_through_the_sdk(live):

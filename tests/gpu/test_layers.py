@@ -70,7 +70,7 @@ def mixtures(dtype, quantized, experts, per_token, renormalize):
     gates, ups, downs = ([projection(*shape, dtype) for _ in range(experts)] for shape in [(22, 60)] * 2 + [(60, 22)])
     for backend in backends(dtype, quantized):
         gate_up = backend.gated_matrix(zip(gates, ups, strict=True), experts)
-        yield backend, Experts(gate_up, backend.matrix(downs, experts), per_token, renormalize)
+        yield backend, Experts(gate_up, backend.matrix(downs, experts), range(experts), per_token, renormalize)
 
 
 @pytest.mark.parametrize(

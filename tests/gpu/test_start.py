@@ -36,16 +36,16 @@ def short_trial(monkeypatch):
 def start(folder, device, **settings):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory": 1 << 20}
     model = Model(read_spec(folder), SafetensorsCheckpoint(folder))
-    (runner,), pool_bytes = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device)
-    return runner, pool_bytes
+    (runner,), pages = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device)
+    return runner, pages
 
 
 @needs_the_fake
 def test_the_pool_is_what_the_profiling_pass_leaves_of_the_allowed_share(folder):
     readings = iter([Memory(4 * GIB, 3 * GIB), Memory(4 * GIB, 2 * GIB)])
     device = FakeDevice(lambda: next(readings), working_bytes=(GIB - (256 << 20) - 10**6) // 2)
-    runner, pool_bytes = start(folder, device, kv_cache_memory=None, gpu_memory_utilization=0.5)
-    assert (pool_bytes, len(runner.decoder.layers[0].attention.pages)) == (10**6, 10**6 // (2 * 16 * 30 * 4))
+    runner, pages = start(folder, device, kv_cache_memory=None, gpu_memory_utilization=0.5)
+    assert pages == len(runner.decoder.layers[0].attention.pages) == 10**6 // (2 * 16 * 30 * 4)
     assert device.replays
 
 
@@ -105,7 +105,7 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_read(folder):
 def test_a_model_that_does_not_fit_gets_the_arithmetic(folder, free, settings, message):
     allowance = Allowance(Memory(80 * GIB, free * GIB), gpu_settings(folder, **settings))
     with pytest.raises(StartupError) as refusal:
-        allowance.pool_bytes(Memory(80 * GIB, (free - 70) * GIB), 2 * GIB, 1 << 20)
+        allowance.pages(Memory(80 * GIB, (free - 70) * GIB), 2 * GIB, 1 << 20)
     assert message in str(refusal.value)
 
 

@@ -83,6 +83,13 @@ def test_a_mix_runs_each_workload_as_a_tenant_at_once_and_the_page_stands_alone(
     assert not re.search(r'<script|src=|href="[^#]', page.read_text())
 
 
+def test_each_turn_of_a_conversation_finds_the_last_one_cached(tmp_path, live):
+    sizes = ["--clients", 3, "--requests", 3, "--input-tokens", 64, "--output-tokens", 4]
+    (reuse,) = run(tmp_path, live, "-w", "turns", *sizes)["turns"]
+    assert reuse["hit_rate"] == (0 + 64 + 128) / (64 + 132 + 200)
+    assert len({record["tenant"] for record in live.records()}) == 3
+
+
 def test_a_targets_name_stays_text_on_the_page(tmp_path, live):
     arguments = [
         f"<i>$\\x$={live.url}",

@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fairlane.config import Settings
+from fairlane.engine.assembly import Model
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.device.build import load_runner
 from fairlane.engine.device.seam import InterpretedDevice
@@ -127,7 +128,7 @@ def main(capability):
             spec = read_spec(Path(folder))
         chosen = {"dtype": dtype, "kv_cache_dtype": kv_dtype, "quantization": quantization, "block_size": block_size}
         settings = Settings(max_num_seqs=256, max_model_len=8192, **chosen)
-        runner = load_runner(settings, spec, MetaCheckpoint(), MetaDevice(capability), pages=1)
+        runner = load_runner(settings, Model(spec, MetaCheckpoint()), MetaDevice(capability), pages=1)
         with noting_variants() as warmed:
             runner.warm_up()
         runner.decoder = runner.decoder.with_pages(1 << 17)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fairlane.config import Settings
+from fairlane.engine.assembly import Model
 from fairlane.engine.device.build import load_runner
 from fairlane.engine.device.seam import CudaDevice, InterpretedDevice
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
@@ -47,7 +48,9 @@ def gpu_settings(folder, **given):
 
 def device_runner(folder, device=None, *, pages=16, graphs=False, **settings):
     checkpoint = SafetensorsCheckpoint(folder)
-    runner = load_runner(gpu_settings(folder, **settings), read_spec(folder), checkpoint, device or new_device(), pages)
+    runner = load_runner(
+        gpu_settings(folder, **settings), Model(read_spec(folder), checkpoint), device or new_device(), pages
+    )
     if graphs:
         runner.warm_up()
         runner.capture()

@@ -75,7 +75,10 @@ class Http:
         return self.call(method, f"/admin{path}", body, key=self.admin_key)
 
     def records(self):
-        return self.admin("GET", "/ledger").json["data"]
+        found = [*(page := self.admin("GET", "/ledger").json)["data"]]
+        while page["has_more"]:
+            found += (page := self.admin("GET", f"/ledger?after={page['next']}").json)["data"]
+        return found
 
     def metric(self, name, **labels):
         """The sum of its samples that have these labels."""
@@ -124,7 +127,7 @@ class Live(Http):
         self.runner.next_token = lambda output, sampling: script[len(output) % len(script)]
 
     def execute(self, statement):
-        with closing(sqlite3.connect(self.folder / FILE_NAME)) as database:
+        with closing(sqlite3.connect(self.folder / FILE_NAME)) as database, database:
             return database.execute(statement).fetchall()
 
     def ledger(self):

@@ -48,6 +48,7 @@ class Experts(Generic[Matrix]):
 
     gate_up: Matrix
     down: Matrix
+    held: range  # the experts that the matrices have. The rest add nothing here
     per_token: int
     renormalize: bool  # the chosen experts' shares are scaled to sum to 1
 
@@ -95,6 +96,12 @@ class Backend(Protocol[Rows, Matrix]):
     def read(self, rows: Rows) -> torch.Tensor: ...
 
     def embed(self, batch: Batch, table: Matrix, scale: float) -> Rows: ...
+
+    def blank(self, batch: Batch, width: int, *, outputs: bool) -> Rows:
+        """Room for a float32 residual: a row for each token, or for each output."""
+
+    def exchange(self, rows: Rows, exchange: Callable[[torch.Tensor], None]) -> None:
+        """At this point of each run, calls `exchange` with the rows as a tensor that it may change."""
 
     def add_norm(self, residual: Rows, update: Rows | None, update_scale: float, norm: Norm) -> Rows:
         """Adds the scaled update to `residual` in place, and returns the RMS norm of the sum."""

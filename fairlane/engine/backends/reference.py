@@ -61,6 +61,12 @@ class ReferenceBackend:
     def embed(self, batch: Batch, table: Matrix, scale: float) -> Tensor:
         return table.projections[0].weight[batch.tokens[: batch.token_count]] * scale
 
+    def blank(self, batch: Batch, width: int, *, outputs: bool) -> Tensor:
+        return torch.zeros(batch.output_count if outputs else batch.token_count, width)
+
+    def exchange(self, rows: Tensor, exchange: Callable[[Tensor], None]) -> None:
+        exchange(rows)
+
     def add_norm(self, residual: Tensor, update: Tensor | None, update_scale: float, norm: Norm) -> Tensor:
         if update is not None:
             residual += update * update_scale
@@ -99,9 +105,10 @@ class ReferenceBackend:
         if experts.renormalize:
             shares = shares / shares.sum(-1, keepdim=True)
         out = torch.zeros_like(x)
-        for expert in torch.unique(chosen).tolist():
+        for own, expert in enumerate(experts.held):
             rows, ranks = torch.where(chosen == expert)
-            out[rows] += experts.down.apply(experts.gate_up.apply(x[rows], expert), expert) * shares[rows, ranks, None]
+            if len(rows):
+                out[rows] += experts.down.apply(experts.gate_up.apply(x[rows], own), own) * shares[rows, ranks, None]
         return out
 
     def select_outputs(self, batch: Batch, x: Tensor) -> Tensor:

@@ -34,7 +34,8 @@ class DeviceRunner:
         self._device = device
         self._staging = Staging(device)
         self._host, self._batch = batch, DeviceBatch(batch, device, self._staging)
-        self._table = MirroredTable(batch.max_rows, decoder.spec.vocab_size, device, self._staging, pruning=pruning)
+        vocab_size = 1 if decoder.head is None else decoder.spec.vocab_size  # a rank with no head never samples
+        self._table = MirroredTable(batch.max_rows, vocab_size, device, self._staging, pruning=pruning)
         with device.where:
             self._states = torch.zeros(batch.max_rows, decoder.spec.hidden_size, dtype=dtype)
             self._token_sources = torch.zeros(batch.max_tokens, dtype=torch.int32)  # see `_layers`
@@ -68,6 +69,10 @@ class DeviceRunner:
             self._graphs[key] = self._device.capture(work)
 
     def forward(self, plan: StepPlan) -> None:
+        with self.decoder.links.stepping(plan):
+            self._forward(plan)
+
+    def _forward(self, plan: StepPlan) -> None:
         self._plan, host = plan, self._host
         host.fill(plan)
         exact = Shape(host.token_count, max(host.chunk_count, host.output_count), host.longest_chunk)
@@ -118,7 +123,7 @@ class DeviceRunner:
     def _captured_work(self) -> Iterator[tuple[tuple[int, ...], Work]]:
         for shape in self._shapes:
             yield shape, partial(self._layers, shape)
-        for size in self._row_buckets:
+        for size in () if self.decoder.head is None else self._row_buckets:
             for full in (size, 0):
                 yield (size, full), partial(self._head, size, full)
 
@@ -151,9 +156,7 @@ class DeviceRunner:
 
     def _head(self, size: int, full: int) -> None:
         backend, states, table = self.decoder.backend, self._chosen_states(size), self._table.copy
-        backend.sample(
-            self._full_logits(states, full), backend.candidate_logits(states, self.decoder.head, table), table
-        )
+        backend.sample(self._full_logits(states, full), self.decoder.candidate_logits(states, table), table)
 
     def _chosen_states(self, size: int) -> Tensor:
         self._batch.drawn_count = size

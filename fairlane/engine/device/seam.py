@@ -48,11 +48,11 @@ class Device(Protocol):
 
 
 class CudaDevice:
-    """The first visible GPU. Every thread's current stream is the default one, so all launches share it."""
+    """This rank's GPU. Every thread's current stream is the default one, so all launches share it."""
 
     def __init__(self) -> None:
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton's default changes with its version
-        self.where = torch.device("cuda", 0)
+        self.where = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.where)
         self.chip = Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
         self._graph_pool = torch.cuda.graph_pool_handle()

@@ -1,5 +1,6 @@
 """Sources of weights: safetensors files, or random numbers of the right shapes."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -31,13 +32,14 @@ class Checkpoint(Protocol):
 class SafetensorsCheckpoint:
     """A file is mapped anew for each tensor, so loading never holds more than a tensor or two beside the result."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_wanted: Callable[[str], bool] = bool, *, quiet: bool = False) -> None:
         self._folder = folder
+        self._quiet = quiet
         self._files: dict[str, Path] = {}
         for path in weight_files(folder):
             with _open(path) as file:
                 self._files |= dict.fromkeys(file.keys(), path)
-        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self._unread = {name for name in self._files if is_wanted(name) and not name.endswith("rotary_emb.inv_freq")}
         self._progress: tqdm[Any] | None = None
 
     @property
@@ -55,7 +57,9 @@ class SafetensorsCheckpoint:
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         if self._progress is None:
-            self._progress = tqdm(total=len(self._unread), desc="Loading weights", unit=" tensors", mininterval=0.5)
+            self._progress = tqdm(
+                total=len(self._unread), desc="Loading weights", unit=" tensors", mininterval=0.5, disable=self._quiet
+            )
         self._progress.update(name in self._unread)
         self._unread.discard(name)
         return tensor

@@ -9,6 +9,8 @@ import torch
 from fairlane.engine.backends.base import Attention, Backend, Experts, Matrix, Norm, Rows
 from fairlane.engine.batch import Batch
 from fairlane.engine.models.spec import ModelSpec
+from fairlane.engine.ranks.links import Exchange, Links
+from fairlane.engine.sampling import SamplingBuffers
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,11 @@ class Layer(Generic[Matrix]):
 class Decoder(Generic[Rows, Matrix]):
     spec: ModelSpec
     backend: Backend[Rows, Matrix]
-    embedding: Matrix
+    links: Links
+    embedding: Matrix | None  # only rank 0 has this and the head
     layers: list[Layer[Matrix]]
     final_norm: Norm  # its weight includes the model's logit scale
-    head: Matrix
+    head: Matrix | None
 
     @property
     def page_bytes(self) -> int:
@@ -59,22 +62,42 @@ class Decoder(Generic[Rows, Matrix]):
         return replace(self, layers=[replace(old, attention=replace(old.attention, pages=new)) for old, new in pairs])
 
     def forward(self, batch: Batch) -> Rows:
-        """Writes every token's keys and values, and returns the final state of each of the batch's outputs."""
-        ops, scale = self.backend, self.spec.residual_scale
-        residual = ops.embed(batch, self.embedding, self.spec.embedding_scale)
+        """Writes every token's keys and values, and returns, on rank 0, the final state of each of the outputs."""
+        ops, spec, links, scale = self.backend, self.spec, self.links, self.spec.residual_scale
+        if self.embedding is None:
+            residual = ops.blank(batch, spec.hidden_size, outputs=False)
+        else:
+            residual = ops.embed(batch, self.embedding, spec.embedding_scale)
+        self._exchange(residual, links.receive)
         update: Rows | None = None
         for layer in self.layers:
             x = ops.add_norm(residual, update, scale, layer.attention_norm)
             queries = ops.rope_and_cache(batch, ops.linear(x, layer.qkv), layer.attention)
             x = ops.attend(batch, queries, layer.attention)
-            if layer is self.layers[-1]:  # from here on, nothing reads the other tokens
+            if layer is self.layers[-1] and links.shard.is_last_stage:  # from here on, nothing reads the other tokens
                 x, residual = ops.select_outputs(batch, x), ops.select_outputs(batch, residual)
-            x = ops.add_norm(residual, ops.linear(x, layer.attention_out), scale, layer.mlp_norm)
-            update = self._feed_forward(x, layer.mlp)
-        return ops.add_norm(residual, update, scale, self.final_norm)
+            update = self._exchange(ops.linear(x, layer.attention_out), links.add_up)
+            x = ops.add_norm(residual, update, scale, layer.mlp_norm)
+            update = self._exchange(self._feed_forward(x, layer.mlp), links.add_up)
+        states = ops.add_norm(residual, update, scale, self.final_norm)
+        self._exchange(residual, links.pass_on)
+        if links.shard.is_last_stage:
+            return states
+        residual = self._exchange(ops.blank(batch, spec.hidden_size, outputs=True), links.take_back)
+        return ops.add_norm(residual, None, scale, self.final_norm)
 
     def logits(self, states: Rows) -> Rows:
+        assert self.head is not None
         return self.backend.linear(states, self.head)
+
+    def candidate_logits(self, states: Rows, table: SamplingBuffers) -> Rows:
+        assert self.head is not None
+        return self.backend.candidate_logits(states, self.head, table)
+
+    def _exchange(self, rows: Rows, exchange: Exchange | None) -> Rows:
+        if exchange:
+            self.backend.exchange(rows, exchange)
+        return rows
 
     def _feed_forward(self, x: Rows, mlp: Dense[Matrix] | Sparse[Matrix]) -> Rows:
         ops = self.backend

@@ -1,4 +1,4 @@
-"""Builds a decoder from a checkpoint's tensors, by their Hugging Face names."""
+"""Builds a decoder from a checkpoint's tensors, by their Hugging Face names. A rank takes only its shard."""
 
 from collections.abc import Iterator
 from typing import Generic
@@ -11,6 +11,7 @@ from fairlane.engine.models.checkpoint import EMBEDDING, Checkpoint
 from fairlane.engine.models.decoder import Decoder, Dense, Layer, Sparse
 from fairlane.engine.models.rope import rotations
 from fairlane.engine.models.spec import LayerSpec, ModelSpec
+from fairlane.engine.ranks.links import Links
 
 _HEAD = "lm_head.weight"
 _ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router")
@@ -33,6 +34,7 @@ class Loader(Generic[Rows, Matrix]):
         self,
         spec: ModelSpec,
         checkpoint: Checkpoint,
+        links: Links,
         backend: Backend[Rows, Matrix],
         *,
         context_tokens: int,
@@ -41,6 +43,8 @@ class Loader(Generic[Rows, Matrix]):
     ) -> None:
         self._spec = spec
         self._checkpoint = checkpoint
+        self._links = links
+        self._shard = links.shard
         self._backend = backend
         self._page_count = page_count
         self._layout = layout
@@ -48,11 +52,11 @@ class Loader(Generic[Rows, Matrix]):
 
     def load(self) -> Decoder[Rows, Matrix]:
         spec = self._spec
-        embedding, head = self._embedding_and_head()
-        layers = [self._layer(f"model.layers.{index}.", layer) for index, layer in enumerate(spec.layers)]
+        embedding, head = (None, None) if self._shard.rank else self._embedding_and_head()
+        layers = [self._layer(f"model.layers.{index}.", spec.layers[index]) for index in self._shard.layers(spec)]
         final_norm = self._norm("model.norm", spec.hidden_size, spec.logit_scale)
         self._checkpoint.finish()
-        return Decoder(spec, self._backend, embedding, layers, final_norm, head)
+        return Decoder(spec, self._backend, self._links, embedding, layers, final_norm, head)
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
         shape = (self._spec.vocab_size, self._spec.hidden_size)
@@ -66,16 +70,16 @@ class Loader(Generic[Rows, Matrix]):
     def _layer(self, prefix: str, layer: LayerSpec) -> Layer[Matrix]:
         spec, backend = self._spec, self._backend
         parts = [
-            self._projection(f"{prefix}self_attn.{name}_proj", heads * spec.head_dim, spec.hidden_size, spec.qkv_bias)
+            self._own_outputs(f"{prefix}self_attn.{name}_proj", heads * spec.head_dim, spec.hidden_size, spec.qkv_bias)
             for name, heads in (("q", spec.heads), ("k", spec.kv_heads), ("v", spec.kv_heads))
         ]
         biases = [part.bias for part in parts if part.bias is not None]
         qkv = Projection(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
-        out = self._projection(
+        out = self._own_inputs(
             f"{prefix}self_attn.o_proj", spec.hidden_size, spec.heads * spec.head_dim, spec.attention_out_bias
         )
         attention = Attention(
-            heads=spec.heads,
+            heads=len(self._shard.part(spec.heads)),
             scale=spec.attention_scale,
             window=layer.window,
             rotations=self._rotations,
@@ -95,37 +99,47 @@ class Loader(Generic[Rows, Matrix]):
 
     def _dense(self, prefix: str, layer: LayerSpec) -> Dense[Matrix]:
         hidden, inner, biased = self._spec.hidden_size, layer.inner_size, self._spec.mlp_bias
-        gate, up = (self._projection(f"{prefix}mlp.{name}_proj", inner, hidden, biased) for name in ("gate", "up"))
-        down = self._projection(f"{prefix}mlp.down_proj", hidden, inner, biased)
+        gate, up = (self._own_outputs(f"{prefix}mlp.{name}_proj", inner, hidden, biased) for name in ("gate", "up"))
+        down = self._own_inputs(f"{prefix}mlp.down_proj", hidden, inner, biased)
         return Dense(self._backend.gated_matrix([(gate, up)]), self._backend.matrix([down]))
 
     def _sparse(self, prefix: str, layer: LayerSpec) -> Sparse[Matrix]:
         spec, backend = self._spec, self._backend
         name = next((name for name in _ROUTERS if f"{prefix}{name}.weight" in self._checkpoint), _ROUTERS[0])
         router = self._projection(prefix + name, layer.experts, spec.hidden_size)
-        gates, ups, downs = self._expert_projections(prefix, layer)
-        gate_up = backend.gated_matrix(zip(gates, ups, strict=True), layer.experts)
-        down = backend.matrix(downs, layer.experts)
+        own = self._shard.part(layer.experts)
+        gates, ups, downs = self._expert_projections(prefix, layer, own)
+        gate_up = backend.gated_matrix(zip(gates, ups, strict=True), len(own))
+        down = backend.matrix(downs, len(own))
         return Sparse(
             backend.score_matrix(router, routes=True),
-            Experts(gate_up, down, spec.experts_per_token, spec.renormalize_experts),
+            Experts(gate_up, down, own, spec.experts_per_token, spec.renormalize_experts),
         )
 
-    def _expert_projections(self, prefix: str, layer: LayerSpec) -> list[Iterator[Projection]]:
+    def _expert_projections(self, prefix: str, layer: LayerSpec, own: range) -> list[Iterator[Projection]]:
         """The experts' gates, ups and downs, each read only when it is asked for."""
         hidden, inner = self._spec.hidden_size, layer.inner_size
         for gate_up_name, down_name in _STACKED_EXPERTS:
             if prefix + gate_up_name in self._checkpoint:
                 gate_up = self._checkpoint.tensor(prefix + gate_up_name, layer.experts, 2 * inner, hidden)
                 down = self._checkpoint.tensor(prefix + down_name, layer.experts, hidden, inner)
-                return [map(Projection, stack) for stack in (*gate_up.chunk(2, 1), down)]
+                return [map(Projection, stack[own.start : own.stop]) for stack in (*gate_up.chunk(2, 1), down)]
 
         def one_by_one(name: str, outputs: int, inputs: int) -> Iterator[Projection]:
-            return (self._projection(prefix + name.format(e), outputs, inputs) for e in range(layer.experts))
+            return (self._projection(prefix + name.format(e), outputs, inputs) for e in own)
 
         is_mixtral = f"{prefix}{_MIXTRAL_EXPERTS[0].format(0)}.weight" in self._checkpoint
         gates, ups, downs = _MIXTRAL_EXPERTS if is_mixtral else _QWEN_EXPERTS
         return [one_by_one(gates, inner, hidden), one_by_one(ups, inner, hidden), one_by_one(downs, hidden, inner)]
+
+    def _own_outputs(self, name: str, outputs: int, inputs: int, biased: bool) -> Projection:
+        (weight, bias), own = self._projection(name, outputs, inputs, biased), self._shard.part(outputs)
+        return Projection(weight[own.start : own.stop], None if bias is None else bias[own.start : own.stop])
+
+    def _own_inputs(self, name: str, outputs: int, inputs: int, biased: bool) -> Projection:
+        """The stage adds these up, so only its first rank adds the bias."""
+        (weight, bias), own = self._projection(name, outputs, inputs, biased), self._shard.part(inputs)
+        return Projection(weight[:, own.start : own.stop], None if self._shard.place else bias)
 
     def _projection(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Projection:
         bias = self._checkpoint.tensor(f"{name}.bias", outputs).clone() if biased else None

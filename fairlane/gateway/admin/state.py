@@ -1,10 +1,8 @@
 """This server as it is now: its status, its metrics, its pages, and a tenant's recent prompts."""
 
 import asyncio
-import hashlib
 import time
 
-import msgspec
 from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
@@ -27,7 +25,7 @@ async def status(request: Request, services: Services) -> Response:
             "version": __version__,
             "model": services.model.name,
             "backend": settings.backend,
-            "ready": services.ready and services.dispatcher.engine.healthy,
+            "ready": services.is_ready(),
             "kv_capacity_tokens": services.capacity.kv_tokens,
             "kv_bytes_per_token": services.capacity.kv_bytes_per_token,
             "weight_bytes": services.capacity.weight_bytes,
@@ -39,7 +37,8 @@ async def status(request: Request, services: Services) -> Response:
                 "invalid_documents": services.grammars.invalid_documents if services.grammars else 0,
             },
             "settings": settings,
-            "settings_hash": hashlib.sha256(msgspec.json.encode(settings)).hexdigest()[:16],
+            "settings_hash": services.roll.settings_hash,
+            **await services.roll.call(),
         }
     )
 

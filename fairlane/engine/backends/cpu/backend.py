@@ -64,6 +64,12 @@ class CpuBackend:
     def embed(self, batch: Batch, table: Packed, scale: float) -> Rows:
         return rowwise.embed(self._program, batch, table, scale)
 
+    def blank(self, batch: Batch, width: int, *, outputs: bool) -> Rows:
+        return self._program.rows(width, Extent.OUTPUTS if outputs else Extent.TOKENS)
+
+    def exchange(self, rows: Rows, exchange: Callable[[torch.Tensor], None]) -> None:
+        self._program.pause(rows, exchange)
+
     def add_norm(self, residual: Rows, update: Rows | None, update_scale: float, norm: Norm) -> Rows:
         return rowwise.add_norm(self._program, residual, update, update_scale, norm)
 

@@ -73,6 +73,8 @@ def _sort_pairs(arguments: Any, task: int, scratch: Any) -> None:
 
 class _Mix(NamedTuple):
     answers: Floats
+    held_rows: Ints  # [0] is the first sorted row whose expert is held here, and [held] the end of them
+    held: int
     places: Ints
     shares: Floats
     per_token: int
@@ -89,9 +91,10 @@ def _mix(arguments: Any, token: int, scratch: Any) -> None:
     for i in range(a.width):
         out[i] = 0
     for pair in range(token * a.per_token, (token + 1) * a.per_token):
-        answer, share = a.answers + a.places[pair] * a.stride, a.shares[pair]
-        for i in range(a.width):
-            out[i] += answer[i] * share
+        if a.held_rows[0] <= a.places[pair] < a.held_rows[a.held]:
+            answer, share = a.answers + a.places[pair] * a.stride, a.shares[pair]
+            for i in range(a.width):
+                out[i] += answer[i] * share
 
 
 def mix_experts(program: Program, x: Rows, router_logits: Rows, experts: Experts[Packed]) -> Rows:
@@ -112,10 +115,12 @@ def mix_experts(program: Program, x: Rows, router_logits: Rows, experts: Experts
     )
     program.launch(_route, routing, x.extent, scratch_floats=count)
     program.launch(_sort_pairs, routing, x.extent, rows_per_task=capacity, scratch_floats=count)
-    pairs = gather(program, x, sources, x.extent, per_token)
-    hidden = linear(program, pairs, experts.gate_up, routing.expert_rows, per_token)
-    answers = linear(program, hidden, experts.down, routing.expert_rows, per_token)
+    pairs, held_rows = gather(program, x, sources, x.extent, per_token), routing.expert_rows[experts.held.start :]
+    hidden = linear(program, pairs, experts.gate_up, held_rows, per_token)
+    answers = linear(program, hidden, experts.down, held_rows, per_token)
     out = program.rows(x.width, x.extent)
-    mixing = _Mix(answers.data, places, routing.shares, per_token, out.data, out.width, out.stride)
+    mixing = _Mix(
+        answers.data, held_rows, len(experts.held), places, routing.shares, per_token, out.data, out.width, out.stride
+    )
     program.launch(_mix, mixing, x.extent)
     return out

@@ -5,7 +5,8 @@ A call for each operation would give up the GIL some 250 times a step, and wait 
 
 import weakref
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -41,8 +42,11 @@ class Rows:
     def stride(self) -> int:
         return self.data.stride(0)
 
+    def view(self) -> torch.Tensor:
+        return self.data[: _counts(self.batch)[self.extent], : self.width]
+
     def read(self) -> torch.Tensor:
-        return self.data[: _counts(self.batch)[self.extent], : self.width].clone()
+        return self.view().clone()
 
 
 def _counts(batch: Batch) -> tuple[int, ...]:
@@ -61,6 +65,7 @@ class Program:
         self._spare: defaultdict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
         self._launches: list[tuple[Kernel, tuple[Any, ...]]] = []  # this also keeps the tensors alive
         self._shapes: list[tuple[int, int, int]] = []
+        self._pauses: list[tuple[int, Rows, Callable[[torch.Tensor], None]]] = []  # with the stages before each
         self._scratch_floats = 0
 
     def span(self, extent: Extent) -> torch.Tensor:
@@ -92,6 +97,10 @@ class Program:
         self._shapes.append((extent, rows_per_task, tasks_across))
         self._scratch_floats = max(self._scratch_floats, scratch_floats)
 
+    def pause(self, rows: Rows, function: Callable[[torch.Tensor], None]) -> None:
+        """Adds a return to Python. It keeps a handle of its own, so that the buffer can still be reused after it."""
+        self._pauses.append((len(self._launches), replace(rows), function))
+
     def seal(self, output: Rows) -> None:
         self.output = output
         self._blocks = [np.frombuffer(kernel.pack(arguments), np.int64).copy() for kernel, arguments in self._launches]
@@ -103,4 +112,11 @@ class Program:
     def run(self) -> None:
         self._spans[:, 1] = _counts(self._batch)
         task_counts = -(-self._spans[self._extents, 1] // self._rows_per_task) * self._tasks_across
-        self._team.run(self._stages, task_counts, self._scratch)
+        first = 0
+        for end, rows, function in self._pauses:
+            if first < end:
+                self._team.run(self._stages[first:end], task_counts[first:end], self._scratch)
+            function(rows.view())
+            first = end
+        if first < len(self._stages):
+            self._team.run(self._stages[first:], task_counts[first:], self._scratch)

@@ -61,6 +61,12 @@ class TritonBackend:
     def embed(self, batch: Batch, table: Matrix, scale: float) -> Tensor:
         return rowwise.embed(batch.tokens[: batch.token_count], table.weights.numbers[0], scale)
 
+    def blank(self, batch: Batch, width: int, *, outputs: bool) -> Tensor:
+        return torch.zeros(batch.output_count if outputs else batch.token_count, width, device=self._where)
+
+    def exchange(self, rows: Tensor, exchange: Callable[[Tensor], None]) -> None:
+        exchange(rows)
+
     def add_norm(self, residual: Tensor, update: Tensor | None, update_scale: float, norm: Norm) -> Tensor:
         return rowwise.add_norm(residual, update, update_scale, norm.weight, norm.eps, self._dtype)
 
@@ -86,7 +92,7 @@ class TritonBackend:
         return out.to(self._dtype)
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts[Matrix]) -> Tensor:
-        groups, shares = routing.route(router_logits, experts.per_token, renormalize=experts.renormalize)
+        groups, shares = routing.route(router_logits, experts.held, experts.per_token, renormalize=experts.renormalize)
         return routing.mix(self.linear(self.linear(x, experts.gate_up, groups), experts.down, groups), shares)
 
     def select_outputs(self, batch: Batch, x: Tensor) -> Tensor:

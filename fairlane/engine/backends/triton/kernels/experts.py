@@ -48,15 +48,18 @@ def _list_pairs(
     tl.store(counts + expert, count)
 
 
-def route(logits: Tensor, per_token: int, *, renormalize: bool) -> tuple[Groups, Tensor]:
-    """Also returns each pair's share."""
+def route(logits: Tensor, held: range, per_token: int, *, renormalize: bool) -> tuple[Groups, Tensor]:
+    """The pairs of the experts that are `held`. Also returns each pair's share, which is 0 for the others."""
     tokens, experts = logits.shape
     chosen, shares = logits.new_empty(tokens, per_token, dtype=torch.int32), logits.new_empty(tokens, per_token)
     grid, constants = tiling(tokens, experts, whole_rows=True)
     ranks = triton.next_power_of_2(per_token)
     _route[grid](logits, chosen, shares, tokens, PER_TOKEN=per_token, RANKS=ranks, RENORMALIZE=renormalize, **constants)
-    groups = Groups(chosen.new_empty(experts, tokens), chosen.new_empty(experts), per_token)
-    _list_pairs[(experts,)](chosen, groups.pairs, groups.counts, chosen.numel(), tokens, BLOCK=1024)
+    if len(held) < experts:
+        chosen -= held.start
+        shares.masked_fill_((chosen < 0) | (chosen >= len(held)), 0)
+    groups = Groups(chosen.new_empty(len(held), tokens), chosen.new_empty(len(held)), per_token)
+    _list_pairs[(len(held),)](chosen, groups.pairs, groups.counts, chosen.numel(), tokens, BLOCK=1024)
     return groups, shares
 
 
@@ -69,12 +72,13 @@ def _mix(
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for rank in range(PER_TOKEN):
         pair = row * PER_TOKEN + rank
-        total += tl.load(answers + pair * WIDTH + column, inside).to(tl.float32) * tl.load(shares + pair, row < rows)
+        share = tl.load(shares + pair, row < rows)
+        total += tl.load(answers + pair * WIDTH + column, inside & (share != 0), 0.0).to(tl.float32) * share
     tl.store(out + row * WIDTH + column, total, inside)
 
 
 def mix(answers: Tensor, shares: Tensor) -> Tensor:
-    """Sums each token's pairs, in order of rank."""
+    """Sums each token's pairs, in order of rank. One with no share is not read."""
     out = answers.new_empty(len(shares), answers.shape[1])
     grid, constants = tiling(*out.shape, whole_rows=False)
     _mix[grid](answers, shares, out, len(out), PER_TOKEN=shares.shape[1], **constants)

@@ -1,0 +1,31 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: haproxy}
+spec:
+  replicas: 2
+  selector: {matchLabels: {app: haproxy}}
+  template:
+    metadata: {labels: {app: haproxy}}
+    spec:
+      terminationGracePeriodSeconds: 85
+      containers:
+        - name: haproxy
+          image: haproxy:3.0
+          env:
+            - {name: LISTEN, value: ":8000"}
+            - {name: REPLICA_1, value: "replica-0.replicas.fairlane.svc.cluster.local:8000"}
+            - {name: REPLICA_2, value: "replica-1.replicas.fairlane.svc.cluster.local:8000"}
+            - {name: REPLICA_3, value: "replica-2.replicas.fairlane.svc.cluster.local:8000"}
+          ports: [{name: http, containerPort: 8000}]
+          readinessProbe: {tcpSocket: {port: http}}
+          lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
+          volumeMounts: [{name: configuration, mountPath: /usr/local/etc/haproxy}]
+      volumes:
+        - {name: configuration, configMap: {name: haproxy}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: fairlane}
+spec:
+  selector: {app: haproxy}
+  ports: [{name: http, port: 8000}]

@@ -1,0 +1,1 @@
+"""One model on several processes, over torch.distributed."""

@@ -1,0 +1,92 @@
+"""Rank 0's hold on the others: it starts them, unless torchrun has, and sees that none outlives it."""
+
+import atexit
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from torch import distributed as dist
+from torch.distributed import FileStore  # type: ignore[attr-defined]
+
+from fairlane.config import Settings
+from fairlane.engine.ranks.group import Group
+from fairlane.engine.ranks.launcher import torchrun_rank
+from fairlane.engine.ranks.shard import Shard
+from fairlane.errors import StartupError
+
+ARRIVED = "arrived"  # counts the local ranks that have started
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_EXIT_WAIT_S = 2
+
+
+class Leader:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        """`settings` are resolved. The other ranks take them, and not their own."""
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._meeting = tempfile.TemporaryDirectory(prefix="fairlane-ranks-")
+        shard = Shard.of(settings)
+        try:
+            store = self._start_locally(shard, settings.device) if torchrun_rank(settings) is None else None
+            self.group = Group(shard, on_gpu=settings.device == "cuda", store=store)
+            model = str(folder.absolute()) if self._children else settings.model
+            self.group.tell(msgspec.json.encode(msgspec.structs.replace(settings, model=model, redis_url=None)))
+        except BaseException:
+            self._end_children(0)
+            raise
+
+    def close(self) -> None:
+        """Raises if a rank was lost."""
+        self.group.end()
+        deaths = self._end_children(_EXIT_WAIT_S * self.group.ended.is_set())
+        if not self.group.loss or not self.group.is_beating:
+            dist.destroy_process_group()
+        else:
+            atexit.register(_leave)
+        if self.group.loss:
+            raise StartupError(f"the server has stopped, as it lost a rank: {deaths or self.group.loss}")
+
+    def _start_locally(self, shard: Shard, device: str) -> FileStore:
+        """They meet through a file, so that the only sockets are the collectives' own, on loopback."""
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _LOOPBACK
+        path = str(Path(self._meeting.name, "store"))
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("FAIRLANE_")}
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # so that they run this very code
+        for rank in range(1, shard.ranks):
+            arguments = map(str, (path, device, rank, shard.tensor_size, shard.stages))
+            command = [sys.executable, "-P", "-m", "fairlane.engine.ranks.follower", *arguments]
+            # In a session of their own, so that a terminal's Ctrl-C reaches only rank 0, which drains first.
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+            self._children.append(child)
+        store = FileStore(path, shard.ranks)
+        while store.add(ARRIVED, 0) < len(self._children):
+            if any(child.poll() is not None for child in self._children):
+                raise StartupError(f"a rank did not start: {self._end_children(0)}")
+            time.sleep(0.05)
+        return store
+
+    def _end_children(self, wait_s: float) -> str:
+        """Says which had died. One that only followed another out does not count."""
+        deaths, end_s = [], time.monotonic() + wait_s
+        for rank, child in enumerate(self._children, 1):
+            with suppress(subprocess.TimeoutExpired):
+                if (status := child.wait(max(0, end_s - time.monotonic()))) not in (0, os.EX_UNAVAILABLE):
+                    deaths.append(
+                        f"rank {rank} " + (f"got signal {-status}" if status < 0 else "failed, as it says above")
+                    )
+            with child:
+                child.kill()
+        self._meeting.cleanup()
+        return ", ".join(deaths)
+
+
+def _leave() -> None:
+    """A collective may still be waiting for the lost rank, and an orderly exit would wait for it."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
