@@ -46,8 +46,8 @@ def examine(settings: Settings) -> Iterator[Finding]:
     }
     failed: set[str] = set()
     for subject, check in checks.items():
-        if subject == "kernels" and failed:
-            yield Finding("skip", subject, f"they need the {' and the '.join(sorted(failed))}")
+        if subject in ("model", "kernels") and failed:
+            yield Finding("skip", subject, f"this needs the {' and the '.join(sorted(failed))}")
             continue
         try:
             verdict, text = check(settings)
@@ -75,7 +75,7 @@ def _device(settings: Settings) -> Result:
 
 
 def _model(settings: Settings) -> Result:
-    size = sizing.size_up(settings, find_config(settings.model), None)
+    size = sizing.size_up(settings, None)
     text = f"{settings.model}: {_gib(size.weight_bytes)} of weights, and KV for {size.kv_capacity_tokens:,} tokens"
     if size.device == "cpu" and size.weight_bytes + size.overhead_bytes + size.kv_cache_memory > free_memory_bytes():
         return "warn", f"{text}, which is more than the memory that is free now"

@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from fairlane.errors import StartupError
 from fairlane.files import read_text
-from fairlane.messages import Tier
+from fairlane.messages import TIERS, Tier
 from fairlane.prices import Price
 
 logger = logging.getLogger(__name__)
@@ -142,6 +142,7 @@ _SIZES = (
     *("kv_cache_memory", "kv_host_memory", "kv_disk_space"),
     *("max_body_size", "max_file_size", "max_tenant_file_space"),
 )
+_SECRETS = ("admin_key", "metrics_key")  # variables only, so that they stay out of files and process lists
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 
 
@@ -165,8 +166,8 @@ def load_settings(
             values[name] = _parse(name, environment[variable], variable)
     for variable in environment:
         name = variable.removeprefix("FAIRLANE_").lower()
-        if variable.startswith("FAIRLANE_") and name not in (*_TYPES, "admin_key", "metrics_key", "config", "url"):
-            logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name))
+        if variable.startswith("FAIRLANE_") and name not in (*_TYPES, *_SECRETS, "config", "url"):
+            logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name, "FAIRLANE_"))
     settings = Settings(**values)
     if settings.ranks > 1 and (settings.kv_host_memory or settings.kv_disk_space):
         raise StartupError("--kv-host-memory and --kv-disk-space need the whole model in one process; leave them out")
@@ -188,8 +189,12 @@ def parse_size(text: str, source: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
 
 
-def _hint(name: str) -> str:
-    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, _TYPES, 1))
+def _hint(name: str, variable_prefix: str = "") -> str:
+    for match in difflib.get_close_matches(name, [*_TYPES, *_SECRETS], 1):
+        if match in _SECRETS and not variable_prefix:
+            return f"; set the variable FAIRLANE_{match.upper()} instead"
+        return f"; did you mean {variable_prefix + match.upper() if variable_prefix else match}?"
+    return ""
 
 
 def _read_file(file: Path) -> dict[str, Any]:
@@ -217,6 +222,8 @@ def _parse(name: str, value: object, source: str) -> object:
         return msgspec.convert(value, _TYPES[name], strict=False)
     except msgspec.DecodeError as error:
         hint = f"; use {' or '.join(options)}" if (options := choices(name)) else ""
+        if name == "prices":
+            hint = f"; the tiers are {', '.join(TIERS)}, and each has {', '.join(Price.__struct_fields__)}"
         raise StartupError(f"{source}: {value!r} is not allowed: {error}{hint}") from error
 
 

@@ -151,6 +151,7 @@ class Load:
     preemptions: int = 0  # sequences that lost their pages
     displacements: int = 0  # sequences that lost only their row
     kv_used_tokens: int = 0
+    kv_live_tokens: int = 0  # of those, the ones that batch work could not give up
     restored_tokens: int = 0  # from host memory or disk
     guidance: Guidance = field(default_factory=Guidance, compare=False)
     speculation: Speculation = field(default_factory=Speculation, compare=False)

@@ -1,12 +1,14 @@
 """Runs one batch file through the server's own path, with no socket, and a store that is thrown away."""
 
 import asyncio
+import fcntl
 import hashlib
 import json
 import signal
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import BinaryIO
 
 from msgspec.structs import replace
 from tqdm import tqdm
@@ -15,8 +17,7 @@ from fairlane.batches import results
 from fairlane.batches.journal import Journal
 from fairlane.config import Settings
 from fairlane.errors import StartupError
-from fairlane.gateway.batch.answering import Answering
-from fairlane.gateway.batch.foreman import line_slots
+from fairlane.gateway.batch.answering import Answering, Slots
 from fairlane.gateway.running import running
 from fairlane.gateway.services import Services
 from fairlane.server import open_services
@@ -32,6 +33,7 @@ def answer_file(settings: Settings, source: Path, output: Path, lines: int) -> l
         settings = replace(settings, data_dir=scratch, files_dir=None, redis_url=None, request_log=False)
         try:
             partial = _journal_path(settings, source, output, Path(scratch))
+            _lock(resources.enter_context(partial.open("ab")), output)
             journal = resources.enter_context(closing(Journal(partial)))
             resources.callback(lambda: None if journal.places else partial.unlink(missing_ok=True))
             if len(journal.places) < lines:
@@ -55,14 +57,21 @@ def _journal_path(settings: Settings, source: Path, output: Path, scratch: Path)
     return output.with_name(f"{output.name}.{digest.hexdigest()[:16]}.partial")
 
 
+def _lock(journal_file: BinaryIO, output: Path) -> None:
+    try:
+        fcntl.flock(journal_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise StartupError(f"another run is answering this file into {output}") from error
+
+
 async def _answer(services: Services, source: Path, journal: Journal, lines: int) -> None:
     await services.directory.add_tenant(_TENANT)
-    answering = Answering(services, _TENANT.id, "", "", journal)
+    answering = Answering(services, _TENANT.id, "", "", journal, Slots(services))
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(stop_signal, answering.stop)
     async with running(services):
         with tqdm(total=lines, initial=len(journal.places), desc="Answering", unit=" lines") as progress:
-            work = asyncio.create_task(answering.run(source, line_slots(services)))
+            work = asyncio.create_task(answering.run(source))
             while not work.done():
                 await asyncio.wait([work], timeout=0.2)
                 progress.update(len(journal.places) - progress.n)

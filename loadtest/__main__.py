@@ -1,5 +1,6 @@
 """`python -m loadtest`: warms each target up, then runs each workload on them in alternating rounds."""
 
+import math
 import secrets
 import signal
 import sys
@@ -24,8 +25,17 @@ from loadtest.workloads import WORKLOADS, Workload
 TRACE = "trace"
 
 _COUNT = click.IntRange(min=1)
-_POSITIVE = click.FloatRange(0, 1e9, min_open=True)
 _REPORT = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+class _Positive(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail("it is not a number", param, ctx)
+        return number
+
+
+_POSITIVE = _Positive(0, 1e9, min_open=True)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
@@ -138,6 +148,8 @@ def _known_workloads(options: dict[str, Any]) -> dict[str, Workload]:
     if trace:
         replay = Replay(trace.name, read_trace(trace), **scaling)
         known[TRACE] = Workload(TRACE, 1, len(replay.output_lengths), input_tokens=32, output_tokens=8, replay=replay)
+    elif (scaling["speed"], scaling["size_scale"]) != (1, 1):
+        raise click.UsageError("--speed and --size-scale go with --trace")
     return {name: replace(workload, **overrides) for name, workload in known.items()}
 
 
@@ -145,6 +157,8 @@ def _read_mix(mix: str, known: dict[str, Workload]) -> list[Workload]:
     workloads, allowed = [], [name for name in known if name not in SEVERAL_TENANTS]
     for item in mix.split(","):
         name, _, rate = item.strip().partition("@")
+        if name == TRACE and name not in known:
+            raise click.UsageError("--mix trace needs --trace")
         if name not in allowed:
             raise click.BadParameter(f"{name!r} is not one of {', '.join(allowed)}", param_hint="--mix")
         workloads.append(replace(known[name], rate=_POSITIVE(rate)) if rate else known[name])

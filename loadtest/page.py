@@ -67,8 +67,9 @@ def _figure(title: str, labels: Sequence[str]) -> tuple[Figure, list[Axes]]:
 
 
 def _bars(axes: Axes, values: dict[str, float]) -> None:
-    axes.barh(list(values), list(values.values()), 0.5, color=[f"C{number}" for number in range(len(values))])
-    axes.invert_yaxis()
+    bars = axes.barh(list(values), list(values.values()), 0.5, color=[f"C{number}" for number in range(len(values))])
+    axes.bar_label(bars, fmt="%.4g", padding=3)
+    axes.set_ylim(max(3, len(values)) - 0.5, -0.5)
 
 
 def _comparison(comparison: Comparison, traces: dict[str, list[Trace]]) -> Figure:

@@ -94,6 +94,8 @@ def render(machine: dict[str, Any], targets: dict[str, Any], slo: Slo, compariso
         lines.append(
             f"- {name}: `{facts['source']}`, model {facts['model']}, version {facts.get('version', 'not told')}"
         )
+        if "note" in facts:
+            lines.append(f"  - Note: {facts['note']}")
         if "settings" in facts:
             lines.append(f"  - Settings: {_pairs(facts['settings'])}")
     for comparison in comparisons:

@@ -58,7 +58,8 @@ async def run_all(
         facts = {target.name: await prepare(session, target, options.model, tenants) for target in targets}
         for target in targets:
             if target.key and (mix or tenants > 2) and len(target.other_keys) < tenants - 1:
-                click.echo(f"{target.name} has keys for fewer than {tenants} tenants; see --other-key", err=True)
+                facts[target.name]["note"] = note = f"it has keys for fewer than {tenants} tenants, so some share one"
+                click.echo(f"{target.name}: {note}; see --other-key", err=True)
         rounds = _Rounds(session, targets, Findings(facts), slo, options)
         for workload in workloads:
             await rounds.warm_up(workload)

@@ -105,7 +105,10 @@ async def prepare(
             keys.append((await _ask(session, "POST", f"{target.root}/admin/tenants/{tenant}/keys", admin, {}))["key"])
         target.key, *target.other_keys = keys
     elif admin and not target.process:
-        raise click.ClickException(f"{target.name}: no answer at {target.root}/admin/status to this admin key")
+        raise click.ClickException(
+            f"{target.name}: no answer at {target.root}/admin/status; the admin key is wrong, "
+            "or the server has --admin-port, and then needs --key and --other-key"
+        )
     else:
         for path, name in (("/version", "version"), ("/props", "build_info")):  # vLLM's, and llama.cpp's
             if version := (await _ask(session, "GET", target.root + path, target.headers)).get(name):

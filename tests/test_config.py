@@ -49,6 +49,8 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
         ("gpu_memory_utilization = 90", "gpu_memory_utilization: 90"),
         ("tensor_parallel_size = 2\nkv_host_memory = 9", "need the whole model in one process"),
         ('ssl_keyfile = "k"', "needs --ssl-certfile"),
+        ('admin_key = "k"', "set the variable FAIRLANE_ADMIN_KEY instead"),
+        ("[prices.bach]", "the tiers are priority, default, flex, batch"),
         ("admin_port = 8000", "must differ from --port"),
         ("speculative = 'draft'", "--speculative draft needs --draft-model"),
         ("draft_model = 'small'\nspeculative = 'off'", "--draft-model has no use with --speculative off"),
@@ -68,7 +70,9 @@ def test_prices_are_exact_from_the_file_and_from_a_flag(tmp_path):
 
 def test_a_misspelt_variable_is_pointed_out(caplog):
     load_settings({}, {"FAIRLANE_MAX_NUM_SEQ": "2", "FAIRLANE_ADMIN_KEY": "secret"}, None)
-    assert caplog.messages == ["FAIRLANE_MAX_NUM_SEQ is not a setting, and is ignored; did you mean max_num_seqs?"]
+    assert caplog.messages == [
+        "FAIRLANE_MAX_NUM_SEQ is not a setting, and is ignored; did you mean FAIRLANE_MAX_NUM_SEQS?"
+    ]
 
 
 def test_the_command_reports_a_mistake_without_a_traceback():

@@ -64,8 +64,11 @@ def test_the_plan_for_a_gpu_needs_none(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **llama_8b}))
     shown = invoke("plan", tmp_path, "--device", "cuda", "--memory", "80GiB").output
     assert all(text in shown for text in ("14.96 GiB in bfloat16", "131,072 bytes", "55 at once"))
+    halves = invoke("plan", tmp_path, "--device", "cuda", "--memory", "80GiB", "--tensor-parallel-size", 2).output
+    assert all(text in halves for text in ("8.46 GiB", "65,536 bytes"))
     assert "does not fit" in invoke("plan", tmp_path, "--device", "cuda", "--memory", "16GB").output
     assert "go together" in invoke("plan", tmp_path, "--price-per-hour", 2).output
+    assert "give a unit" in invoke("plan", tmp_path, "--memory", "24").output
     assert "not a size" in invoke("plan", tmp_path, "--memory", "lots").output
 
 
@@ -100,7 +103,10 @@ def test_the_batch_command_needs_no_server_and_goes_on_after_an_interruption(tmp
     options = {"cwd": tmp_path, "env": clean_environment(), "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **options) as first:
         wait_until(lambda: any(path.read_bytes().count(b'"billed"') > 5 for path in tmp_path.glob("*.partial")), 200)
+        first.send_signal(signal.SIGSTOP)
+        assert "another run" in subprocess.run(command, **options).stderr
         first.send_signal(signal.SIGINT)
+        first.send_signal(signal.SIGCONT)
         assert "the same command goes on" in first.communicate()[1]
     kept = re.findall(r'request_id\\":\\"(\w+)', next(tmp_path.glob("*.partial")).read_text())
     second = subprocess.run(command, **options)

@@ -28,7 +28,10 @@ class _Named(msgspec.Struct):
 @click.command()
 @click.argument("source", metavar="IN.jsonl", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("-o", "--output", metavar="OUT.jsonl", type=click.Path(dir_okay=False, path_type=Path), required=True)
-@click.option("--model", help="A hub name or a folder. Default: the one that the first line names.")
+@click.option(
+    "--model",
+    help="A hub name or a folder. Default: the one that the first line names, for which it otherwise stands in.",
+)
 @config_option
 @setting_options(*_SETTINGS)
 def batch(source: Path, output: Path, config: Path | None, **flags: str | None) -> None:
@@ -46,7 +49,8 @@ def batch(source: Path, output: Path, config: Path | None, **flags: str | None) 
     if found.problems:
         places = (f"{source}{f', line {p.line}' if p.line else ''}: {p.message}" for p in found.problems)
         raise click.ClickException("nothing was run:\n" + "\n".join(places))
-    settings = load_settings(flags, os.environ, config, _first_model(source))
+    named = _first_model(source)  # which is also the name to serve, so that --model can stand in for it
+    settings = load_settings(flags, os.environ, config, {"model": named, "served_model_name": named} if named else {})
     from fairlane import offline  # torch takes seconds to import, and a mistake should not wait for it
 
     failures = offline.answer_file(settings, source, output, found.lines)
@@ -56,9 +60,9 @@ def batch(source: Path, output: Path, config: Path | None, **flags: str | None) 
     sys.exit(bool(failures))
 
 
-def _first_model(source: Path) -> dict[str, str]:
+def _first_model(source: Path) -> str | None:
     for _, line in read_lines(source):
         with suppress(msgspec.DecodeError):
             if isinstance(line, Line) and (model := msgspec.json.decode(line.body, type=_Named).model):
-                return {"model": model}
-    return {}
+                return model
+    return None

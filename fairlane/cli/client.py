@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import ssl
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -34,9 +35,9 @@ class Admin:
             with error:
                 raise click.ClickException(_explain(error)) from error
         except (OSError, ValueError, HTTPException) as error:
-            raise click.ClickException(
-                f"cannot reach a server at {self.url}: {error}; start one, or pass --url"
-            ) from error
+            untrusted = isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
+            remedy = "name its authority in SSL_CERT_FILE" if untrusted else "start one, or pass --url (https with TLS)"
+            raise click.ClickException(f"cannot reach a server at {self.url}: {error}; {remedy}") from error
 
     def show(self, method: str, *path: str, body: object = None, query: dict[str, Any] | None = None) -> None:
         click.echo(json.dumps(json.loads(self.text(method, *path, body=body, query=query)), indent=2))

@@ -13,7 +13,14 @@ from fairlane.config import load_settings, parse_size
 
 _SETTINGS = (
     *("device", "dtype", "quantization", "max_model_len", "max_num_seqs", "block_size"),
-    *("kv_cache_memory", "kv_cache_dtype", "gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size"),
+    *(
+        "draft_model",
+        "kv_cache_memory",
+        "kv_cache_dtype",
+        "gpu_memory_utilization",
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+    ),
 )
 _POSITIVE = click.FloatRange(0, 1e12, min_open=True)
 
@@ -40,10 +47,11 @@ def plan(
         raise click.UsageError("--price-per-hour and --tokens-per-second go together, and are numbers")
     settings = load_settings(flags, os.environ, config)
     memory_bytes = None if memory is None else parse_size(memory, "--memory")
+    if memory_bytes is not None and memory_bytes < 1 << 20:
+        raise click.BadParameter(f"that is {memory_bytes} bytes; give a unit, as in 24GiB", param_hint="--memory")
     from fairlane.engine.sizing import size_up  # torch takes seconds to import, and a mistake should not wait for it
-    from fairlane.model_folder import find_config
 
-    sizing = size_up(settings, find_config(settings.model), memory_bytes)
+    sizing = size_up(settings, memory_bytes)
     if as_json:
         click.echo(json.dumps({"model": settings.model, **asdict(sizing), "cost_per_million_tokens": cost}, indent=2))
         return
@@ -60,6 +68,10 @@ def plan(
     }
     for name, value in rows.items():
         click.echo(f"{name:<12} {value}")
+    if not sizing.concurrent_sequences:
+        click.echo(f"The server would cut its context to {sizing.kv_capacity_tokens:,} tokens; give it more memory")
+    elif sizing.concurrent_sequences > sizing.max_num_seqs:
+        click.echo(f"Only {sizing.max_num_seqs} would run in a step, unless you raise --max-num-seqs")
 
 
 def _size(size_bytes: int) -> str:

@@ -98,6 +98,18 @@ def prefixes(admin: Admin, tenant: str) -> None:
 
 
 @tenants.command()
+@click.argument("tenant")
+@click.option("--cancel", metavar="BATCH_ID", help="Cancel this one instead.")
+@with_admin
+def batches(admin: Admin, tenant: str, cancel: str | None) -> None:
+    """List a tenant's last 100 batches."""
+    if cancel:
+        admin.show("POST", "tenants", tenant, "batches", cancel, "cancel")
+    else:
+        admin.show("GET", "tenants", tenant, "batches", query={"limit": 100})
+
+
+@tenants.command()
 @click.option("--after", metavar="CURSOR")
 @with_admin
 def audit(admin: Admin, after: str | None) -> None:

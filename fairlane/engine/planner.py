@@ -118,9 +118,9 @@ class Planner:
 
     def _grow(self, sequences: list[Sequence]) -> bool:
         """Gives running sequences pages for their new tokens. Says whether that preempted any of these tiers."""
-        seats, crowded, page_tokens = self._seats, False, self._seats.pool.page_tokens
+        crowded, page_tokens = False, self._seats.pool.page_tokens
         for sequence in [s for s in sequences if len(s.tokens) > len(s.pages) * page_tokens]:
-            while sequence.row is not None and not seats.grow(sequence, []):
+            while sequence.row is not None and not self._give_pages(sequence, []):
                 self._preempt(victim := self._spare_holder() or victims.for_growth(self._tiers))
                 crowded |= victim.flow.tier in self._tiers
         return crowded
@@ -174,7 +174,7 @@ class Planner:
         hits, next_name = seats.cached_prefix(sequence)
         if next_name in self._underway:
             return False  # this step computes that page for another sequence: in one step's time it is a hit
-        while not seats.grow(sequence, hits):
+        while not self._give_pages(sequence, hits):
             if (victim := self._page_victim(sequence)) is None:
                 sequence.blocked_at_step = sequence.blocked_at_step or self.steps
                 return False
@@ -187,6 +187,20 @@ class Planner:
         self._queue.remove(sequence)
         seats.seat(sequence)
         return True
+
+    def _give_pages(self, sequence: Sequence, hits: list[int]) -> bool:
+        seats, batch = self._seats, self._queue.batch
+        if sequence.flow.tier is batch and batch.pages > len(sequence.pages):
+            held_pages = min(batch.pages, seats.pool.page_count - seats.pool.free_pages)  # shared ones count once
+            if held_pages + seats.missing_pages(sequence) - len(hits) > self._room_pages:
+                return False
+        return seats.grow(sequence, hits)
+
+    @property
+    def _room_pages(self) -> int:
+        """Batch work leaves half the pool to other tenants' cached prefixes."""
+        is_capped = self._queue.batch in self._tiers and len(self._queue.accounts) > 1
+        return self._seats.pool.page_count // (2 if is_capped else 1)
 
     def _row_victim(self, flow: Flow) -> Sequence | None:
         batch = self._queue.batch
@@ -201,9 +215,7 @@ class Planner:
         if not seats.running:  # no work in hand will ever free a page
             return next(other for other in reversed(seats.resting) if other is not sequence)
         wanted, overdue = seats.missing_pages(sequence), self._is_overdue(sequence)
-        return victims.for_pages(
-            sequence.flow, wanted, seats.pool.page_count, self._tiers, self._prefills, overdue=overdue
-        )
+        return victims.for_pages(sequence.flow, wanted, self._room_pages, self._tiers, self._prefills, overdue=overdue)
 
     def _resume_resting(self) -> None:
         """Fills rows that the queue's order left empty with sequences that have their pages already."""

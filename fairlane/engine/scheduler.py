@@ -76,6 +76,7 @@ class Scheduler:
 
     def load(self) -> Load:
         planner, running, waiting = self._planner, len(self._seats.running), len(self._queue)
+        used_pages, live_pages = self._pool.page_count - self._pool.free_pages, sum(t.pages for t in self._queue.live)
         return Load(
             steps=planner.steps,
             running=running,
@@ -84,7 +85,8 @@ class Scheduler:
             batch_waiting=self._queue.batch.waiting,
             preemptions=planner.preemptions,
             displacements=planner.displacements,
-            kv_used_tokens=(self._pool.page_count - self._pool.free_pages) * self._pool.page_tokens,
+            kv_used_tokens=used_pages * self._pool.page_tokens,
+            kv_live_tokens=min(used_pages, live_pages) * self._pool.page_tokens,
             restored_tokens=self._restorer.restored_tokens if self._restorer else 0,
             guidance=self._guidance,
         )

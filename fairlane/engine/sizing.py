@@ -12,6 +12,7 @@ from fairlane.engine.models.spec import ModelSpec, read_spec
 from fairlane.engine.ranks.shard import Shard, require_even_split
 from fairlane.errors import StartupError
 from fairlane.files import read_json
+from fairlane.model_folder import find_config
 
 _PROCESS_BYTES = 540 << 20  # Python, torch's CPU build, the kernels and the tokenizer, as measured
 _STEP_TOKENS = 2048
@@ -31,6 +32,7 @@ class Sizing:
     kv_capacity_tokens: int
     context_tokens: int
     concurrent_sequences: int  # that each fill the context
+    max_num_seqs: int
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
@@ -39,17 +41,19 @@ def stored_dtype(folder: Path) -> torch.dtype:
     return torch.float32 if name == "float32" else torch.float16 if name == "float16" else torch.bfloat16
 
 
-def size_up(settings: Settings, folder: Path, memory_bytes: int | None) -> Sizing:
+def size_up(settings: Settings, memory_bytes: int | None) -> Sizing:
     """For a device with this much memory; without it, for --kv-cache-memory or for this machine's default pool."""
-    spec, settings = read_spec(folder), placement.imagine(settings)
+    spec, settings = read_spec(folder := find_config(settings.model)), placement.imagine(settings)
     require_even_split(settings, spec)
     shard = Shard.of(settings)
     settings = placement.choose_formats(settings, spec, stored_dtype(folder))
     assert settings.max_model_len
-    weight_bytes = shard.weight_bytes(spec, getattr(torch, settings.dtype).itemsize, settings.quantization)
+    held = [(spec, shard), *((read_spec(find_config(name)), Shard()) for name in filter(None, [settings.draft_model]))]
+    itemsize = getattr(torch, settings.dtype).itemsize
+    weight_bytes = sum(part.weight_bytes(each, itemsize, settings.quantization) for each, part in held)
     overhead_bytes = _gpu_overhead_bytes(settings, spec) if settings.device == "cuda" else _PROCESS_BYTES
     pool_bytes = _pool_bytes(settings, memory_bytes, weight_bytes, overhead_bytes)
-    page_bytes = assembly.page_bytes(settings, spec, shard)
+    page_bytes = sum(assembly.page_bytes(settings, *each) for each in held)
     pages = assembly.page_count(pool_bytes, page_bytes)
     return Sizing(
         device=settings.device,
@@ -60,6 +64,7 @@ def size_up(settings: Settings, folder: Path, memory_bytes: int | None) -> Sizin
         kv_cache_memory=pool_bytes,
         kv_bytes_per_token=page_bytes / settings.block_size,
         kv_capacity_tokens=pages * settings.block_size,
+        max_num_seqs=settings.max_num_seqs or 1,
         context_tokens=settings.max_model_len,
         concurrent_sequences=pages // -(-settings.max_model_len // settings.block_size),
     )

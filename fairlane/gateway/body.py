@@ -4,8 +4,8 @@ import asyncio
 import codecs
 import difflib
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 import numpy as np
@@ -37,7 +37,7 @@ def read_fields(data: bytes, *, keep_nulls: bool = False) -> dict[str, Any]:
     try:
         document = _DECODER.decode(data or b"{}")
     except msgspec.ValidationError as error:  # an integer too long to hold
-        raise _name_the_field(error, ()) from error
+        raise _name_the_field(error, {}) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         hint = "; a \\uD800-\\uDFFF escape must be half of a pair" if _SURROGATE.search(data) else ""
         raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}{hint}", code="invalid_json") from error
@@ -54,7 +54,7 @@ def convert(fields: dict[str, Any], wire: type[Wire]) -> Wire:
     try:
         return msgspec.convert(fields, wire)
     except msgspec.ValidationError as error:
-        raise _name_the_field(error, wire.__struct_fields__) from error
+        raise _name_the_field(error, get_type_hints(wire)) from error
 
 
 def check_headers(request: Request, limit: int, too_large: Callable[[int], ApiError]) -> None:
@@ -100,12 +100,14 @@ def _check_nesting(data: bytes) -> None:
         raise ApiError(400, f"The body's nesting is deeper than {MAX_DEPTH} levels", code="body_too_complex")
 
 
-def _name_the_field(error: msgspec.ValidationError, known: tuple[str, ...]) -> ApiError:
+def _name_the_field(error: msgspec.ValidationError, known: Mapping[str, object]) -> ApiError:
     parts = _PROBLEM.fullmatch(str(error))
     assert parts
     problem, path = parts["problem"], shorten(parts["path"] or "").replace("[...]", "")
     if not (field := _FIELD.fullmatch(problem)):
         message = f"{path or 'body'}: {shorten(problem)}".replace(" | null", "")
+        if get_origin(known.get(path)) is Literal:
+            message += f"; use {' or '.join(get_args(known[path]))}"
         return ApiError(400, message, param=path or None, code="invalid_value")
     name = shorten(field["name"])
     param = f"{path}.{name}" if path else name

@@ -77,6 +77,10 @@ class Generation:
     def running(self) -> bool:
         return self._unfinished > 0 and not self._error
 
+    @property
+    def ran_out_of_credit(self) -> bool:
+        return any(choice.cut_short for choice in self._choices.values())
+
     def start(self, credit_tokens: int) -> None:
         self._credit.open(credit_tokens)
         requests = [replace(choice.request, credit_tokens=choice.granted_tokens) for choice in self._choices.values()]

@@ -53,6 +53,19 @@ def test_it_fills_an_idle_engine_and_only_trickles_beside_a_live_stream(bench_cl
     assert (load.waiting, load.batch_waiting, load.displacements, load.preemptions) == (0, 13, 0, 0)
 
 
+def test_it_leaves_another_tenants_cached_prefix_and_is_not_counted_as_a_full_pool():
+    bench = Bench(rows=16, pages=64, budget=64)
+    bench.add(make_request("first", list(range(33))))
+    bench.drain()
+    bench.add(*batch(40))
+    while bench.has_work:
+        bench.step()
+        assert bench.scheduler.load().kv_live_tokens == 0
+    bench.add(make_request("second", list(range(33))))
+    bench.drain()
+    assert bench.finishes["second"].usage.cached_tokens == 32
+
+
 def test_tenants_share_idle_capacity():
     bench = Bench(rows=4, pages=400)
     bench.add(*batch(30, "b"))

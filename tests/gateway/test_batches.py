@@ -86,6 +86,27 @@ def test_batch_work_counts_toward_quotas_and_leaves_the_buckets_to_live_requests
     assert_billed_once(answers, live.records())
 
 
+def test_what_is_left_of_a_quota_goes_to_whole_answers(live):
+    with live.sdk(live.new_tenant("small", limits={"tokens_per_day": 1000})) as sdk:
+        batch = ended(sdk, submit(sdk, [line(n, max_tokens=90, ignore_eos=True) for n in range(10, 50)]), 90)
+        answers, errors = read(sdk, batch.output_file_id), read(sdk, batch.error_file_id)
+    assert [answer["response"]["body"]["usage"]["total_tokens"] for answer in answers] == [94] * 10
+    assert [error["response"]["body"]["error"]["code"] for error in errors] == ["insufficient_quota"] * 30
+    assert_billed_once(answers, live.records())
+
+
+def test_the_admin_sees_a_batch_and_what_it_holds_and_can_cancel_it(live):
+    live.runner.hold()
+    with live.sdk() as sdk:
+        batch = submit(sdk, [line(1, max_tokens=7)])
+        wait_until(lambda: live.runner.steps_begun)
+        assert live.admin("GET", "/tenants?used=true").json["data"][0]["used"]["tokens_held"] == 3 + 7
+        assert [each["id"] for each in live.admin("GET", "/tenants/default/batches").json["data"]] == [batch.id]
+        assert live.admin("POST", f"/tenants/default/batches/{batch.id}/cancel").json["status"] == "cancelling"
+        live.runner.let_go()
+        assert ended(sdk, batch).status == "cancelled"
+
+
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
 def test_counts_are_live_and_an_early_end_keeps_what_was_answered(live, monkeypatch, ending):
     monkeypatch.setattr(batch_routes, "WINDOW_S", 3 if ending == "expired" else 99)
@@ -184,4 +205,5 @@ def test_a_stop_between_the_journal_and_the_ledger_still_bills_each_line_once(
 )
 def test_a_bad_batch_request_names_its_field(live, fields):
     body = {"input_file_id": "file-1", "endpoint": TEXT, "completion_window": "24h"} | fields
-    assert error_of(live.call("POST", "/v1/batches", body), 400)["param"] in fields
+    error = error_of(live.call("POST", "/v1/batches", body), 400)
+    assert (error["param"] in fields, "use 24h" in error["message"]) == (True, "completion_window" in fields)

@@ -42,6 +42,7 @@ def test_a_stuck_step_fails_health_and_ends_open_streams_unbilled_and_the_server
     assert (b" 200 " in data, b'data: {"error"' in data, b"[DONE]" in data) == (True, True, False)
     assert [live.call("GET", path).status for path in ("/health", "/ready")] == [503, 503]
     assert (live.post(TEXT).status, live.metric("engine_healthy"), live.ledger()) == (503, 0, [("failed", 0, 0)])
+    assert live.metric("request_queue_time_seconds_sum") == 0
     live.runner.let_go()
     wait_until(lambda: live.call("GET", "/health").status == 200)
     assert live.post(TEXT).status == 200

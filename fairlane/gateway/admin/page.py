@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 _HEADERS = {
@@ -24,8 +24,12 @@ def _route(path: str, content: bytes, kind: str) -> Route:
     return Route(path, endpoint)
 
 
+async def _without_slash(_: object) -> Response:
+    return RedirectResponse("../ui")
+
+
 ROUTES = [
     _route("/admin/ui" + ("" if kind == "html" else f"/{file.name}"), file.read_bytes(), kind)
     for file in resources.files(__package__).joinpath("console").iterdir()
     if (kind := file.name.rpartition(".")[2]) in _TYPES
-]
+] + [Route("/admin/ui/", _without_slash)]

@@ -7,10 +7,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fairlane.gateway.admin import keys, page, records, state, tenants
+from fairlane.gateway.batch import batch_routes
+from fairlane.gateway.batch.routes import Handler
 from fairlane.gateway.errors import invalid
 from fairlane.gateway.services import Services, services_of
 from fairlane.gateway.usage import USAGE_PARAMETERS, check_query
 from fairlane.tenancy.store import BadCursor
+
+
+def _for_tenant(handler: Handler) -> Callable[[Request, Services], Awaitable[Response]]:
+    async def call(request: Request, services: Services) -> Response:
+        return await handler(request, services, (await tenants.find(request.path_params["tenant_id"], services)).id)
+
+    return call
 
 
 def _route(
@@ -36,6 +45,8 @@ ROUTES = [
     _route("/tenants/{tenant_id}/keys/{key_id}/rotate", POST=keys.rotate),
     _route("/tenants/{tenant_id}/usage", USAGE_PARAMETERS, GET=records.usage),
     _route("/tenants/{tenant_id}/prefixes", GET=state.prefixes),
+    _route("/tenants/{tenant_id}/batches", ("limit", "after"), GET=_for_tenant(batch_routes.list_all)),
+    _route("/tenants/{tenant_id}/batches/{batch_id}/cancel", POST=_for_tenant(batch_routes.cancel)),
     _route("/key/rotate", POST=keys.rotate_admin),
     _route("/ledger", ("tenant", "after", "limit", "format"), GET=records.ledger),
     _route("/audit", ("after", "limit"), GET=records.audit),

@@ -38,7 +38,14 @@ async def list_all(request: Request, services: Services) -> Response:
         meters = [(await services.store.standing(tenant.id)).meter for tenant in shown]
         shown = [
             msgspec.to_builtins(tenant)
-            | {"used": {"open": meter.open, "tokens_today": meter.day_tokens, "tokens_this_month": meter.month_tokens}}
+            | {
+                "used": {
+                    "open": meter.open,
+                    "tokens_held": meter.held_tokens,
+                    "tokens_today": meter.day_tokens,
+                    "tokens_this_month": meter.month_tokens,
+                }
+            }
             for tenant, meter in zip(shown, meters, strict=True)
         ]
     return json_response({"object": "list", "data": shown})

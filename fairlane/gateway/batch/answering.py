@@ -19,8 +19,10 @@ from fairlane.gateway.admission import Terms
 from fairlane.gateway.body import read_fields
 from fairlane.gateway.envelope import as_api_error
 from fairlane.gateway.errors import NO_RETRY, ApiError, unsupported
+from fairlane.gateway.generation import Generation
 from fairlane.gateway.monitor.visit import Visit
 from fairlane.gateway.refusals import suspended
+from fairlane.gateway.replies import Document, ReplyFormat
 from fairlane.gateway.services import Services
 from fairlane.messages import Usage
 from fairlane.tenancy.store import StoreUnavailable
@@ -33,6 +35,15 @@ _MOST_FAULTS = 3  # tries of a line on which the server fails
 Result = TypeVar("Result")
 
 
+class Slots:
+    """Bounds one tenant's lines in hand, over all its batches: enough to fill every row, with a few more ready."""
+
+    def __init__(self, services: Services) -> None:
+        self.lines = asyncio.Semaphore((services.settings.max_num_seqs or 32) + 4)
+        self.alone = asyncio.Lock()
+        self.generating = 0
+
+
 class Answering:
     def __init__(
         self,
@@ -41,6 +52,7 @@ class Answering:
         key_id: str,
         batch_id: str,
         journal: Journal,
+        slots: Slots,
         may_write: Callable[[], bool] = lambda: True,
     ) -> None:
         """`may_write` says whether the batch is still this replica's."""
@@ -49,6 +61,8 @@ class Answering:
         self._key_id = key_id
         self._batch_id = batch_id
         self._journal = journal
+        self._slots = slots
+        self._near_quota = False  # then lines go one at a time, so that what is left makes whole answers
         self._may_write = may_write
         self._call = partial(services.files.call, f"{tenant}/journal")
         self._stopped = False
@@ -65,9 +79,9 @@ class Answering:
         for answer, _ in list(self._journal.unbilled.values()):
             await self._bill(answer)
 
-    async def run(self, source: Path, slots: asyncio.Semaphore) -> None:
-        """Until every line has an answer, or it is stopped. `slots` bound the lines in hand."""
-        lines = read_lines(source)
+    async def run(self, source: Path) -> None:
+        """Until every line has an answer, or it is stopped."""
+        lines, slots = read_lines(source), self._slots.lines
         due = ((n, line) for n, line in lines if isinstance(line, Line) and n not in self._journal.places)
         with closing(lines):
             async with asyncio.TaskGroup() as tasks:
@@ -75,7 +89,7 @@ class Answering:
                     if await self._take(slots):
                         tasks.create_task(self._see_through(*found)).add_done_callback(lambda _: slots.release())
 
-    async def _take(self, slots: asyncio.Semaphore) -> bool:
+    async def _take(self, slots: asyncio.Semaphore | asyncio.Lock) -> bool:
         """Other batches may hold them all for long, and a stop must not wait for that."""
         taking = asyncio.ensure_future(slots.acquire())
         self._hang_ups.add(hang_up := asyncio.get_running_loop().create_future())
@@ -91,7 +105,7 @@ class Answering:
                 "POST", line.url, tenant=self._tenant, key_id=self._key_id, tier="batch", batch_id=self._batch_id
             )
             try:
-                if await self._try(number, line, visit):
+                if await self._try_in_turn(number, line, visit):
                     return self._services.record(visit)
             except ClientDisconnect:
                 return None
@@ -107,37 +121,56 @@ class Answering:
             await asyncio.sleep(RETRY_S * (not self._stopped))
         return None
 
-    async def _try(self, number: int, line: Line, visit: Visit) -> bool:
-        services = self._services
-        self._hang_ups.add(hang_up := asyncio.get_running_loop().create_future())
+    async def _try_in_turn(self, number: int, line: Line, visit: Visit) -> bool:
+        if not self._near_quota:
+            return await self._try(number, line, visit)
+        if not await self._take(self._slots.alone):
+            return False
         try:
-            body, _ = intake.parse(read_fields(bytes(line.body)), services, chat=line.url == "/v1/chat/completions")
-            for name in ("stream", "deadline_ms"):
-                if getattr(body, name):
-                    raise unsupported(name, "leave it out of a batch's lines")
-            if not ((tenant := await services.directory.tenant(self._tenant)) and tenant.active):
+            return not self._stopped and await self._try(number, line, visit)
+        finally:
+            self._slots.alone.release()
+
+    async def _try(self, number: int, line: Line, visit: Visit) -> bool:
+        body, _ = intake.parse(read_fields(bytes(line.body)), self._services, chat=line.url == "/v1/chat/completions")
+        for name in ("stream", "deadline_ms"):
+            if getattr(body, name):
+                raise unsupported(name, "leave it out of a batch's lines")
+        self._hang_ups.add(hang_up := asyncio.get_running_loop().create_future())
+        self._slots.generating += 1
+        try:
+            if not ((tenant := await self._services.directory.tenant(self._tenant)) and tenant.active):
                 raise suspended()
             terms = Terms(visit, self._key_id, tenant, "batch", None)
-            generation, reply, _ = await intake.begin(services, body, terms, hang_up)
-            answer = None
-            try:
-                try:
-                    while generation.running:
-                        for update in await generation.updates():
-                            reply.collect(update)
-                finally:
-                    usage, error = await generation.wind_up()
-                if error:
-                    raise error
-                output = results.answered(number, line.custom_id, 200, visit.request_id, reply.whole(usage))
-                answer = Answer(number, output, usage, generation.lease)
-            finally:
-                if answer is None:
-                    await services.bookkeeper.settle(generation.lease, None, Usage())
+            generation, reply, _ = await intake.begin(self._services, body, terms, hang_up)
+            document, usage = await self._gather(generation, reply)
         finally:
+            self._slots.generating -= 1
             self._hang_ups.remove(hang_up)
+        output = results.answered(number, line.custom_id, 200, visit.request_id, document)
+        answer = Answer(number, output, usage, generation.lease)
         visit.status, visit.outcome, visit.usage = 200, "completed", usage
         return await self._write(answer) and await self._bill(answer)  # if not, its lease runs out and leaves nothing
+
+    async def _gather(self, generation: Generation, reply: ReplyFormat) -> tuple[Document, Usage]:
+        """Unless it returns, the lease is given back, and nothing is billed."""
+        try:
+            try:
+                while generation.running:
+                    for update in await generation.updates():
+                        reply.collect(update)
+            finally:
+                usage, error = await generation.wind_up()
+            if error:
+                raise error
+            if generation.ran_out_of_credit:
+                is_final, self._near_quota = self._near_quota and self._slots.generating == 1, True
+                message = "The quota has too few tokens left for this line's whole reply"
+                raise ApiError(429, message, code="insufficient_quota", headers=NO_RETRY if is_final else None)
+            return reply.whole(usage), usage
+        except Exception:
+            await self._services.bookkeeper.settle(generation.lease, None, Usage())
+            raise
 
     async def _bill(self, answer: Answer) -> bool:
         """False if its lease is gone, so that it is to be run again, or if that is left for the next start to learn."""

@@ -12,8 +12,7 @@ from fairlane.gateway.batch import file_routes, listing
 from fairlane.gateway.body import Strict, convert, read_body, read_fields
 from fairlane.gateway.errors import NO_RETRY, ApiError, invalid, json_response, shorten
 from fairlane.gateway.refusals import retry_headers
-from fairlane.gateway.services import Services
-from fairlane.tenancy.records import Key
+from fairlane.gateway.services import Services, visit_of
 
 MOST_OPEN = 64  # of one tenant's batches
 
@@ -28,8 +27,8 @@ class _NewBatch(Strict):
     output_expires_after: file_routes.Expiry | None = None
 
 
-async def create(request: Request, services: Services, key: Key) -> Response:
-    files, tenant = services.files, key.tenant
+async def create(request: Request, services: Services, tenant: str) -> Response:
+    files = services.files
     with services.dispatcher.places(tenant, 1):
         body = convert(read_fields(await read_body(request, services.settings)), _NewBatch)
         async with files.adding[tenant]:
@@ -54,30 +53,32 @@ async def create(request: Request, services: Services, key: Key) -> Response:
                 request_counts=RequestCounts(),
                 metadata=body.metadata,
             )
-            order = Order(batch, key.id, file_routes.lifetime_s(services, body.output_expires_after))
+            order = Order(
+                batch, visit_of(request).key_id or "", file_routes.lifetime_s(services, body.output_expires_after)
+            )
             await files.call(tenant, files.folder.add_order, tenant, order, file)
     files.news.set()
     return json_response(batch)
 
 
-async def list_all(request: Request, services: Services, key: Key) -> Response:
+async def list_all(request: Request, services: Services, tenant: str) -> Response:
     def read(batch_id: str) -> Batch | None:
-        order = services.files.folder.order(key.tenant, batch_id)
+        order = services.files.folder.order(tenant, batch_id)
         return order.batch if order else None
 
-    return json_response(await listing.page(request, services, key.tenant, BATCH_PREFIX, read, (20, 100)))
+    return json_response(await listing.page(request, services, tenant, BATCH_PREFIX, read, (20, 100)))
 
 
-async def get(request: Request, services: Services, key: Key) -> Response:
-    return json_response(await _find(request, services, key.tenant))
+async def get(request: Request, services: Services, tenant: str) -> Response:
+    return json_response(await _find(request, services, tenant))
 
 
-async def cancel(request: Request, services: Services, key: Key) -> Response:
-    batch = await _find(request, services, key.tenant)
+async def cancel(request: Request, services: Services, tenant: str) -> Response:
+    batch = await _find(request, services, tenant)
     if batch.status in ("completed", "failed", "expired"):
         raise ApiError(409, f"The batch has ended already, as {batch.status}", code="batch_ended", headers=NO_RETRY)
-    await services.files.call(key.tenant, services.files.folder.cancel, key.tenant, batch.id)
-    return await get(request, services, key)
+    await services.files.call(tenant, services.files.folder.cancel, tenant, batch.id)
+    return await get(request, services, tenant)
 
 
 async def _find(request: Request, services: Services, tenant: str) -> Batch:

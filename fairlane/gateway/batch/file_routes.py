@@ -14,7 +14,6 @@ from fairlane.gateway.batch import listing, upload
 from fairlane.gateway.body import Strict, convert
 from fairlane.gateway.errors import ApiError, invalid, json_response, shorten
 from fairlane.gateway.services import Services
-from fairlane.tenancy.records import Key
 
 _PIECE_BYTES = 256 << 10
 
@@ -34,8 +33,8 @@ def lifetime_s(services: Services, asked: Expiry | None) -> int:
     return min(services.files.lifetime_s, asked.seconds if asked else services.files.lifetime_s)
 
 
-async def create(request: Request, services: Services, key: Key) -> Response:
-    files, tenant = services.files, key.tenant
+async def create(request: Request, services: Services, tenant: str) -> Response:
+    files = services.files
     with services.dispatcher.places(tenant, 1):
         async with files.uploading[tenant]:
             await files.call(tenant, listing.require_room, services, tenant, FILE_PREFIX, 1)
@@ -68,36 +67,36 @@ def _read_form(form: upload.Form) -> _Upload:
     return body
 
 
-async def list_all(request: Request, services: Services, key: Key) -> Response:
+async def list_all(request: Request, services: Services, tenant: str) -> Response:
     purpose = request.query_params.get("purpose")
 
     def read(file_id: str) -> File | None:
-        file = services.files.folder.file(key.tenant, file_id)
+        file = services.files.folder.file(tenant, file_id)
         return file if file and purpose in (None, file.purpose) else None
 
     limits = (listing.MOST_KEPT, listing.MOST_KEPT)
-    return json_response(await listing.page(request, services, key.tenant, FILE_PREFIX, read, limits))
+    return json_response(await listing.page(request, services, tenant, FILE_PREFIX, read, limits))
 
 
-async def get(request: Request, services: Services, key: Key) -> Response:
-    return json_response(await find(services, key.tenant, request.path_params["file_id"]))
+async def get(request: Request, services: Services, tenant: str) -> Response:
+    return json_response(await find(services, tenant, request.path_params["file_id"]))
 
 
-async def delete(request: Request, services: Services, key: Key) -> Response:
-    file = await find(services, key.tenant, request.path_params["file_id"])
-    async with services.files.adding[key.tenant]:
-        await services.files.call(key.tenant, services.files.folder.delete_file, key.tenant, file)
+async def delete(request: Request, services: Services, tenant: str) -> Response:
+    file = await find(services, tenant, request.path_params["file_id"])
+    async with services.files.adding[tenant]:
+        await services.files.call(tenant, services.files.folder.delete_file, tenant, file)
     return json_response({"id": file.id, "object": "file", "deleted": True})
 
 
-async def content(request: Request, services: Services, key: Key) -> Response:
-    files, file = services.files, await find(services, key.tenant, request.path_params["file_id"])
+async def content(request: Request, services: Services, tenant: str) -> Response:
+    files, file = services.files, await find(services, tenant, request.path_params["file_id"])
 
-    source = await files.call(key.tenant, lambda: files.folder.content(key.tenant, file).open("rb"))
+    source = await files.call(tenant, lambda: files.folder.content(tenant, file).open("rb"))
 
     async def pieces() -> AsyncIterator[bytes]:
         with source:
-            while piece := await files.call(key.tenant, source.read, _PIECE_BYTES):
+            while piece := await files.call(tenant, source.read, _PIECE_BYTES):
                 yield piece
 
     return _Download(pieces(), file.bytes)

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 
+from fairlane.gateway.batch.answering import Slots
 from fairlane.gateway.batch.shift import Shift
 from fairlane.gateway.services import Services
 from fairlane.tenancy.store import StoreUnavailable
@@ -18,17 +19,12 @@ _SWEEP_EVERY_S = 600.0
 _REST_S = 5.0  # after a fault
 
 
-def line_slots(services: Services) -> asyncio.Semaphore:
-    """For one tenant: enough lines to fill every row, with a few more ready."""
-    return asyncio.Semaphore((services.settings.max_num_seqs or 32) + 4)
-
-
 class Foreman:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._holder = secrets.token_hex(8)
         self._shifts: dict[str, tuple[Shift, asyncio.Task[None]]] = {}
-        self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: line_slots(services))
+        self._slots: defaultdict[str, Slots] = defaultdict(lambda: Slots(services))
         self._chores: list[asyncio.Task[None]] = []
         self._rest_until_s: dict[str, float] = {}
 

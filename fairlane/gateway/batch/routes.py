@@ -9,17 +9,16 @@ from starlette.routing import Route
 from fairlane.gateway.batch import batch_routes, file_routes
 from fairlane.gateway.services import Services, services_of
 from fairlane.gateway.usage import check_query
-from fairlane.tenancy.records import Key
 
-Handler = Callable[[Request, Services, Key], Awaitable[Response]]
+Handler = Callable[[Request, Services, str], Awaitable[Response]]  # takes the tenant's id
 
 
 def _route(path: str, query: Sequence[str] = (), **handlers: Handler) -> Route:
     async def endpoint(request: Request) -> Response:
         services = services_of(request)
-        key, _ = await services.authenticate(request)
+        _, tenant = await services.authenticate(request)
         check_query(request, query)
-        return await handlers["GET" if request.method == "HEAD" else request.method](request, services, key)
+        return await handlers["GET" if request.method == "HEAD" else request.method](request, services, tenant.id)
 
     return Route(f"/v1{path}", endpoint, methods=list(handlers))
 

@@ -11,7 +11,7 @@ from fairlane.batches import results
 from fairlane.batches.journal import Journal
 from fairlane.batches.lines import survey
 from fairlane.batches.records import FILE_PREFIX, File, Order, Problems, Status, new_id
-from fairlane.gateway.batch.answering import Answering
+from fairlane.gateway.batch.answering import Answering, Slots
 from fairlane.gateway.services import Services
 from fairlane.tenancy.store import StoreUnavailable
 
@@ -21,7 +21,7 @@ _TICK_S = 0.25
 
 
 class Shift:
-    def __init__(self, services: Services, tenant: str, batch_id: str, holder: str, slots: asyncio.Semaphore) -> None:
+    def __init__(self, services: Services, tenant: str, batch_id: str, holder: str, slots: Slots) -> None:
         self._services = services
         self._folder = services.files.folder
         self._tenant = tenant
@@ -79,7 +79,9 @@ class Shift:
         if batch.ended_at:
             return
         with closing(await self._long_call(Journal, self._source.with_name("journal"))) as journal:
-            answering = Answering(self._services, self._tenant, order.key_id, batch.id, journal, self._is_mine)
+            answering = Answering(
+                self._services, self._tenant, order.key_id, batch.id, journal, self._slots, self._is_mine
+            )
             work = asyncio.create_task(self._answer(order, answering))
             try:
                 while not work.done():
@@ -99,7 +101,7 @@ class Shift:
     async def _answer(self, order: Order, answering: Answering) -> None:
         await answering.bill_what_a_crash_left()
         if not self._ending(order):
-            await answering.run(self._source, self._slots)
+            await answering.run(self._source)
 
     async def _look_up(self, order: Order, journal: Journal) -> bool:
         """Publishes the counts, and says whether to go on."""

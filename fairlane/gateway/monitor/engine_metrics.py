@@ -28,8 +28,8 @@ class EngineMetrics(Collector):
             ("num_batch_requests_waiting", "Choices of batches in the queue.", load.batch_waiting),
             (
                 "kv_cache_usage_perc",
-                "The share of the pool in use, up to 1.",
-                load.kv_used_tokens / self._capacity.kv_tokens,
+                "Live work's share of the pool, up to 1.",
+                load.kv_live_tokens / self._capacity.kv_tokens,
             ),
         ):
             yield GaugeMetricFamily(f"fairlane:{name}", text, value)

@@ -80,7 +80,7 @@ class Metrics:
             self._hits.labels(tenant).inc(usage.cached_tokens)
             for reason in visit.finish_reasons if visit.outcome == "completed" else ():
                 self._successes.labels(tenant, reason).inc()
-        elif visit.code and visit.route != "/ready":
+        elif visit.code and (visit.route or "").startswith("/v1/"):
             self._refusals.labels(self._label(visit.tenant), visit.code).inc()
         if visit.submitted_s and visit.tier != "batch":
             self._time(visit, self._label(visit.tenant))

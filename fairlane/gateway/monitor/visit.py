@@ -48,7 +48,8 @@ class Visit:
 
     @property
     def queue_s(self) -> float | None:
-        return _between(self.submitted_s, self.seated_s or self.left_engine_s)
+        """An engine that has stopped does not say when it began one."""
+        return _between(self.submitted_s, self.seated_s or (None if self.first_token_s else self.left_engine_s))
 
     @property
     def tpot_s(self) -> float | None:

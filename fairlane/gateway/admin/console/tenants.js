@@ -13,12 +13,13 @@ const rows = new Map();  // by id. They are updated in place, so that a refresh 
 let tenants = [];
 let edited = null;
 
-function usage(used, quota) {
+// Open requests and batch lines hold tokens that are not billed yet.
+function usage(used, held, quota) {
   if (quota === null) return [count(used)];
-  const share = quota ? Math.min(1, used / quota) : 1;
+  const share = quota ? Math.min(1, (used + held) / quota) : 1;
   const fill = element("div", { className: share >= 0.9 ? "bad" : "" });
   fill.style.width = `${100 * share}%`;
-  return [count(used), element("span", { className: "quiet" }, ` of ${count(quota)}`), element("div", { className: "gauge" }, fill)];
+  return [count(used), element("span", { className: "quiet" }, ` ${held ? `+ ${count(held)} held ` : ""}of ${count(quota)}`), element("div", { className: "gauge" }, fill)];
 }
 
 function newRow(id) {
@@ -37,8 +38,8 @@ function draw() {
       [max_service_tier],
       [String(weight)],
       [count(used.open) + (limits.max_concurrent ? ` of ${count(limits.max_concurrent)}` : "")],
-      usage(used.tokens_today, limits.tokens_per_day),
-      usage(used.tokens_this_month, limits.tokens_per_month),
+      usage(used.tokens_today, used.tokens_held, limits.tokens_per_day),
+      usage(used.tokens_this_month, used.tokens_held, limits.tokens_per_month),
     ].forEach((content, index) => row.cells[index].replaceChildren(...content));
     return row;
   });
