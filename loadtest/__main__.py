@@ -14,7 +14,7 @@ import click
 import msgspec
 import uvloop
 
-from loadtest import beside, neighbour, sweep, turns
+from loadtest import backfill, beside, neighbour, sweep, turns
 from loadtest.metrics import Slo
 from loadtest.report import describe_machine, render
 from loadtest.rounds import SEVERAL_TENANTS, Options, run_all
@@ -70,7 +70,7 @@ _POSITIVE = _Positive(0, 1e9, min_open=True)
     "other_keys",
     multiple=True,
     metavar="[NAME=]KEY",
-    help="A further tenant's, for neighbour, beside, turns and --mix.",
+    help="A further tenant's, for workloads of several tenants.",
 )
 @click.option(
     "--admin-key", "admin_keys", multiple=True, metavar="[NAME=]KEY", help="A Fairlane's, to make tenants with."
@@ -115,7 +115,11 @@ def main(
         found = uvloop.run(run_all(opened, workloads, mixed, slo, Options(**options)))
     text = render(machine, found.facts, slo, found.comparisons) + sweep.render(found.sweeps)
     click.echo(
-        text := text + neighbour.render(found.neighbour) + beside.render(found.beside) + turns.render(found.turns)
+        text := text
+        + neighbour.render(found.neighbour)
+        + beside.render(found.beside)
+        + turns.render(found.turns)
+        + backfill.render(found.backfill)
     )
     if json_file:
         report = {
@@ -130,6 +134,7 @@ def main(
             "neighbour": found.neighbour,
             "beside": found.beside,
             "turns": found.turns,
+            "backfill": found.backfill,
         }
         json_file.write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     if html_file:

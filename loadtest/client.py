@@ -3,10 +3,13 @@
 import asyncio
 import random
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+import click
 import msgspec
 
 from loadtest.targets import Target
@@ -59,6 +62,43 @@ class Client:
             traces.append(trace := await self._send(body, time.perf_counter(), keep_text=True))
             text += trace.text
         return traces
+
+    @asynccontextmanager
+    async def batch(self, workload: Workload, seed: str) -> AsyncIterator[None]:
+        """While a batch job of these requests is in progress. It is then cancelled."""
+        route, form = {"method": "POST", "url": "/v1/completions"}, aiohttp.FormData({"purpose": "batch"})
+        lines = [
+            {"custom_id": str(n), **route, "body": workload.body(self._model, text, n, chat=False) | {"stream": False}}
+            for n, text in enumerate(workload.prompts(random.Random(seed)))
+        ]
+        form.add_field("file", msgspec.json.Encoder().encode_lines(lines), filename="in.jsonl")
+        file_id = (await self._call("POST", "/files", data=form))["id"]
+        order = {"input_file_id": file_id, "endpoint": route["url"], "completion_window": "24h"}
+        path = f"/batches/{(await self._call('POST', '/batches', json=order))['id']}"
+
+        async def status_after(*passing: str) -> Any:
+            while (status := (await self._call("GET", path))["status"]) in passing:
+                await asyncio.sleep(0.1)
+            return status
+
+        try:
+            await status_after("validating")
+            yield
+            if (status := await status_after()) != "in_progress":
+                raise click.ClickException(f"{self._target.name}: the batch was {status} too soon; raise --requests")
+        finally:
+            with suppress(click.ClickException):  # it has ended already
+                await self._call("POST", f"{path}/cancel")
+            await status_after("cancelling")
+            await self._call("DELETE", f"/files/{file_id}")
+
+    async def _call(self, method: str, path: str, **body: Any) -> Any:
+        async with self._session.request(
+            method, self._target.url + path, headers=self._target.headers, **body
+        ) as reply:
+            if not reply.ok:
+                raise click.ClickException(f"{self._target.name}: {path} answered {reply.status}")
+            return await reply.json()
 
     async def _send(self, body: dict[str, Any], due_s: float, *, keep_text: bool = False) -> Trace:
         # Timed from when it was due, so a generator that falls behind cannot hide a slow server.

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import click
 
-from loadtest import beside, neighbour, turns
+from loadtest import backfill, beside, neighbour, turns
 from loadtest.client import Client, Trace
 from loadtest.metrics import Slo, measure
 from loadtest.report import Comparison, Result, step_ms
@@ -17,7 +17,12 @@ from loadtest.sweep import Sweep
 from loadtest.targets import Target, prepare, read_times
 from loadtest.workloads import Workload
 
-SEVERAL_TENANTS = {neighbour.NAME: neighbour.FLOOD, beside.NAME: beside.NEIGHBOURS, turns.NAME: turns.TURNS}
+SEVERAL_TENANTS = {
+    neighbour.NAME: neighbour.FLOOD,
+    beside.NAME: beside.NEIGHBOURS,
+    turns.NAME: turns.TURNS,
+    backfill.NAME: backfill.LINES,
+}
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,15 @@ class Findings:
     sweeps: list[Sweep] = field(default_factory=list)
     neighbour: list["neighbour.Isolation"] = field(default_factory=list)
     beside: list["beside.Gaps"] = field(default_factory=list)
+    backfill: list["backfill.Backfill"] = field(default_factory=list)
     turns: list["turns.Reuse"] = field(default_factory=list)
 
     @property
     def has_failures(self) -> bool:
         failed = any(result.overall.errors for comparison in self.comparisons for result in comparison.results)
-        return failed or any(each.errors for kind in (self.neighbour, self.beside, self.turns) for each in kind)
+        return failed or any(
+            each.errors for kind in (self.neighbour, self.beside, self.turns, self.backfill) for each in kind
+        )
 
 
 async def run_all(
@@ -97,6 +105,8 @@ class _Rounds:
             given = (self.client(target), self.client(target, 1), workload, self.options.rounds, self.options.seed)
             if workload.name == neighbour.NAME:
                 self.found.neighbour.append(await neighbour.run(target.name, *given))
+            elif workload.name == backfill.NAME:
+                self.found.backfill.append(await backfill.run(target.name, *given))
             elif workload.name == beside.NAME:
                 self.found.beside.append(await beside.run(target.name, *given))
             else:

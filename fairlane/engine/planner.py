@@ -6,15 +6,14 @@ Batch work is planned in the same way afterwards, out of what live work has left
 from collections.abc import Collection
 from typing import Final
 
-from fairlane.engine import victims
 from fairlane.engine.pacing import Pacer
 from fairlane.engine.plan import PENDING, Chunk, StepPlan
 from fairlane.engine.seats import Seats
 from fairlane.engine.sequence import Sequence
 from fairlane.engine.shares import FairQueue, Flow, TierShare
 from fairlane.engine.tiers.restorer import Restorer
+from fairlane.engine.usher import Usher
 
-PATIENCE_STEPS: Final = 64  # after which a sequence that has its turn, but too few pages, is overdue
 _MOST_PASSES: Final = 3  # flows of one tier that a step passes over before it gives up on that tier
 
 
@@ -23,8 +22,7 @@ class Planner:
         self, queue: FairQueue, seats: Seats, budget_tokens: int, pacer: Pacer, restorer: Restorer | None
     ) -> None:
         self.steps = 0
-        self.preemptions = 0
-        self.displacements = 0
+        self.usher = Usher(queue, seats, lambda sequence: self._decodes.pop(sequence, None))
         self.planned_tokens = 0
         self._queue = queue
         self._seats = seats
@@ -59,12 +57,17 @@ class Planner:
         if self._queue.live_waiting or any(len(chunk.tokens) > 1 for chunk in self._prefills.values()):
             return 0
         spare_tokens = self.budget_tokens - self.planned_tokens
-        return min(spare_tokens, self._pacer.idle_tokens) if self.planned_tokens else spare_tokens
+        return (
+            min(spare_tokens, self._pacer.idle_tokens)
+            if any(tier.running for tier in self._queue.live)
+            else spare_tokens
+        )
 
     def _plan_part(self, tiers: list[TierShare], running: Collection[Sequence], tokens: int) -> list[Chunk]:
         self._tiers, self._part_tokens, self._prefills, self._prefill_tokens = tiers, tokens, {}, 0
+        self.usher.begin(self.steps, tiers, self._prefills)
         others = self._decode_plain_rows(running)
-        crowded = self._grow(others)
+        crowded = self.usher.grow(others)
         prefilling = [s for s in others if s.row is not None and s.owed_tokens > s.run_tokens]
         for sequence in prefilling:
             del self._decodes[sequence]
@@ -116,15 +119,6 @@ class Planner:
                 self._decodes[sequence] = self._chunk(sequence, 1 + extra)
                 self._forced_tokens += extra
 
-    def _grow(self, sequences: list[Sequence]) -> bool:
-        """Gives running sequences pages for their new tokens. Says whether that preempted any of these tiers."""
-        crowded, page_tokens = False, self._seats.pool.page_tokens
-        for sequence in [s for s in sequences if len(s.tokens) > len(s.pages) * page_tokens]:
-            while sequence.row is not None and not self._give_pages(sequence, []):
-                self._preempt(victim := self._spare_holder() or victims.for_growth(self._tiers))
-                crowded |= victim.flow.tier in self._tiers
-        return crowded
-
     def _share_budget(self, prefilling: list[Sequence], *, admitting: bool) -> None:
         queue, tiers = self._queue, self._tiers if admitting else []
         passed: list[Sequence] = []  # it was their turn, but they could not be seated
@@ -142,7 +136,7 @@ class Planner:
             # A tenant's only request is not made to share the step of its first token with another's backlog.
             if newcomer not in (None, sequence.flow) and sequence.flow.open > 1:
                 break
-            if sequence is not seated and not (self._may_overtake(sequence, passed) and self._admit(sequence)):
+            if sequence is not seated and not (self.usher.may_overtake(sequence, passed) and self._admit(sequence)):
                 queue.pass_over(sequence.flow)
                 passed.append(sequence)
                 tiers = [tier for tier in tiers if sum(s.flow.tier is tier for s in passed) < _MOST_PASSES]
@@ -156,66 +150,18 @@ class Planner:
         if passed:
             self._resume_resting()
 
-    def _may_overtake(self, sequence: Sequence, passed: list[Sequence]) -> bool:
-        return all(
-            victims.may_overtake(sequence.flow, other.flow, overdue=self._is_overdue(other))
-            for other in passed
-            if other.blocked_at_step
-        )
-
     def _admit(self, sequence: Sequence) -> bool:
-        """Finds a waiting sequence a row and pages, at the cost of whoever is over their share."""
+        """Seats a waiting sequence, if this step has a token for it."""
         seats, flow = self._seats, sequence.flow
         if sequence.pending:
             return False  # it has just given way, and a new row would need its token
-        row_victim = None if seats.free_rows else self._row_victim(flow)
+        row_victim = None if seats.free_rows else self.usher.row_victim(flow)
         if not (seats.free_rows or row_victim) or not (self._budget or row_victim in self._decodes):
             return False
         hits, next_name = seats.cached_prefix(sequence)
         if next_name in self._underway:
             return False  # this step computes that page for another sequence: in one step's time it is a hit
-        while not self._give_pages(sequence, hits):
-            if (victim := self._page_victim(sequence)) is None:
-                sequence.blocked_at_step = sequence.blocked_at_step or self.steps
-                return False
-            self._preempt(victim)
-        if row_victim and not seats.free_rows:
-            self._decodes.pop(row_victim, None)
-            seats.unseat(row_victim)
-            self._queue.push(row_victim)
-            self.displacements += row_victim.flow.tier is not self._queue.batch
-        self._queue.remove(sequence)
-        seats.seat(sequence)
-        return True
-
-    def _give_pages(self, sequence: Sequence, hits: list[int]) -> bool:
-        seats, batch = self._seats, self._queue.batch
-        if sequence.flow.tier is batch and batch.pages > len(sequence.pages):
-            held_pages = min(batch.pages, seats.pool.page_count - seats.pool.free_pages)  # shared ones count once
-            if held_pages + seats.missing_pages(sequence) - len(hits) > self._room_pages:
-                return False
-        return seats.grow(sequence, hits)
-
-    @property
-    def _room_pages(self) -> int:
-        """Batch work leaves half the pool to other tenants' cached prefixes."""
-        is_capped = self._queue.batch in self._tiers and len(self._queue.accounts) > 1
-        return self._seats.pool.page_count // (2 if is_capped else 1)
-
-    def _row_victim(self, flow: Flow) -> Sequence | None:
-        batch = self._queue.batch
-        if batch.running and flow.tier is not batch:
-            return next(reversed(batch.running))
-        return victims.for_row(flow, self._tiers, self._prefills)
-
-    def _page_victim(self, sequence: Sequence) -> Sequence | None:
-        seats = self._seats
-        if spare := self._spare_holder():
-            return spare
-        if not seats.running:  # no work in hand will ever free a page
-            return next(other for other in reversed(seats.resting) if other is not sequence)
-        wanted, overdue = seats.missing_pages(sequence), self._is_overdue(sequence)
-        return victims.for_pages(sequence.flow, wanted, self._room_pages, self._tiers, self._prefills, overdue=overdue)
+        return self.usher.seat(sequence, hits, row_victim)
 
     def _resume_resting(self) -> None:
         """Fills rows that the queue's order left empty with sequences that have their pages already."""
@@ -226,25 +172,6 @@ class Planner:
                 self._queue.remove(sequence)
                 seats.seat(sequence)
                 self._prefill(sequence)
-
-    def _is_overdue(self, sequence: Sequence) -> bool:
-        return self.steps - (sequence.blocked_at_step or self.steps) > PATIENCE_STEPS
-
-    def _spare_holder(self) -> Sequence | None:
-        """Who gives up pages before shares are looked at: batch work to live work, and parked sequences."""
-        batch, parked = self._queue.batch, self._seats.parked
-        if not batch.pages and batch not in self._tiers:
-            return next(iter(parked), None)
-        own = next((sequence for sequence in parked if sequence.flow.tier is batch), None)
-        return own or (None if batch in self._tiers else victims.for_growth([batch]))
-
-    def _preempt(self, sequence: Sequence) -> None:
-        was_running = sequence.row is not None
-        self._decodes.pop(sequence, None)
-        self._seats.vacate(sequence)
-        if was_running:
-            self._queue.push(sequence)
-        self.preemptions += sequence.flow.tier is not self._queue.batch
 
     def _prefill(self, sequence: Sequence) -> bool:
         """Gives it what it is owed, within the budget, and charges for it. Says whether it will sample."""

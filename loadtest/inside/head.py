@@ -6,22 +6,19 @@ import time
 
 import click
 
-from fairlane.config import Settings
-from fairlane.engine.build import build_engine
-from fairlane.engine.models.spec import read_spec
 from fairlane.engine.plan import Chunk, History, StepPlan
 from fairlane.messages import Sampling
-from fairlane.model_folder import find_model
+from loadtest.inside.engine import engine, model_argument
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@model_argument
 @click.option("--rows", type=click.IntRange(1, 32), multiple=True, default=[1, 16])
 def head(model: str, rows: list[int]) -> None:
     """Head and sampler for rows that each have their own random candidates. Each run follows a pass of the layers."""
-    folder, rng = find_model(model, weights=True), random.Random(0)
-    spec = read_spec(folder)
-    runner, mask_bytes = build_engine(Settings(device="cpu"), folder, spec).runner, 4 * -(-spec.vocab_size // 32)
+    runner, rng = click.get_current_context().with_resource(engine(model, device="cpu")).runner, random.Random(0)
+    spec = runner.decoder.spec
+    mask_bytes = 4 * -(-spec.vocab_size // 32)
     history = History(Sampling(max_tokens=1), [0], ())
     for count in rows:
         plan = StepPlan([Chunk(row, 0, [row], [row], True, history) for row in range(count)])

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from fairlane.engine import planner, victims
+from fairlane.engine import usher, victims
 from fairlane.messages import TIERS
 from tests.support.bench import AheadBench, Bench, SpeculatingBench, TieredAheadBench, TieredBench, alone
 from tests.support.fake_runner import make_request
@@ -56,7 +56,7 @@ def random_mix(bench_class, seed):
 
 @pytest.mark.parametrize("bench_class", [Bench, AheadBench, TieredBench, TieredAheadBench, SpeculatingBench])
 def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_delta(monkeypatch, bench_class):
-    for module, name in ((victims, "TURN_TOKENS"), (victims, "LEAD_SERVICE"), (planner, "PATIENCE_STEPS")):
+    for module, name in ((victims, "TURN_TOKENS"), (victims, "LEAD_SERVICE"), (usher, "PATIENCE_STEPS")):
         monkeypatch.setattr(module, name, 3)  # so that these short requests meet every rule
     seen = Counter()
     for seed in range(200):

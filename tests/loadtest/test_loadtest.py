@@ -13,7 +13,7 @@ from loadtest.inside.__main__ import main as inside
 from loadtest.metrics import Slo, measure
 from loadtest.words import WORDS
 from loadtest.workloads import WORKLOADS
-from tests.support import SMOLLM
+from tests.support import SMOLLM, program
 from tests.support.tiny_models import save_tiny
 
 SMALL = ["--rounds", "2", "--requests", "5", "--clients", "2", "--input-tokens", "7", "--output-tokens", "4"]
@@ -102,20 +102,26 @@ def test_beside_times_a_stream_with_each_kind_of_neighbour(tmp_path, live, monke
 
 
 def test_the_measurements_of_parts_run(tmp_path, smollm_folder):
-    (trace := tmp_path / "trace.csv").write_text("ContextTokens,GeneratedTokens\n50,5\n9,30\n")
+    program("redis-server")
+    (trace := tmp_path / "trace.csv").write_text(
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01,50,5\n2024-01-01,9,30\n"
+    )
     cases = [
         {"id": "a", "schema": {"type": "null"}, "tests": [{"data": None, "valid": valid}]} for valid in (True, False)
     ]
     (schemas := tmp_path / "schemas.jsonl").write_text("\n".join(map(json.dumps, cases)))
-    (calls := tmp_path / "calls.jsonl").write_text('{"input_length": 1100, "hash_ids": [0, 1, 2]}\n' * 4)
+    (calls := tmp_path / "calls.jsonl").write_text(
+        '{"timestamp": 0, "input_length": 1100, "output_length": 1, "hash_ids": [0, 1, 2]}\n' * 4
+    )
     save_tiny(tiny := tmp_path / "tiny", "Llama")
     for arguments, status, expected in [
         (["eviction", calls], 0, "LRU, hits (and work saved): 0.5M 75.0% (75.0%)"),
-        (["eviction", trace], 1, "trace.csv, line 1"),
+        (["eviction", trace], 1, "with hash_ids"),
         (["limits", tiny], 0, "prefix: at most"),
         (["growth", tiny, "--rounds", 1, "--output-tokens", 16], 0, "320 short requests"),
         (["resume", tiny, "--tokens", 160, "--rounds", 1], 0, "kv_host_memory: 0."),
         (["fairness", trace, "--tenants", 6, "--steps", 50], 0, "weight 4"),
+        (["store", "--requests", 100], 0, "of its processor a request"),
         (["usage", "--records", 100], 0, "has 90 requests"),
         (["schemas", schemas], 1, "{'right': 1, 'accepts an invalid instance': 1}"),
     ]:

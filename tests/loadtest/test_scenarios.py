@@ -10,6 +10,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
+from loadtest import backfill
 from loadtest.__main__ import main
 from loadtest.client import Trace
 from loadtest.metrics import Slo, measure
@@ -88,6 +89,14 @@ def test_each_turn_of_a_conversation_finds_the_last_one_cached(tmp_path, live):
     (reuse,) = run(tmp_path, live, "-w", "turns", *sizes)["turns"]
     assert reuse["hit_rate"] == (0 + 64 + 128) / (64 + 132 + 200)
     assert len({record["tenant"] for record in live.records()}) == 3
+
+
+def test_backfill_times_streams_alone_and_beside_a_batch_that_it_then_ends(tmp_path, live, monkeypatch):
+    monkeypatch.setattr(backfill, "_PAUSE_S", 0.05)
+    (figures,) = run(tmp_path, live, "-w", "backfill", "--output-tokens", 900, "--requests", 500)["backfill"]
+    assert (figures["alone"]["completed"], figures["beside"]["completed"]) == (6, 6)
+    assert live.metric("generation_tokens_total") > 8 + 12 * 32
+    live.wait_for_idle()
 
 
 def test_a_targets_name_stays_text_on_the_page(tmp_path, live):

@@ -48,8 +48,8 @@ class Books:
     def tenant(self, name="a", **limits):
         assert self.run(self.directory.add_tenant(Tenant(name, 1, limits=Limits(**limits))))
 
-    def lease(self, tenant="a", key="key", prices=""):
-        return Lease(f"req_{next(self._ids)}", tenant, Labels(key, 'm "é"', "default", prices), int(self.now * 1000))
+    def lease(self, tenant="a", key="key", prices="", tier="default"):
+        return Lease(f"req_{next(self._ids)}", tenant, Labels(key, 'm "é"', tier, prices), int(self.now * 1000))
 
     def left(self, tenant="a"):
         limits, meter, _ = self.standing(tenant)
@@ -298,3 +298,18 @@ def test_no_interleaving_passes_a_limit_and_the_counters_end_equal_to_the_ledger
     assert (len(by_day), total["prompt_tokens"] + total["completion_tokens"]) == (2, served["tokens"])
     assert 2300 < max(by_day) <= 2500
     assert (meter.open, meter.held_tokens, meter.day_tokens, served["refusals"] > 0) == (0, 0, by_day[-1], True)
+
+
+def test_a_batchs_lease_counts_only_against_quotas_and_leaves_no_record_if_it_runs_out(books):
+    whole = {"requests_per_minute": 1, "tokens_per_minute": 5, "max_concurrent": 1, "tokens_per_day": 1000}
+    books.tenant(**whole)
+    books.spend(Usage(90, 0, 10), tier="batch")
+    grant = books.admit(lease := books.lease(tier="batch"), 50, 8)
+    assert (grant.tokens, grant.standing.limits) == (8, Limits(tokens_per_day=1000))
+    assert books.renew(lease, Usage(50, 0, 4), 8).tokens == 8
+    assert books.left() == whole | {"tokens_per_day": 834}
+    books.restart()
+    books.now += LEASE_S + 1
+    books.reap()
+    assert (books.left(), books.ledger()) == (whole | {"tokens_per_day": 900}, [("completed", 90, 0, 10)])
+    assert not books.settle(lease, "completed", Usage(50, 0, 9))
