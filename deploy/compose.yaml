@@ -1,4 +1,5 @@
 # Three replicas behind HAProxy, on one machine: FAIRLANE_ADMIN_KEY=... docker compose -f deploy/compose.yaml up
+# They run on the CPU. For GPUs, give each replica one under deploy.resources.reservations.devices.
 name: fairlane
 
 x-replica: &replica
@@ -7,6 +8,7 @@ x-replica: &replica
   environment:
     FAIRLANE_ADMIN_KEY: ${FAIRLANE_ADMIN_KEY:?set it to a long random text}
     FAIRLANE_MODEL: ${FAIRLANE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+    FAIRLANE_THREADS: ${FAIRLANE_THREADS:-2}  # each; the default would have all three take every core
   volumes: ["files:/files", "cache:/home/fairlane/.cache"]
   stop_grace_period: 85s
   restart: unless-stopped

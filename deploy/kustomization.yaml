@@ -7,6 +7,6 @@ kind: Kustomization
 namespace: fairlane
 resources: [kubernetes/replicas.yaml, kubernetes/redis.yaml, kubernetes/haproxy.yaml]
 images:
-  - {name: fairlane, newName: fairlane, newTag: latest}
+  - {name: fairlane, newName: fairlane, newTag: 0.1.0}
 configMapGenerator:
   - {name: haproxy, files: [haproxy.cfg]}

@@ -36,8 +36,8 @@ def test_a_lost_rank_ends_open_requests_with_an_error_and_stops_the_server(tmp_p
             read_until(stream, b"data:")
             rank.send_signal(fate)
             assert b"engine_unavailable" in read_until(stream)
-        assert (server.process.wait(20), are_gone([rank])) == (1, True)
-    assert ("lost a rank" in server.log.read_text(), "Traceback" in server.log.read_text()) == (True, False)
+        assert (server.process.wait(10), are_gone([rank])) == (1, True)
+    assert ("lost a rank: rank 1" in server.log.read_text(), "Traceback" in server.log.read_text()) == (True, False)
 
 
 def test_no_rank_outlives_rank_0(tmp_path, smollm_folder):

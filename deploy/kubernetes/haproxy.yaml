@@ -17,6 +17,7 @@ spec:
             - {name: REPLICA_2, value: "replica-1.replicas.fairlane.svc.cluster.local:8000"}
             - {name: REPLICA_3, value: "replica-2.replicas.fairlane.svc.cluster.local:8000"}
           ports: [{name: http, containerPort: 8000}]
+          resources: {requests: {cpu: 500m, memory: 512Mi}}
           readinessProbe: {tcpSocket: {port: http}}
           lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
           volumeMounts: [{name: configuration, mountPath: /usr/local/etc/haproxy}]

@@ -12,6 +12,7 @@ spec:
           image: redis:7.4
           args: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
           ports: [{containerPort: 6379}]
+          resources: {requests: {cpu: "1", memory: 4Gi}}  # it holds the whole ledger
           readinessProbe: {exec: {command: [redis-cli, ping]}, periodSeconds: 1}
           volumeMounts: [{name: data, mountPath: /data}]
   volumeClaimTemplates:

@@ -20,7 +20,7 @@ spec:
           args: [serve, --redis-url, "redis://redis:6379", --files-dir, /files, --shutdown-delay, "3", --shutdown-timeout, "60"]
           envFrom: [{secretRef: {name: fairlane}}]
           ports: [{name: http, containerPort: 8000}]
-          resources: {limits: {nvidia.com/gpu: "1"}}
+          resources: {requests: {cpu: "4", memory: 8Gi}, limits: {nvidia.com/gpu: "1"}}  # drop the limit to use CPUs
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 5, failureThreshold: 360}
           livenessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 2, timeoutSeconds: 5}

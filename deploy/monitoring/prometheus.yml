@@ -1,4 +1,5 @@
-# Scrapes one server on this machine. The file `metrics_key`, beside this one, holds FAIRLANE_METRICS_KEY's value.
+# Scrapes one server on this machine; with replicas, list each, and not the load balancer.
+# The file `metrics_key`, beside this one, holds FAIRLANE_METRICS_KEY's value.
 global:
   scrape_interval: 15s
 rule_files: [alerts.yml]

@@ -75,7 +75,7 @@ def build_engine(settings: Settings, folder: Path, spec: ModelSpec) -> EnginePar
             models[0] = open_model(settings, folder, spec, group)
         runners, pages = start_runners(settings, models)
         if group:
-            group.start_beating()
+            group.await_loaded()
         return _assemble(settings, folder, runners, pages, group, resources)
 
 

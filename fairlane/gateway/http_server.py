@@ -66,7 +66,10 @@ class HttpServer(uvicorn.Server):
         """The ports stay open to the end, so that probes and metrics are still answered."""
         services, settings = self._services, self._services.settings
         services.ready = False
-        logger.info("Stopping: open requests have %g s to finish", settings.shutdown_delay + settings.shutdown_timeout)
+        if services.dispatcher.engine.healthy:
+            logger.info(
+                "Stopping: open requests have %g s to finish", settings.shutdown_delay + settings.shutdown_timeout
+            )
         batches = asyncio.create_task(self._foreman.stop())
         await self._wait(settings.shutdown_delay, lambda: not services.dispatcher.engine.healthy)
         services.accepting = False

@@ -40,7 +40,9 @@ def shared_settings(effective: Settings, given: Settings) -> dict[str, Any]:
 
 
 class Roll:
-    def __init__(self, store: Store, files: Files, settings: dict[str, Any], is_ready: Callable[[], bool]) -> None:
+    def __init__(
+        self, store: Store, files: Files, settings: dict[str, Any], is_ready: Callable[[], bool], admin_hash: str | None
+    ) -> None:
         self.settings_hash = hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
         self._store = store
         self._files = files
@@ -52,7 +54,7 @@ class Roll:
             "started_at": int(time.time()),
             "version": __version__,
             "settings_hash": self.settings_hash,
-            "settings": settings,
+            "settings": settings | {"admin_key": admin_hash and admin_hash[:4]},  # too little to guess a key by
         }
 
     @asynccontextmanager
@@ -69,8 +71,10 @@ class Roll:
     async def call(self) -> dict[str, Any]:
         """`drift` names what the replicas disagree on. While the store is down, only this one is listed."""
         entries: dict[str, Any] = {}
+        store_answers = False
         with suppress(StoreUnavailable):
             entries = {entry["id"]: entry for entry in map(msgspec.json.decode, await self._store.replicas())}
+            store_answers = True
         entries[self._id] = await self._own_entry()
         facts = [
             entry.pop("settings") | {"version": entry["version"], "files_dir": entry.pop("files")}
@@ -83,6 +87,7 @@ class Roll:
             "replica": self._id,
             "replicas": sorted(entries.values(), key=lambda e: (e["started_at"], e["id"])),
             "drift": drift,
+            "store_answers": store_answers,
         }
 
     async def _own_entry(self) -> dict[str, Any]:

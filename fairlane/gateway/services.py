@@ -58,7 +58,9 @@ class Services:
         self.directory = Directory(store)
         self.bookkeeper = Bookkeeper(store)
         self.files = Files(settings)
-        self.roll = Roll(store, self.files, shared_settings(settings, given or settings), self.is_ready)
+        self.roll = Roll(
+            store, self.files, shared_settings(settings, given or settings), self.is_ready, self.fixed_admin_hash
+        )
         self.request_log = RequestLog(enabled=settings.request_log)
         self.metrics = Metrics(settings, engine, capacity, self.request_log)
         self.recent_prompts = RecentPrompts()

@@ -92,6 +92,7 @@ def test_what_is_left_of_a_quota_goes_to_whole_answers(live):
         answers, errors = read(sdk, batch.output_file_id), read(sdk, batch.error_file_id)
     assert [answer["response"]["body"]["usage"]["total_tokens"] for answer in answers] == [94] * 10
     assert [error["response"]["body"]["error"]["code"] for error in errors] == ["insufficient_quota"] * 30
+    assert live.metric("generation_tokens_total") < 2500  # every line's own try would take 3,500
     assert_billed_once(answers, live.records())
 
 

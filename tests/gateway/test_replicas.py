@@ -68,9 +68,12 @@ def test_the_status_lists_live_replicas_and_names_their_drift(add_replica, tmp_p
     assert status["drift"] == []
     with first.sdk() as sdk:
         sdk.files.create(file=b"x", purpose="batch")
-    odd = add_replica(max_choices=3, files_dir=str(tmp_path / "its own"))
+    odd = add_replica(max_choices=3, admin_key="another", files_dir=str(tmp_path / "its own"))
     status = status_with(3)
-    assert (status["drift"], len({e["settings_hash"] for e in status["replicas"]})) == (["files_dir", "max_choices"], 2)
+    assert (status["drift"], len({e["settings_hash"] for e in status["replicas"]})) == (
+        ["admin_key", "files_dir", "max_choices"],
+        2,
+    )
     odd.stop()
     status_with(2)
     wait_until(lambda: first.admin("GET", "/status").json["drift"] == [])
@@ -109,6 +112,7 @@ def test_across_a_restart_of_redis_no_completed_reply_is_missing(replicas, redis
             redis_server.kill()
             time.sleep(0.5)
             before = len(completed)
+            assert not replicas[0].admin("GET", "/status").json["store_answers"]
             redis_server.start()
             wait_until(lambda: len(completed) > before + 50)
         finally:

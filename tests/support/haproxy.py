@@ -26,7 +26,7 @@ def haproxy(replicas, configuration=DEPLOY / "haproxy.cfg"):
         with suppress(OSError):
             return front.call("GET", "/ready").status == 200
 
-    command = [program("haproxy"), "-db", "-q", "-n", "200", "-f", configuration]
+    command = [program("haproxy"), "-db", "-q", "-f", configuration]
     with subprocess.Popen(command, env=addresses | {"LISTEN": f"127.0.0.1:{front.port}"}) as process:
         try:
             wait_until(answers)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from typing import NoReturn
 
 import msgspec
@@ -25,6 +26,8 @@ from fairlane.model_folder import find_model
 
 logger = logging.getLogger(__name__)
 
+_LAST_WORDS_S = 0.3  # in which the main thread reports a failure that is this rank's own
+
 
 def follow(shard: Shard, device: str, gpu_index: int, store: FileStore | None = None) -> NoReturn:
     """It ends when rank 0 says, or when a rank is lost. It has nothing to save, so it never unwinds."""
@@ -32,6 +35,7 @@ def follow(shard: Shard, device: str, gpu_index: int, store: FileStore | None = 
         if device == "cuda":
             torch.cuda.set_device(gpu_index)
         group = Group(shard, on_gpu=device == "cuda", store=store)
+        threading.Thread(target=_leave_with, args=(group,), daemon=True).start()
         with group.in_step():
             settings = msgspec.json.decode(group.hear(), type=Settings)
         if Shard.of(settings, shard.rank) != shard or settings.device != device:
@@ -42,8 +46,7 @@ def follow(shard: Shard, device: str, gpu_index: int, store: FileStore | None = 
         (runner,), _ = start_runners(settings, [open_model(settings, folder, read_spec(folder), group)])
         for stop_signal in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs this rank to drain
             signal.signal(stop_signal, signal.SIG_IGN)
-        group.start_beating()
-        threading.Thread(target=_leave_with, args=(group,), daemon=True).start()
+        group.await_loaded()
         while True:
             with group.in_step():
                 plan = plans.decode(group.hear())
@@ -67,7 +70,8 @@ def _is_anothers(fault: BaseException | None) -> bool:
 def _leave_with(group: Group) -> NoReturn:
     group.ended.wait()
     if group.loss:
-        logger.error("Rank %d stops: %s", group.shard.rank, group.loss)
+        time.sleep(_LAST_WORDS_S)
+        logger.error("Rank %d stops, as another is lost: %s", group.shard.rank, group.loss)
     os._exit(os.EX_UNAVAILABLE if group.loss else 0)
 
 

@@ -1,5 +1,6 @@
 """The ranks' process groups: activations go by NCCL on GPUs and by gloo on CPUs, and all else by gloo."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from fairlane.engine.ranks.links import Exchange, Links
 from fairlane.engine.ranks.shard import Shard
 
 SILENCE_S = 10  # after which a rank counts as dead. One whose process has ended is noticed at the next beat
+_LOADING_SILENCE_S = 120
 _BEAT_S = 0.25
 _NO_LIMIT = timedelta(days=3650)  # a rank may wait for a download, or for work
 _FIRST_BYTES = 4096  # of a message, which go with its length
@@ -32,7 +34,8 @@ class Group(Links):
         self.ended = threading.Event()  # by rank 0's wish, or by a loss
         self._on_gpu = on_gpu
         self._ending = False
-        self._beating: threading.Thread | None = None
+        self.loaded = False
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # it frees a broken collective, and leaves the stop to us
         dist.init_process_group("gloo", timeout=_NO_LIMIT, world_size=shard.ranks, rank=shard.rank, store=store)
         size, backend = shard.tensor_size, "nccl" if on_gpu else "gloo"
         # Every rank must take part in making every group.
@@ -43,6 +46,8 @@ class Group(Links):
         self._pipe = dist.new_group(timeout=_NO_LIMIT, backend=backend)
         self._pulse = dist.new_group(timeout=_NO_LIMIT, backend="gloo")
         self._wire(shard)
+        self._beating = threading.Thread(target=self._beat, name="fairlane-pulse", daemon=True)
+        self._beating.start()
 
     def _wire(self, shard: Shard) -> None:
         rank, size = shard.rank, shard.tensor_size
@@ -86,7 +91,11 @@ class Group(Links):
 
     def least(self, number: int) -> int:
         with self.in_step():
-            dist.all_reduce(tensor := torch.tensor([number]), dist.ReduceOp.MIN)
+            work = dist.all_reduce(tensor := torch.tensor([number]), dist.ReduceOp.MIN, async_op=True)
+            while not work.is_completed():  # `wait` would be deaf to Ctrl-C, and to a loss
+                if self.ended.wait(0.01):
+                    raise RunnerLost
+            work.wait()
         return int(tensor)
 
     @contextmanager
@@ -107,27 +116,27 @@ class Group(Links):
             self._lose(error)
             raise RunnerLost(self.loss) from error
 
-    def start_beating(self) -> None:
-        """Once this rank has loaded its shard. It returns when all have."""
+    def await_loaded(self) -> None:
+        """Called when this rank has loaded its shard. It returns when all have."""
         self.least(0)
-        self._beating = threading.Thread(target=self._beat, name="fairlane-pulse", daemon=True)
-        self._beating.start()
-
-    @property
-    def is_beating(self) -> bool:
-        return self._beating is not None
+        self.loaded = True
 
     def end(self) -> None:
         """From rank 0: all ranks learn of it in the same beat."""
         self._ending = True
-        if self._beating:
-            self._beating.join()
+        self._beating.join(SILENCE_S)
+
+    def close(self) -> None:
+        """NCCL's orderly way needs every rank, and the others have gone."""
+        dist.distributed_c10d._abort_process_group() if self._on_gpu else dist.destroy_process_group()
 
     def _beat(self) -> None:
         try:
             while not self.ended.wait(_BEAT_S):
                 ending = torch.tensor([int(self._ending)])
-                dist.all_reduce(ending, group=self._pulse, async_op=True).wait(timedelta(seconds=SILENCE_S))
+                dist.all_reduce(ending, group=self._pulse, async_op=True).wait(
+                    timedelta(seconds=SILENCE_S if self.loaded else _LOADING_SILENCE_S)
+                )
                 if ending:
                     self.ended.set()
         except Exception as error:

@@ -1,16 +1,16 @@
 """Rank 0's hold on the others: it starts them, unless torchrun has, and sees that none outlives it."""
 
 import atexit
+import logging
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from torch import distributed as dist
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from fairlane.config import Settings
@@ -19,16 +19,21 @@ from fairlane.engine.ranks.launcher import torchrun_rank
 from fairlane.engine.ranks.shard import Shard
 from fairlane.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
 ARRIVED = "arrived"  # counts the local ranks that have started
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EXIT_WAIT_S = 2
+_STUCK_START_S = 30
 
 
 class Leader:
     def __init__(self, settings: Settings, folder: Path) -> None:
         """`settings` are resolved. The other ranks take them, and not their own."""
         self._children: list[subprocess.Popen[bytes]] = []
+        self._deaths: list[str] = []
+        self._ending, self._closing = threading.Lock(), threading.Event()
         self._meeting = tempfile.TemporaryDirectory(prefix="fairlane-ranks-")
         shard = Shard.of(settings)
         try:
@@ -38,18 +43,33 @@ class Leader:
             self.group.tell(msgspec.json.encode(msgspec.structs.replace(settings, model=model, redis_url=None)))
         except BaseException:
             self._end_children(0)
+            self._meeting.cleanup()
             raise
+        threading.Thread(target=self._watch, name="fairlane-ranks", daemon=True).start()
 
     def close(self) -> None:
         """Raises if a rank was lost."""
+        self._closing.set()
         self.group.end()
-        deaths = self._end_children(_EXIT_WAIT_S * self.group.ended.is_set())
-        if not self.group.loss or not self.group.is_beating:
-            dist.destroy_process_group()
-        else:
+        loss, deaths = self.group.loss, self._end_children(_EXIT_WAIT_S)
+        if loss and self.group.loaded:
             atexit.register(_leave)
-        if self.group.loss:
-            raise StartupError(f"the server has stopped, as it lost a rank: {deaths or self.group.loss}")
+        else:
+            self.group.close()
+        self._meeting.cleanup()
+        if loss:
+            raise StartupError(f"the server has stopped, as it lost a rank: {deaths or loss}")
+
+    def _watch(self) -> None:
+        """After a loss, ends a rank that hangs, which frees the step that waits for it."""
+        self.group.ended.wait()
+        if not self.group.loss:
+            return
+        deaths = self._end_children(_EXIT_WAIT_S)
+        if not (self.group.loaded or self._closing.wait(_STUCK_START_S)):  # in a collective that will never end
+            logger.error("The server cannot start, as it lost a rank: %s", deaths or self.group.loss)
+            self._meeting.cleanup()
+            _leave()
 
     def _start_locally(self, shard: Shard, device: str) -> FileStore:
         """They meet through a file, so that the only sockets are the collectives' own, on loopback."""
@@ -71,18 +91,21 @@ class Leader:
         return store
 
     def _end_children(self, wait_s: float) -> str:
-        """Says which had died. One that only followed another out does not count."""
-        deaths, end_s = [], time.monotonic() + wait_s
-        for rank, child in enumerate(self._children, 1):
-            with suppress(subprocess.TimeoutExpired):
-                if (status := child.wait(max(0, end_s - time.monotonic()))) not in (0, os.EX_UNAVAILABLE):
-                    deaths.append(
-                        f"rank {rank} " + (f"got signal {-status}" if status < 0 else "failed, as it says above")
-                    )
-            with child:
-                child.kill()
-        self._meeting.cleanup()
-        return ", ".join(deaths)
+        """Says which had died or hung. One that only followed another out does not count."""
+        with self._ending:
+            end_s = time.monotonic() + wait_s
+            for rank, child in enumerate(self._children, 1):
+                with child:
+                    try:
+                        status = child.wait(max(0, end_s - time.monotonic()))
+                        fate = f"got signal {-status}" if status < 0 else "failed, as it says above"
+                    except subprocess.TimeoutExpired:
+                        status, fate = int(wait_s > 0), "does not answer"
+                        child.kill()
+                if status not in (0, os.EX_UNAVAILABLE):
+                    self._deaths.append(f"rank {rank} {fate}")
+            self._children = []
+            return ", ".join(self._deaths)
 
 
 def _leave() -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
@@ -31,8 +32,15 @@ logger = logging.getLogger(__name__)
 
 RETRY_S = 1.0
 _MOST_FAULTS = 3  # tries of a line on which the server fails
+_MOST_CUTS = 3  # lines that run into the quota on their own, after which the rest are not tried unless it grows
 
 Result = TypeVar("Result")
+
+
+class _QuotaCut(ApiError):
+    def __init__(self, *, final: bool) -> None:
+        message = "The quota has too few tokens left for this line's whole reply"
+        super().__init__(429, message, code="insufficient_quota", headers=NO_RETRY if final else None)
 
 
 class Slots:
@@ -63,6 +71,7 @@ class Answering:
         self._journal = journal
         self._slots = slots
         self._near_quota = False  # then lines go one at a time, so that what is left makes whole answers
+        self._left_at_cuts: list[float] = []
         self._may_write = may_write
         self._call = partial(services.files.call, f"{tenant}/journal")
         self._stopped = False
@@ -127,9 +136,19 @@ class Answering:
         if not await self._take(self._slots.alone):
             return False
         try:
+            if len(self._left_at_cuts) >= _MOST_CUTS and await self._quota_left() <= self._left_at_cuts[-1]:
+                raise _QuotaCut(final=True)
             return not self._stopped and await self._try(number, line, visit)
+        except _QuotaCut as cut:
+            if cut.headers:
+                self._left_at_cuts.append(await self._quota_left())
+            raise
         finally:
             self._slots.alone.release()
+
+    async def _quota_left(self) -> float:
+        limits, meter, _ = await self._services.store.standing(self._tenant)
+        return min(meter.left(limits).get(name, math.inf) for name in ("tokens_per_day", "tokens_per_month"))
 
     async def _try(self, number: int, line: Line, visit: Visit) -> bool:
         body, _ = intake.parse(read_fields(bytes(line.body)), self._services, chat=line.url == "/v1/chat/completions")
@@ -165,8 +184,7 @@ class Answering:
                 raise error
             if generation.ran_out_of_credit:
                 is_final, self._near_quota = self._near_quota and self._slots.generating == 1, True
-                message = "The quota has too few tokens left for this line's whole reply"
-                raise ApiError(429, message, code="insufficient_quota", headers=NO_RETRY if is_final else None)
+                raise _QuotaCut(final=is_final)
             return reply.whole(usage), usage
         except Exception:
             await self._services.bookkeeper.settle(generation.lease, None, Usage())
