@@ -54,7 +54,7 @@ def place(settings: Settings) -> Settings:
         raise StartupError(
             "--backend triton needs a GPU; to run its kernels slowly without one, set TRITON_INTERPRET=1"
         )
-    if device == "cuda" and (found := torch.cuda.device_count()) < ranks_here(settings):
+    if device == "cuda" and settings.ranks > 1 and (found := torch.cuda.device_count()) < ranks_here(settings):
         raise StartupError(f"{ranks_here(settings)} ranks need a GPU each, and this machine has {found}")
     return _placed(settings, device, backend)
 

@@ -105,7 +105,7 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_read(folder):
 def test_a_model_that_does_not_fit_gets_the_arithmetic(folder, free, settings, message):
     allowance = Allowance(Memory(80 * GIB, free * GIB), gpu_settings(folder, **settings))
     with pytest.raises(StartupError) as refusal:
-        allowance.pages(Memory(80 * GIB, (free - 70) * GIB), 2 * GIB, 1 << 20)
+        allowance.pool_bytes(Memory(80 * GIB, (free - 70) * GIB), 2 * GIB, 1 << 20)
     assert message in str(refusal.value)
 
 
