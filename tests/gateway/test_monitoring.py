@@ -43,7 +43,11 @@ def test_metrics_agree_with_the_ledger(live):
         "ledger_commit",
     ):
         assert (live.metric(f"{name}_seconds_count"), live.metric(f"{name}_seconds_sum") > 0) == (5, True)
-    assert live.metric("inter_token_latency_seconds_count") >= 3 * 5 + 1
+    assert (
+        live.metric("inter_token_latency_seconds_bucket", le="10.0")
+        == live.metric("inter_token_latency_seconds_count")
+        >= 3 * 5 + 1
+    )
     assert (live.metric("grammar_compile_seconds_count"), live.metric("grammar_mask_seconds_total") > 0) == (1, True)
     wait_until(lambda: live.metric("event_loop_lag_seconds_count"))
 

@@ -51,7 +51,8 @@ def test_the_pool_is_what_the_profiling_pass_leaves_of_the_allowed_share(folder)
 
 def test_the_self_check_passes_with_fp8_and_experts(tmp_path):
     save_tiny(tmp_path, "Mixtral", **SMALL | EXPERTS)
-    assert start(tmp_path, new_device(), dtype="float16", kv_cache_dtype="fp8", quantization="fp8")[1] == 1 << 20
+    runner, pages = start(tmp_path, new_device(), dtype="float16", kv_cache_dtype="fp8", quantization="fp8")
+    assert pages == (1 << 20) // runner.decoder.page_bytes
 
 
 def test_a_kernel_that_is_wrong_is_refused(folder, monkeypatch):

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from fairlane.config import Settings
 from fairlane.gateway.monitor.engine_metrics import EngineMetrics
 from fairlane.gateway.monitor.request_log import RequestLog
+from fairlane.gateway.monitor.token_metrics import TokenMetrics
 from fairlane.gateway.monitor.visit import Visit
 from fairlane.messages import Capacity, EnginePort
 
@@ -24,9 +25,10 @@ class Metrics:
         self._settings = settings
         self._registry = registry = CollectorRegistry()
         self._named: set[str] = set()
-        self._made: dict[str | None, Counter] = {}  # by tenant: looking a label up is too slow for every token
         self._by_tenant: list[Counter | Histogram] = []
         registry.register(EngineMetrics(engine, capacity, log))
+        self._tokens = TokenMetrics(_SHORT_S)
+        registry.register(self._tokens)
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -39,7 +41,6 @@ class Metrics:
             return metric
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens billed.")
-        self._generation_tokens = counter("generation_tokens", "Tokens made.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked for in the cache.")
         self._hits = counter("prefix_cache_hits", "Those that were found.")
         self._successes = counter("request_success", "Choices of completed requests.", "finished_reason")
@@ -51,7 +52,6 @@ class Metrics:
         self._queue = times("request_queue_time", "Until it first has a row.", _LONG_S, "tenant")
         self._duration = times("e2e_request_latency", "Of completed requests.", _LONG_S)
         self._tpot = times("request_time_per_output_token", "Each request's mean.", _SHORT_S)
-        self._gaps = times("inter_token_latency", "Between two deliveries of a choice's tokens.", _SHORT_S)
         self._gateway = times("request_gateway_time", "Outside the engine and the ledger's commit.", _SHORT_S)
         self._ledger = times("ledger_commit", "That a reply waits for its record.", _SHORT_S)
         self._grammar = times("grammar_compile", "To compile a request's grammar, or find it cached.", _SHORT_S)
@@ -65,11 +65,9 @@ class Metrics:
             self._ttft.labels(self._label(visit.tenant)).observe(visit.ttft_s or 0)
 
     def made(self, visit: Visit, tokens: int, gap_s: float | None) -> None:
-        if (counter := self._made.get(visit.tenant)) is None:
-            counter = self._made[visit.tenant] = self._generation_tokens.labels(self._label(visit.tenant))
-        counter.inc(tokens)
+        self._tokens.made[self._label(visit.tenant)] += tokens
         if gap_s is not None and visit.tier != "batch":
-            self._gaps.observe(gap_s)
+            self._tokens.add_gap(gap_s)
 
     def ended(self, visit: Visit) -> None:
         if visit.outcome and (usage := visit.usage):
@@ -87,7 +85,7 @@ class Metrics:
 
     def forget(self, tenant: str) -> None:
         self._named.discard(tenant)
-        self._made.clear()
+        del self._tokens.made[tenant]
         for metric in self._by_tenant:
             metric.remove_by_labels({"tenant": tenant})
 
