@@ -20,7 +20,7 @@ from fairlane.errors import StartupError
 from fairlane.gateway.batch.answering import Answering, Slots
 from fairlane.gateway.running import running
 from fairlane.gateway.services import Services
-from fairlane.server import open_services
+from fairlane.server import follow_unless_first, open_services
 from fairlane.tenancy.records import Tenant
 
 _TENANT = Tenant("batch", 0)
@@ -28,6 +28,7 @@ _TENANT = Tenant("batch", 0)
 
 def answer_file(settings: Settings, source: Path, output: Path, lines: int) -> list[tuple[int, str]]:
     """Returns the number and the error of each line that failed."""
+    follow_unless_first(settings)
     with ExitStack() as resources:
         scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="fairlane-"))
         settings = replace(settings, data_dir=scratch, files_dir=None, redis_url=None, request_log=False)

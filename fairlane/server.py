@@ -44,14 +44,19 @@ _SWITCH_INTERVAL_S = 0.001  # the longest that the engine waits for a busy event
 
 def serve(settings: Settings, admin_key: str | None, metrics_key: str | None) -> None:
     """Runs until SIGINT or SIGTERM."""
-    if rank := torchrun_rank(settings):
-        from fairlane.engine.ranks.follower import follow
-
-        follow(Shard.of(settings, rank), place(settings).device, int(os.environ["LOCAL_RANK"]))
+    follow_unless_first(settings)
     with ExitStack() as resources:
         listeners = open_listeners(settings, resources)
         loop, services = open_services(settings, resources, admin_key, metrics_key)
         loop.run(run(services, listeners))
+
+
+def follow_unless_first(settings: Settings) -> None:
+    """Under torchrun every rank runs the same command, and this returns only on rank 0."""
+    if rank := torchrun_rank(settings):
+        from fairlane.engine.ranks.follower import follow
+
+        follow(Shard.of(settings, rank), place(settings).device, int(os.environ["LOCAL_RANK"]))
 
 
 def open_services(

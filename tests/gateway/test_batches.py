@@ -96,6 +96,15 @@ def test_what_is_left_of_a_quota_goes_to_whole_answers(live):
     assert_billed_once(answers, live.records())
 
 
+def test_lines_go_together_again_once_the_quota_is_raised(live):
+    slow_down(live)
+    with live.sdk(live.new_tenant("small", limits={"tokens_per_day": 300})) as sdk:
+        batch = submit(sdk, [line(n, max_tokens=90, ignore_eos=True) for n in range(10, 200)])
+        once(sdk, batch, lambda now: now.request_counts.completed > 1, 90)
+        live.admin("PATCH", "/tenants/small", {"limits": {"tokens_per_day": None}})
+        wait_until(lambda: live.engine.load.running == 4, 90)
+
+
 def test_the_admin_sees_a_batch_and_what_it_holds_and_can_cancel_it(live):
     live.runner.hold()
     with live.sdk() as sdk:

@@ -13,7 +13,8 @@ MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
 STORY = "You are the clerk of a small shop, and you answer each question about its orders in one short line. " * 6
 
 
-def test_metrics_agree_with_the_ledger(live):
+def test_metrics_agree_with_the_ledger(start):
+    live = start(slo_ttft_ms=10**6, slo_tpot_ms=10**6)
     other = live.new_tenant("other", limits={"requests_per_minute": 1})
     for _ in range(3):
         live.post(TEXT, prompt=STORY, stream=True)

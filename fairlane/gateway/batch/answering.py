@@ -26,6 +26,8 @@ from fairlane.gateway.refusals import suspended
 from fairlane.gateway.replies import Document, ReplyFormat
 from fairlane.gateway.services import Services
 from fairlane.messages import Usage
+from fairlane.tenancy.meter import DAY_MS
+from fairlane.tenancy.records import Limits
 from fairlane.tenancy.store import StoreUnavailable
 
 logger = logging.getLogger(__name__)
@@ -71,6 +73,7 @@ class Answering:
         self._journal = journal
         self._slots = slots
         self._near_quota = False  # then lines go one at a time, so that what is left makes whole answers
+        self._quota_terms: tuple[Limits, int] | None = None
         self._left_at_cuts: list[float] = []
         self._may_write = may_write
         self._call = partial(services.files.call, f"{tenant}/journal")
@@ -136,6 +139,7 @@ class Answering:
         if not await self._take(self._slots.alone):
             return False
         try:
+            await self._notice_new_quota()
             if len(self._left_at_cuts) >= _MOST_CUTS and await self._quota_left() <= self._left_at_cuts[-1]:
                 raise _QuotaCut(final=True)
             return not self._stopped and await self._try(number, line, visit)
@@ -145,6 +149,13 @@ class Answering:
             raise
         finally:
             self._slots.alone.release()
+
+    async def _notice_new_quota(self) -> None:
+        """With new limits, or on a new day, lines go together again."""
+        limits, meter, _ = await self._services.store.standing(self._tenant)
+        earlier, self._quota_terms = self._quota_terms, (limits, meter.at_ms // DAY_MS)
+        if earlier not in (None, self._quota_terms):
+            self._near_quota, self._left_at_cuts = False, []
 
     async def _quota_left(self) -> float:
         limits, meter, _ = await self._services.store.standing(self._tenant)
