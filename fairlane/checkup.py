@@ -1,4 +1,4 @@
-"""The doctor's checks. Each tries the real thing, and none changes what is stored."""
+"""The doctor's checks. Each tries the real thing. Opening the store upgrades an older one, as a start does."""
 
 import asyncio
 import shutil

@@ -1,4 +1,4 @@
-"""The two metrics that every token touches, as plain numbers: the library's locks cost as much as decoding it."""
+"""The two metrics that every token touches, as plain numbers: the library would take a lock for each update."""
 
 from bisect import bisect_left
 from collections import Counter
