@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from fairlane.batches.folder import check_format
-from fairlane.config import Settings
+from fairlane.config import Settings, gib
 from fairlane.engine import assembly, placement, self_check, sizing
 from fairlane.engine.loading import host_backend
 from fairlane.engine.machine import free_memory_bytes, usable_cores
@@ -59,16 +59,12 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield Finding(verdict, subject, text)
 
 
-def _gib(size_bytes: float) -> str:
-    return f"{size_bytes / 2**30:.1f} GiB"
-
-
 def _device(settings: Settings) -> Result:
     if placement.place(settings).device == "cuda":
         free_bytes, total_bytes = torch.cuda.mem_get_info()
-        return "ok", f"{torch.cuda.get_device_name(0)}, with {_gib(free_bytes)} free of {_gib(total_bytes)}"
+        return "ok", f"{torch.cuda.get_device_name(0)}, with {gib(free_bytes)} free of {gib(total_bytes)}"
     vectors = torch.backends.cpu.get_cpu_capability()
-    text = f"{usable_cores()} cores ({vectors}), with {_gib(free_memory_bytes())} free"
+    text = f"{usable_cores()} cores ({vectors}), with {gib(free_memory_bytes())} free"
     if settings.device != "auto":
         return "ok", text
     return "warn" if shutil.which("nvidia-smi") else "ok", f"{text}; no GPU is used, as {placement.gpu_obstacle()}"
@@ -76,7 +72,7 @@ def _device(settings: Settings) -> Result:
 
 def _model(settings: Settings) -> Result:
     size = sizing.size_up(settings, None)
-    text = f"{settings.model}: {_gib(size.weight_bytes)} of weights, and KV for {size.kv_capacity_tokens:,} tokens"
+    text = f"{settings.model}: {gib(size.weight_bytes)} of weights, and KV for {size.kv_capacity_tokens:,} tokens"
     if size.device == "cpu" and size.weight_bytes + size.overhead_bytes + size.kv_cache_memory > free_memory_bytes():
         return "warn", f"{text}, which is more than the memory that is free now"
     return "ok", text
@@ -139,4 +135,4 @@ def _room(folder: Path, text: str) -> Result:
     except OSError as error:
         raise StartupError(f"cannot write in {nearest}: {error.strerror}") from error
     free_bytes = shutil.disk_usage(nearest).free
-    return "warn" if free_bytes < _LOW_DISK_BYTES else "ok", f"{text}; its disk has {_gib(free_bytes)} free"
+    return "warn" if free_bytes < _LOW_DISK_BYTES else "ok", f"{text}; its disk has {gib(free_bytes)} free"

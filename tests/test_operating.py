@@ -118,8 +118,10 @@ def test_the_batch_command_needs_no_server_and_goes_on_after_an_interruption(tmp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
 
 
-def test_the_batch_command_names_bad_lines_before_it_loads_a_model(tmp_path):
+def test_the_batch_command_names_bad_lines_before_it_loads_a_model(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("FAIRLANE_TREADS", "1")
     (source := Path(tmp_path, "in.jsonl")).write_text(f"{line(1)}\n\nnonsense\n{line(1)}")
     result = invoke("batch", source, "-o", tmp_path / "out.jsonl")
     assert (result.exit_code, re.findall(r"line (\d): ", result.output)) == (1, ["3", "4"])
+    assert caplog.text.count("FAIRLANE_TREADS is not a setting") == 1
     assert "overwrite the input" in invoke("batch", source, "-o", source).output

@@ -45,12 +45,12 @@ def batch(source: Path, output: Path, config: Path | None, **flags: str | None) 
         raise click.ClickException(f"{output.parent} is not a folder")
     if output.exists() and output.samefile(source):
         raise click.ClickException("the output would overwrite the input; choose another -o")
-    found = survey(source, load_settings(flags, os.environ, config).max_body_size, None, None)
+    named = _first_model(source)  # which is also the name to serve, so that --model can stand in for it
+    settings = load_settings(flags, os.environ, config, {"model": named, "served_model_name": named} if named else {})
+    found = survey(source, settings.max_body_size, None, None)
     if found.problems:
         places = (f"{source}{f', line {p.line}' if p.line else ''}: {p.message}" for p in found.problems)
         raise click.ClickException("nothing was run:\n" + "\n".join(places))
-    named = _first_model(source)  # which is also the name to serve, so that --model can stand in for it
-    settings = load_settings(flags, os.environ, config, {"model": named, "served_model_name": named} if named else {})
     from fairlane import offline  # torch takes seconds to import, and a mistake should not wait for it
 
     failures = offline.answer_file(settings, source, output, found.lines)

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from fairlane.cli.options import config_option, setting_options
-from fairlane.config import load_settings, parse_size
+from fairlane.config import gib, load_settings, parse_size
 
 _SETTINGS = (
     *("device", "dtype", "quantization", "max_model_len", "max_num_seqs", "block_size"),
@@ -75,4 +75,4 @@ def plan(
 
 
 def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:,.2f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes / 2**20:,.1f} MiB"
+    return gib(size_bytes) if size_bytes >= 1 << 30 else f"{size_bytes / 2**20:,.1f} MiB"

@@ -58,11 +58,15 @@ def least_budget_tokens(settings: Settings) -> int:
     return settings.max_num_seqs + _LEAST_PREFILL_TOKENS
 
 
+def most_budget_tokens(settings: Settings) -> int:
+    return settings.max_num_batched_tokens or max(_MOST_BUDGET_TOKENS, least_budget_tokens(settings))
+
+
 def host_batch(settings: Settings) -> HostBatch:
     assert settings.max_num_seqs
     assert settings.max_model_len
     return HostBatch(
-        max_tokens=settings.max_num_batched_tokens or max(_MOST_BUDGET_TOKENS, least_budget_tokens(settings)),
+        max_tokens=most_budget_tokens(settings),
         max_rows=settings.max_num_seqs,
         max_drafts=2 * MOST_DRAFT_TOKENS,
         max_pages=-(-settings.max_model_len // settings.block_size),

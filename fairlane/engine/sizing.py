@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from fairlane.config import Settings
+from fairlane.config import Settings, gib
 from fairlane.engine import assembly, placement
 from fairlane.engine.device.memory import GRAPH_BYTES
 from fairlane.engine.models.spec import ModelSpec, read_spec
@@ -15,7 +15,6 @@ from fairlane.files import read_json
 from fairlane.model_folder import find_config
 
 _PROCESS_BYTES = 540 << 20  # Python, torch's CPU build, the kernels and the tokenizer, as measured
-_STEP_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def size_up(settings: Settings, memory_bytes: int | None) -> Sizing:
 def _gpu_overhead_bytes(settings: Settings, spec: ModelSpec) -> int:
     """An estimate: a layer's activations in the largest step, twice, and the logits and penalty counts of every row."""
     inner = max(layer.inner_size * (spec.experts_per_token if layer.experts else 1) for layer in spec.layers)
-    step_bytes = (settings.max_num_batched_tokens or _STEP_TOKENS) * (16 * spec.hidden_size + 6 * inner)
+    step_bytes = assembly.most_budget_tokens(settings) * (16 * spec.hidden_size + 6 * inner)
     return GRAPH_BYTES + 2 * step_bytes + 16 * (settings.max_num_seqs or 1) * spec.vocab_size
 
 
@@ -90,9 +89,9 @@ def _pool_bytes(settings: Settings, memory_bytes: int | None, weight_bytes: int,
     left_bytes = usable_bytes - weight_bytes - overhead_bytes
     if left_bytes < (settings.kv_cache_memory or 1):
         needs = {"weights": weight_bytes, "overhead": overhead_bytes, "KV cache": settings.kv_cache_memory or 0}
-        terms = " + ".join(f"{size / 2**30:.2f} GiB of {name}" for name, size in needs.items() if size)
+        terms = " + ".join(f"{gib(size)} of {name}" for name, size in needs.items() if size)
         raise StartupError(
-            f"the model does not fit: it needs {terms}, and may have {usable_bytes / 2**30:.2f} GiB; "
+            f"the model does not fit: it needs {terms}, and may have {gib(usable_bytes)}; "
             "try --quantization, --tensor-parallel-size, or more --memory"
         )
     return settings.kv_cache_memory or left_bytes
