@@ -14,7 +14,7 @@ from loadtest.workloads import Workload
 
 NAME = "neighbour"
 FLOOD = Workload(NAME, clients=48, requests=48, input_tokens=384, output_tokens=64)
-QUIET = Workload("quiet", clients=1, requests=8, input_tokens=64, output_tokens=8, interval_s=3)
+QUIET = Workload("quiet", clients=1, requests=8, input_tokens=64, output_tokens=8)
 
 _NO_SLO = Slo(math.inf, math.inf)
 
@@ -33,15 +33,17 @@ class Isolation:
     errors: int
 
 
-async def run(target: str, flooder: Client, quiet: Client, flood: Workload, rounds: int, seed: str) -> Isolation:
+async def run(
+    target: str, flooder: Client, quiet: Client, flood: Workload, rounds: int, seed: str, interval_s: float
+) -> Isolation:
     async def probe(number: int) -> list[Trace]:
-        await asyncio.sleep((QUIET.interval_s or 0) / 6)  # so that the flood is in the queue first
-        return await quiet.run(QUIET, f"{seed} probes {number}")
+        await asyncio.sleep(interval_s / 6)  # so that the flood is in the queue first
+        return await quiet.run(replace(QUIET, interval_s=interval_s), f"{seed} probes {number}")
 
     alone, probes, floods, together = [], [], [], []
     for number in range(1, rounds + 1):
         click.echo(f"{NAME}: round {number} of {rounds} on {target}", err=True)
-        alone += await quiet.run(replace(QUIET, interval_s=None), f"{seed} alone {number}")
+        alone += await quiet.run(QUIET, f"{seed} alone {number}")
         floods.append(await flooder.run(flood, f"{seed} flood alone {number}"))
         flooded, probed = await asyncio.gather(flooder.run(flood, f"{seed} flood {number}"), probe(number))
         flood_end_s = max(trace.ended_s for trace in flooded)

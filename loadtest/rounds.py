@@ -35,6 +35,7 @@ class Options:
     sweep: bool
     sweep_seconds: float
     attainment: float
+    probe_seconds: float
 
 
 @dataclass
@@ -104,7 +105,7 @@ class _Rounds:
         for target in self.targets:
             given = (self.client(target), self.client(target, 1), workload, self.options.rounds, self.options.seed)
             if workload.name == neighbour.NAME:
-                self.found.neighbour.append(await neighbour.run(target.name, *given))
+                self.found.neighbour.append(await neighbour.run(target.name, *given, self.options.probe_seconds))
             elif workload.name == backfill.NAME:
                 self.found.backfill.append(await backfill.run(target.name, *given))
             elif workload.name == beside.NAME:

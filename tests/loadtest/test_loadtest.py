@@ -1,12 +1,11 @@
 import json
 import random
 import sys
-from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
-from loadtest import beside, neighbour
+from loadtest import beside
 from loadtest.__main__ import main
 from loadtest.client import Trace
 from loadtest.inside.__main__ import main as inside
@@ -54,11 +53,9 @@ def test_two_targets_are_compared_in_one_run(tmp_path, live, mode):
     assert live.key not in result.output + json.dumps(report)
 
 
-def test_neighbour_times_a_second_tenant_alone_and_under_a_flood(tmp_path, live, monkeypatch):
-    monkeypatch.setattr(neighbour, "QUIET", replace(neighbour.QUIET, interval_s=0.01))
-    result, report = run(
-        tmp_path, live.url, "-w", "neighbour", "--key", live.key, "--quiet-key", live.new_tenant("quiet")
-    )
+def test_neighbour_times_a_second_tenant_alone_and_under_a_flood(tmp_path, live):
+    keys = "--key", live.key, "--quiet-key", live.new_tenant("quiet")
+    result, report = run(tmp_path, live.url, "-w", "neighbour", "--probe-seconds", "0.01", *keys)
     (figures,) = report["neighbour"]
     assert (result.exit_code, f"{figures['worst_ratio']:.2f}x" in result.output) == (0, True)
     assert 0 < figures["median_ratio"] <= figures["worst_ratio"]
