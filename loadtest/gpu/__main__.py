@@ -1,35 +1,33 @@
 """`python -m loadtest.gpu`."""
 
+import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
 import torch
 
 from fairlane.engine.device.seam import CudaDevice
+from fairlane.engine.machine import usable_cores
 from fairlane.engine.placement import gpu_obstacle
 from loadtest.gpu.figures import Scale, figures
 
 _ROOT = Path(__file__).parents[2]
+_MOST_WORKERS = 12  # each takes about 1 GiB of the GPU
 
 
-def run_tests(files: list[Path]) -> bool:
-    """Each file in a process of its own, all at once, as compiling is most of their time."""
-
-    def run(file: Path) -> bool:
-        # The shared fixtures would import the whole server, and these tests need only the engine. The machine's
-        # libraries are not the pinned ones, so their warnings are not errors.
-        command = [sys.executable, "-m", "pytest", "--quiet", "--noconftest", "-Wdefault", "--tb=short", str(file)]
-        done = subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        click.echo(f"{file.name}: {done.stdout if done.returncode else done.stdout.splitlines()[-1]}")
-        return done.returncode == 0
-
-    with ThreadPoolExecutor(len(files)) as pool:
-        return all(list(pool.map(run, files)))
+def run_tests(folder: Path) -> bool:
+    """On many cores if pytest-xdist is there, as compiling is most of their time."""
+    # The shared fixtures would import the whole server, and these tests need only the engine. The machine's libraries
+    # are not the pinned ones, so their warnings are not errors.
+    command = [sys.executable, "-m", "pytest", "--quiet", "--noconftest", "-Wdefault", "--tb=short", str(folder)]
+    if find_spec("xdist"):
+        command += ["--numprocesses", str(min(usable_cores(), _MOST_WORKERS)), "--dist", "worksteal"]
+    return subprocess.run(command, cwd=_ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode == 0
 
 
 @click.command()
@@ -40,7 +38,7 @@ def main(tests: bool) -> None:
         raise click.ClickException(f"this needs a GPU, and {obstacle}; `make test` interprets the kernels")
     began_s = time.monotonic()
     click.echo(f"{torch.cuda.get_device_name(0)}, torch {torch.__version__}, Triton {version('triton')}")
-    if tests and not run_tests(sorted((_ROOT / "tests" / "gpu").glob("test_*.py"))):
+    if tests and not run_tests(_ROOT / "tests" / "gpu"):
         raise click.ClickException("tests failed, so speed was not measured")
     for line in figures(CudaDevice(), Scale()):
         click.echo(line)

@@ -22,11 +22,11 @@ def test_every_figure_is_measured():
     assert not re.search("nan|inf", " ".join(lines))
 
 
-def test_one_failing_file_fails_the_check_and_is_shown(tmp_path, capsys):
+def test_one_failing_file_fails_the_check_and_is_shown(tmp_path, capfd):
     for name, outcome in (("good", True), ("bad", False)):
         (tmp_path / f"test_{name}.py").write_text(f"def test_{name}():\n    assert {outcome}\n")
-    assert not run_tests(sorted(tmp_path.glob("*.py")))
-    assert re.search(r"(?s)(?=.*test_good\.py: 1 passed)(?=.*assert False)", capsys.readouterr().out)
+    assert not run_tests(tmp_path)
+    assert re.search(r"(?s)assert False.*test_bad\.py.*1 failed, 1 passed", capfd.readouterr().out)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
