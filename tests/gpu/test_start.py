@@ -77,6 +77,15 @@ def test_a_failure_to_compile_names_the_way_out(folder, monkeypatch):
         start(folder, new_device())
 
 
+def test_a_fault_of_the_device_is_not_blamed_on_the_compiler(folder, monkeypatch):
+    def fault(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access\nFor debugging, pass some variable")
+
+    monkeypatch.setattr(self_check, "check_kernels", fault)
+    with pytest.raises(StartupError, match="could not start: CUDA error: an illegal memory access; `make gpu-check`"):
+        start(folder, new_device())
+
+
 @needs_the_fake
 def test_with_a_gpu_the_engine_is_built_on_it_and_looks_ahead(folder, monkeypatch):
     monkeypatch.setattr("fairlane.engine.placement.gpu_obstacle", lambda: None)

@@ -57,8 +57,11 @@ def start_on_gpu(settings: Settings, models: list[Model], device: Device) -> tup
         raise
     except Exception as error:  # Triton's, its C compiler's and the driver's have no common class
         logger.exception("The GPU backend could not start")
+        if isinstance(error, torch.AcceleratorError):
+            cause = f"{str(error).splitlines()[0]}; `make gpu-check` tests each kernel"
+        else:
+            cause = f"{str(error)[-300:]}; it needs a C compiler and Python's headers"
         raise StartupError(
-            f"the GPU backend could not start: {str(error)[-300:]}; it needs a C compiler and Python's headers, "
-            "and --device cpu serves without the GPU"
+            f"the GPU backend could not start: {cause}, and --device cpu serves without the GPU"
         ) from error
     return runners, pages
