@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 import numpy as np
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from fairlane.config import Settings
 from fairlane.gateway.errors import ApiError, invalid, shorten
@@ -69,17 +69,25 @@ def check_headers(request: Request, limit: int, too_large: Callable[[int], ApiEr
 async def read_body(request: Request, settings: Settings) -> bytes:
     limit = settings.max_body_size
     check_headers(request, limit, _too_large)
-    data = bytearray()
+    if request.scope["whole"]:
+        return await _receive(request, limit)
     try:
         async with asyncio.timeout(settings.body_timeout):
-            async for piece in request.stream():
-                data += piece
-                if len(data) > limit:
-                    raise _too_large(limit)
+            return await _receive(request, limit)
     except TimeoutError as error:
         message = f"The body did not arrive within {settings.body_timeout:g} s"
         raise ApiError(408, message, code="request_timeout", headers={"connection": "close"}) from error
-    return bytes(data)
+
+
+async def _receive(request: Request, limit: int) -> bytes:
+    data = bytearray()
+    while (message := await request.receive())["type"] == "http.request":
+        data += message["body"]
+        if len(data) > limit:
+            raise _too_large(limit)
+        if not message["more_body"]:
+            return bytes(data)
+    raise ClientDisconnect
 
 
 def _too_large(limit: int) -> ApiError:

@@ -1,6 +1,5 @@
 """The two completion routes: authenticate, parse, tokenize, generate, record, reply."""
 
-import asyncio
 import time
 from collections.abc import Iterable
 
@@ -28,7 +27,7 @@ _HEADERS_WAIT_S = 1.0
 
 
 class Completions:
-    """A plain ASGI endpoint, because it must watch for a hang-up from the end of the body to the end of the reply."""
+    """A plain ASGI endpoint, because it holds the tenant's places to the end of the reply."""
 
     def __init__(self, *, chat: bool) -> None:
         self._chat = chat
@@ -52,7 +51,7 @@ class Completions:
 
 
 async def _serve(request: Request, send: Send, body: wire.ChatBody | wire.TextBody, terms: Terms) -> None:
-    services, hang_up = services_of(request), asyncio.create_task(_hang_up(request.receive))
+    services, hang_up = services_of(request), request.scope["hang_up"]
     try:
         generation, reply, headers = await intake.begin(services, body, terms, hang_up)
         if body.stream:
@@ -60,12 +59,7 @@ async def _serve(request: Request, send: Send, body: wire.ChatBody | wire.TextBo
         else:
             await json_response(await _gather(generation, reply), 200, headers)(request.scope, request.receive, send)
     finally:
-        hang_up.cancel()
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+        hang_up.cancel()  # or an idle connection would keep its last prompt in memory
 
 
 async def _gather(generation: Generation, reply: ReplyFormat) -> Document:

@@ -1,8 +1,13 @@
-"""uvicorn's HTTP protocol, with the limits that it lacks: on headers, on unread replies and on pipelining."""
+"""uvicorn's HTTP protocol, with the limits that it lacks: on headers, on unread replies and on pipelining.
+
+A request's scope gets two more keys, which save it a task and a timer: `hang_up`, a future that is done when the
+connection is lost, and `whole`, which is true once all of its body has arrived.
+"""
 
 import asyncio
 import math
 import socket
+import time
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -19,12 +24,35 @@ _UNSENT_BYTES = 16 << 10
 IDLE_TIMEOUT_S = 75  # longer than clients and load balancers keep an idle connection, so they close it first
 
 
+class _HeadWithBody:
+    """A reply's transport, which sends its head with the start of its body: one packet, and one wake of the client."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.write(self._head + data)
+            self._head = b""
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def is_closing(self) -> bool:
+        return self._transport.is_closing()
+
+
 class Connection(HttpToolsProtocol):
     def __init__(self, settings: Settings, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._settings = settings
         self._read_timer: asyncio.TimerHandle | None = None
+        self._read_timer_s = self._headers_due_s = math.inf  # on the monotonic clock
         self._write_timer: asyncio.TimerHandle | None = None
+        self._hang_up: asyncio.Future[None] | None = None
         self._header_room = MAX_HEADER_BYTES  # what may still come before the headers end or more body does
         self._in_headers = False
         self._deaf = False
@@ -40,6 +68,8 @@ class Connection(HttpToolsProtocol):
         for timer in (self._read_timer, self._write_timer):
             if timer:
                 timer.cancel()
+        if self._hang_up and not self._hang_up.done():
+            self._hang_up.set_result(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -53,7 +83,6 @@ class Connection(HttpToolsProtocol):
 
     def _feed(self, data: bytes) -> bytes:
         """Returns what must be parsed again."""
-        self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -86,8 +115,11 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if not self._deaf and not self.parser.should_upgrade():
             self._in_headers, self._header_room = False, MAX_HEADER_BYTES
-            self._expect_headers(None)
+            self._headers_due_s, self._hang_up = math.inf, self.loop.create_future()
+            self.scope.update(hang_up=self._hang_up, whole=False)  # type: ignore[call-arg]
             super().on_headers_complete()
+            if self.scope["method"] != "HEAD" and not self.expect_100_continue:  # no body follows those heads
+                self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         if not self._deaf:
@@ -97,10 +129,13 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._in_headers:
             super().on_message_complete()
+            self.scope["whole"] = True  # type: ignore[typeddict-unknown-key]
+            self.flow.resume_reading()  # a large body pauses it, and a hang-up is noticed only by reading
 
     def on_response_complete(self) -> None:
-        super().on_response_complete()
-        # Unlike uvicorn's idle timer, this one is not put off by the rest of a refused body trickling in.
+        # In place of uvicorn's, whose idle timer is put off by the rest of a refused body trickling in.
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
         self._expect_headers(IDLE_TIMEOUT_S)
 
     def pause_writing(self) -> None:
@@ -118,10 +153,20 @@ class Connection(HttpToolsProtocol):
         else:
             self.transport.abort()
 
-    def _expect_headers(self, within_s: float | None) -> None:
-        if self._read_timer:
-            self._read_timer.cancel()
-        self._read_timer = None if within_s is None else self.loop.call_later(within_s, self._time_out)
+    def _expect_headers(self, within_s: float) -> None:
+        """A timer that is due sooner is left to ring and set the next, so a busy connection seldom makes one."""
+        self._headers_due_s = time.monotonic() + within_s
+        if self._headers_due_s < self._read_timer_s:
+            if self._read_timer:
+                self._read_timer.cancel()
+            self._read_timer, self._read_timer_s = self.loop.call_later(within_s, self._ring), self._headers_due_s
+
+    def _ring(self) -> None:
+        self._read_timer_s = math.inf
+        if (left_s := self._headers_due_s - time.monotonic()) <= 0:
+            self._time_out()
+        elif left_s < math.inf:
+            self._expect_headers(left_s)
 
     def _time_out(self) -> None:
         if self.flow.write_paused:  # a long reply is still being read, under the write timer
@@ -130,6 +175,7 @@ class Connection(HttpToolsProtocol):
         if self._in_headers:
             message = f"The headers did not arrive within {self._settings.header_timeout:g} s"
             self._refuse(408, message, "request_timeout")
+        self.transport.close()  # for TLS's own goodbye
         self.transport.abort()  # `close` would wait for ever on a client that does not read
 
     def _refuse(self, status: int, message: str, code: str) -> None:

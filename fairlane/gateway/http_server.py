@@ -12,7 +12,7 @@ import uvicorn
 
 from fairlane.gateway.app import create_app
 from fairlane.gateway.batch.foreman import Foreman
-from fairlane.gateway.connection import IDLE_TIMEOUT_S, Connection
+from fairlane.gateway.connection import Connection
 from fairlane.gateway.listeners import Listeners
 from fairlane.gateway.running import running, stop_engine
 from fairlane.gateway.services import Services
@@ -35,7 +35,6 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=IDLE_TIMEOUT_S,
             timeout_graceful_shutdown=_LAST_WORDS_S,
         )
         config.load()

@@ -54,17 +54,24 @@ async def begin(services: Services, body: AnyBody, terms: Terms, hang_up: asynci
 async def _prepare_unless(
     hang_up: asyncio.Future[Any], services: Services, body: AnyBody, terms: Terms
 ) -> tuple[Job, Output]:
-    preparing = True
+    """Cancels this part alone, with no task of its own."""
+    task, preparing, cancelled = asyncio.current_task(), True, False
+    assert task
+
+    def cancel(_: object) -> None:
+        nonlocal cancelled
+        cancelled = preparing and task.cancel()
+
+    hang_up.add_done_callback(cancel)
     try:
-        async with asyncio.timeout(None) as limit:  # as a way to cancel this part alone, with no task of its own
-            hang_up.add_done_callback(lambda _: limit.reschedule(0) if preparing else None)
-            return await _prepare(services, body, terms)
-    except TimeoutError:
-        if limit.expired():
+        return await _prepare(services, body, terms)
+    except asyncio.CancelledError:
+        if cancelled and not task.uncancel():
             raise ClientDisconnect from None
         raise
     finally:
-        preparing = False
+        preparing = False  # the callback may be on its way already
+        hang_up.remove_done_callback(cancel)
 
 
 async def _prepare(services: Services, body: AnyBody, terms: Terms) -> tuple[Job, Output]:
