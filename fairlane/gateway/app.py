@@ -2,19 +2,16 @@
 
 from typing import Any
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fairlane.gateway.admin import routes as admin
 from fairlane.gateway.batch import routes as batch
 from fairlane.gateway.completions import Completions
 from fairlane.gateway.envelope import Envelope
-from fairlane.gateway.errors import ApiError, json_response, shorten
+from fairlane.gateway.errors import ApiError, json_response
 from fairlane.gateway.output import check_schema
 from fairlane.gateway.served_model import ServedModel
 from fairlane.gateway.services import Services, services_of
@@ -42,15 +39,9 @@ def create_app(services: Services, admin_port: int | None) -> ASGIApp:
     return by_port
 
 
-def _application(services: Services, routes: list[Route]) -> Starlette:
-    app = Starlette(
-        routes=[*routes, Route("/health", _health), Route("/ready", _ready)],
-        middleware=[Middleware(Envelope, services)],
-        exception_handlers={HTTPException: _no_route},
-    )
-    app.router.redirect_slashes = False
-    app.state.services = services
-    return app
+def _application(services: Services, routes: list[Route]) -> ASGIApp:
+    router = Router([*routes, Route("/health", _health), Route("/ready", _ready)], redirect_slashes=False)
+    return Envelope(router, services)
 
 
 async def _list_models(request: Request) -> Response:
@@ -95,12 +86,3 @@ async def _ready(request: Request) -> Response:
     if not services_of(request).ready:
         raise ApiError(503, "The server is stopping", code="shutting_down")
     return await _health(request)
-
-
-async def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    message = f"{request.method} {shorten(request.scope['path'])} is not a route of this version of Fairlane"
-    if services_of(request).settings.admin_port is not None:
-        message += " on this port"
-    code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
-    raise ApiError(error.status_code, message, code=code, headers=error.headers)

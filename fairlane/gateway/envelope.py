@@ -2,11 +2,12 @@
 
 import logging
 
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fairlane.gateway.completions import events
-from fairlane.gateway.errors import ApiError, store_unavailable
+from fairlane.gateway.errors import ApiError, shorten, store_unavailable
 from fairlane.gateway.monitor.visit import Visit
 from fairlane.gateway.services import Services
 from fairlane.tenancy.store import StoreUnavailable
@@ -34,6 +35,7 @@ class Envelope:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = scope["visit"] = Visit(scope["method"])
+        scope["services"], scope["app"] = self._services, self  # with an `app`, the router raises its 404s and 405s
 
         async def send_with_id(message: Message) -> None:
             if not visit.status:
@@ -48,7 +50,11 @@ class Envelope:
         except ClientDisconnect:
             visit.status = HUNG_UP
         except Exception as error:
-            failure = as_api_error(error, visit.request_id)
+            failure = (
+                self._no_route(scope, error)
+                if isinstance(error, HTTPException)
+                else as_api_error(error, visit.request_id)
+            )
             visit.code = failure.code
             if visit.status:  # only a stream can fail after its headers
                 await send({"type": "http.response.body", "body": events([failure.document])})
@@ -59,3 +65,10 @@ class Envelope:
             visit.route = scope["route"].path if "route" in scope else None  # the path itself could hold anything
             if not (visit.route in _PROBES and visit.status == 200):
                 self._services.record(visit)
+
+    def _no_route(self, scope: Scope, error: HTTPException) -> ApiError:
+        message = f"{scope['method']} {shorten(scope['path'])} is not a route of this version of Fairlane"
+        if self._services.settings.admin_port is not None:
+            message += " on this port"
+        code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
+        return ApiError(error.status_code, message, code=code, headers=error.headers)
