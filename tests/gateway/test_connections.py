@@ -99,6 +99,52 @@ def test_a_hang_up_is_noticed_behind_a_pipelined_request(live, aborts):
     assert wait_until(live.ledger) == [("cancelled", 1, 1)]
 
 
+def test_a_hang_up_is_noticed_after_a_body_so_large_that_reading_paused(live, aborts):
+    seen = aborts(live)
+    live.runner.hold()
+    request = live.raw_request(TEXT, user="u" * 70_000, **ENDLESS)
+    with live.connect(request[:1000]) as connection:
+        wait_until(lambda: live.server.server_state.tasks)
+        connection.sendall(request[1000:])
+        step_to(live, 1)
+    wait_until(lambda: seen)
+    live.runner.let_go()
+    assert wait_until(live.ledger) == [("cancelled", 1, 1)]
+
+
+def test_a_head_is_not_held_for_a_body_that_will_not_follow(live):
+    head, _, body = live.raw_request(TEXT).partition(b"\r\n\r\n")
+    with live.connect(b"HEAD /health HTTP/1.1\r\n\r\n") as connection:
+        assert b"200 OK" in read_until(connection, b"\r\n\r\n")
+        connection.sendall(head + b"\r\nexpect: 100-continue\r\n\r\n")
+        assert read_until(connection, b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(body)
+        assert b"Hello there" in read_until(connection, b"}}")
+
+
+def test_the_time_for_headers_runs_only_while_they_are_awaited_and_anew_for_each_request(start):
+    live = start(header_timeout=0.2)
+    request = live.raw_request(TEXT)
+    live.runner.hold()
+    with live.connect(request) as connection:
+        step_to(live, 1)
+        time.sleep(0.3)
+        live.runner.let_go()
+        for _ in range(2):
+            assert b"200 OK" in read_until(connection, b"}}")
+            time.sleep(0.3)
+            connection.sendall(request)
+        assert b"200 OK" in read_until(connection, b"}}")
+        connection.sendall(request[:30])
+        assert re.search(rb"408.*The headers did not arrive", read_until(connection), re.DOTALL)
+
+
+def test_an_idle_connection_is_closed(live, monkeypatch):
+    monkeypatch.setattr("fairlane.gateway.connection.IDLE_TIMEOUT_S", 0.1)
+    with live.connect(live.raw_request(TEXT)) as connection:
+        assert read_until(connection).count(b"HTTP/1.1 ") == 1
+
+
 def test_a_pipelined_request_is_left_for_the_client_to_send_again(live):
     with live.connect(live.raw_request(TEXT) * 2) as connection:
         data = read_until(connection)
@@ -118,8 +164,9 @@ def test_abandoned_requests_give_their_places_back(start):
         with live.connect(live.raw_request(CHAT, **BULKY)) as connection:
             assert b"200 OK" in read_until(connection, b"data:")
         wait_until(lambda count=count: len(live.ledger()) == count)
+        wait_until(lambda: not live.server.server_state.tasks)
         with live.connect(live.raw_request(CHAT)[:-5]):
-            pass
+            wait_until(lambda: live.server.server_state.tasks)
         wait_until(lambda: not live.server.server_state.tasks and not live.server.server_state.connections)
     assert live.post(CHAT, n=2).status == 200
 
