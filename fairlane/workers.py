@@ -5,11 +5,13 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
-Job = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
+Done = Callable[[Any, Exception | None], None]  # takes the result, or else the error
+Job = Callable[[], None]
 
 
 class Workers:
@@ -26,8 +28,12 @@ class Workers:
     def run(self, function: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
         """Cancelling the future skips the job if it has not begun."""
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._put((future, function, arguments))
+        self._put(partial(_do_unless_cancelled, future, function, arguments))
         return future
+
+    def call(self, done: Done, function: Callable[..., Any], *arguments: Any) -> None:
+        """Calls `done` on the event loop, a turn sooner than a future's callback would be."""
+        self._put(partial(_do, asyncio.get_running_loop(), done, function, arguments))
 
     def close(self) -> None:
         """Waits for the jobs that are queued."""
@@ -50,17 +56,25 @@ class Workers:
     def _work(self) -> None:
         mailbox: SimpleQueue[Job | None] = SimpleQueue()
         while job := self._take(mailbox):
-            _do(*job)
+            job()
             del job  # or an idle thread would keep its last prompt in memory
 
 
-def _do(future: asyncio.Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    if future.cancelled():
-        return
-    setter: Callable[[Any], None]
+def _do_unless_cancelled(future: asyncio.Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    if not future.cancelled():
+        _do(future.get_loop(), partial(_resolve, future), function, arguments)
+
+
+def _resolve(future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
+    if not future.cancelled():
+        future.set_result(result) if error is None else future.set_exception(error)
+
+
+def _do(loop: asyncio.AbstractEventLoop, done: Done, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    result = error = None
     try:
-        setter, value = future.set_result, function(*arguments)
-    except BaseException as error:  # a panic in a Rust library is not an Exception
-        setter, value = future.set_exception, error if isinstance(error, Exception) else RuntimeError(repr(error))
+        result = function(*arguments)
+    except BaseException as raised:  # a panic in a Rust library is not an Exception
+        error = raised if isinstance(raised, Exception) else RuntimeError(repr(raised))
     with suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(lambda: None if future.cancelled() else setter(value))
+        loop.call_soon_threadsafe(done, result, error)

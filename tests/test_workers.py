@@ -47,3 +47,13 @@ def test_a_job_cancelled_while_queued_never_runs(workers):
 
     asyncio.run(run())
     assert ran == ["kept"]
+
+
+def test_a_callback_gets_the_result_or_the_error_on_the_loops_thread(workers):
+    async def run(*job):
+        done = asyncio.get_running_loop().create_future()
+        workers.call(lambda result, error: done.set_result((result, type(error), threading.current_thread())), *job)
+        return await done
+
+    assert asyncio.run(run(int, "7")) == (7, type(None), threading.current_thread())
+    assert asyncio.run(run(int, "x")) == (None, ValueError, threading.current_thread())

@@ -25,17 +25,18 @@ class Bookkeeper:
         """Whether the record is durable. If not, a completed reply must end with an error, and will cost nothing."""
         wait_s = COMMIT_WAIT_S if outcome == "completed" else _ROUND_S
         # The last try starts early enough to be answered, so that a record seldom lands after its client's error.
-        last_try_s = time.monotonic() + 0.75 * wait_s
-        with suppress(TimeoutError):
-            async with asyncio.timeout(wait_s):
-                while time.monotonic() < last_try_s:
-                    try:
-                        # Shielded, so that a store never sees half a call.
-                        if await asyncio.shield(self._try(lease, outcome, used)):
-                            return True
-                        break
-                    except StoreUnavailable:
-                        await asyncio.sleep(_RETRY_S)
+        end_s = time.monotonic() + wait_s
+        last_try_s = end_s - 0.25 * wait_s
+        while (now_s := time.monotonic()) < last_try_s:
+            # In a task of its own that nothing cancels, so that a store never sees half a call.
+            attempt = self._try(lease, outcome, used)
+            await asyncio.wait([attempt], timeout=end_s - now_s)
+            try:
+                if attempt.done() and attempt.result():
+                    return True
+                break
+            except StoreUnavailable:
+                await asyncio.sleep(_RETRY_S)
         logger.error("Request %s could not be recorded yet", lease.request_id)
         self.owe(lease, *(("failed", Usage()) if outcome == "completed" else (outcome, used)))
         return False

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct
 
-from fairlane.tenancy.records import Lease, Limits, Tenant
+from fairlane.tenancy.records import NO_LIMITS, Lease, Limits, Tenant
 
 HOUR_MS: Final = 3_600_000
 DAY_MS: Final = 24 * HOUR_MS
@@ -48,6 +48,8 @@ class Meter(Struct):
 
     def left(self, limits: Limits) -> dict[str, int]:
         """What is left of each limit that is set."""
+        if limits == NO_LIMITS:
+            return {}
         used = {
             "tokens_per_month": self.month_tokens + self.held_tokens,
             "tokens_per_day": self.day_tokens + self.held_tokens,
@@ -82,8 +84,9 @@ class Meter(Struct):
 
     def book(self, tokens: int, finished_ms: int) -> None:
         """Counts a ledger record's tokens; a negative number takes a record back."""
-        self.day_tokens += tokens * (finished_ms // DAY_MS == self.at_ms // DAY_MS)
-        self.month_tokens += tokens * (finished_ms >= month_start_ms(self.at_ms))
+        today = finished_ms // DAY_MS == self.at_ms // DAY_MS
+        self.day_tokens += tokens * today
+        self.month_tokens += tokens * (today or finished_ms >= month_start_ms(self.at_ms))
 
 
 def _refill(debt: float, per_minute: int | None, minutes: float) -> float:
@@ -99,7 +102,7 @@ class Standing(NamedTuple):
 
     @classmethod
     def of(cls, tenant: Tenant | None, meter: Meter) -> "Standing":
-        return cls(tenant.limits, meter, tenant.active) if tenant else cls(Limits(), meter, False)
+        return cls(tenant.limits, meter, tenant.active) if tenant else cls(NO_LIMITS, meter, False)
 
     def for_lease(self, lease: Lease) -> "Standing":
         """With only the limits that apply to it."""

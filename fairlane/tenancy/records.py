@@ -26,12 +26,15 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     tokens_per_month: Quota | None = None
 
 
+NO_LIMITS = Limits()
+
+
 class Tenant(Struct, frozen=True, forbid_unknown_fields=True):
     id: str
     created_at: int
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1
     max_service_tier: ServiceTier = "default"
-    limits: Limits = Limits()
+    limits: Limits = NO_LIMITS
     suspended: bool = False
     cache_group: Annotated[str, Meta(min_length=1, max_length=64)] | None = None
     prices: dict[Tier, Price] = field(default_factory=dict)  # if empty, the server's apply

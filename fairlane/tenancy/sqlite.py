@@ -9,8 +9,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from copy import copy
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +24,7 @@ from fairlane.tenancy.sqlite_format import FILE_NAME, migrate
 from fairlane.tenancy.store import LEASE_S, TENANT, BadCursor, Change, StoreUnavailable
 
 _REMEMBERED_KINDS = (TENANT, "key")  # every request reads these. Others may be changed by a command on this machine
+_NOTHING = Usage()
 _LABELS = "key_id, model, tier, prices, outcome"
 _TALLIES = f"""
     SELECT start_ms, {_LABELS}, requests, prompt_tokens, cached_tokens, completion_tokens FROM tallies
@@ -38,13 +37,12 @@ _SUM_RECORDS = f"""
 """
 
 
-@dataclass
-class _Open:
+class _Open(msgspec.Struct):
     lease: Lease
     held_tokens: int
     expires_ms: float
-    used: Usage = field(default_factory=Usage)
-    settling: asyncio.Lock = field(default_factory=asyncio.Lock)
+    used: Usage = _NOTHING
+    settling: asyncio.Lock = msgspec.field(default_factory=asyncio.Lock)
 
 
 class SqliteStore:
@@ -54,6 +52,7 @@ class SqliteStore:
         self._meters: defaultdict[str, Meter] = defaultdict(Meter)
         self._open: dict[str, _Open] = {}
         self._remembered: dict[tuple[str, str], str] = {}
+        self._tenants: dict[str, Tenant] = {}  # the same documents, decoded
         path = folder / FILE_NAME
         with ExitStack() as resources:
             if not beside_server:
@@ -96,7 +95,8 @@ class SqliteStore:
             return True
 
         if swapped := await self._file.transact(work):
-            self._remembered |= {(c.kind, c.name): c.new for c in changes if c.kind in _REMEMBERED_KINDS}
+            for change in changes:
+                self._remember(change.kind, change.name, change.new)
         return swapped
 
     async def audit_log(self, after: str | None, limit: int) -> list[tuple[str, str]]:
@@ -117,7 +117,7 @@ class SqliteStore:
         self._open[lease.request_id] = _Open(lease, prompt_tokens + tokens, meter.at_ms + 1000 * LEASE_S)
         grant = Grant(tokens, _snapshot(standing))
         # Nothing is owed yet, so this need not reach the disk. It does show that the store can be written.
-        self._file.group.leases[lease.request_id] = (lease, Usage())
+        self._file.group.leases[lease.request_id] = (lease, _NOTHING)
         try:
             await self._file.commit(synced=False)
         except StoreUnavailable:
@@ -183,9 +183,14 @@ class SqliteStore:
     def _now_ms(self) -> int:
         return int(self._clock() * 1000)
 
+    def _remember(self, kind: str, name: str, body: str) -> None:
+        if kind in _REMEMBERED_KINDS:
+            self._remembered[kind, name] = body
+        if kind == TENANT:
+            self._tenants[name] = msgspec.json.decode(body, type=Tenant)
+
     def _standing(self, tenant_id: str) -> Standing:
-        body = self._remembered.get((TENANT, tenant_id))
-        standing = Standing.of(msgspec.json.decode(body, type=Tenant) if body else None, self._meters[tenant_id])
+        standing = Standing.of(self._tenants.get(tenant_id), self._meters[tenant_id])
         standing.meter.advance(standing.limits, self._now_ms())
         return standing
 
@@ -208,6 +213,7 @@ class SqliteStore:
             query = "SELECT outcome, prompt_tokens + completion_tokens, finished_ms FROM ledger WHERE request_id = ?"
             row = database.execute(query, [lease.request_id]).fetchone()
             if row and outcome == "failed" != row[0]:
+                database.execute("BEGIN IMMEDIATE")
                 database.execute("DELETE FROM ledger WHERE request_id = ?", [lease.request_id])
                 void.write(database)
             return row
@@ -226,9 +232,9 @@ class SqliteStore:
             rows = [_row(lease, "interrupted", used, now_ms) for lease, used in leases if lease.is_live]
             Group(records=rows, ended=[lease.request_id for lease, _ in leases]).write(database)
         for kind in _REMEMBERED_KINDS:
-            documents = database.execute("SELECT name, body FROM documents WHERE kind = ?", [kind])
-            self._remembered |= {(kind, name): body for name, body in documents}
-        for (tenant,) in database.execute("SELECT name FROM documents WHERE kind = ?", [TENANT]).fetchall():
+            for name, body in database.execute("SELECT name, body FROM documents WHERE kind = ?", [kind]):
+                self._remember(kind, name, body)
+        for tenant in self._tenants:
             meter = self._meters[tenant] = Meter(now_ms)
             for row in database.execute(_TALLIES, (tenant, DAY_MS, month_start_ms(now_ms), now_ms + 1)):
                 meter.book(row[-3] + row[-1], row[0])
@@ -245,7 +251,7 @@ def read_record(row: Sequence[Any]) -> LedgerRecord:
 
 
 def _snapshot(standing: Standing) -> Standing:
-    return standing._replace(meter=copy(standing.meter))
+    return Standing(standing.limits, msgspec.structs.replace(standing.meter), standing.active)
 
 
 def _row(lease: Lease, outcome: Outcome, used: Usage, finished_ms: int) -> Sequence[object]:

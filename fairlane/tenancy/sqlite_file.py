@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,30 +26,61 @@ _ADD_RECORDS = f"""
     SELECT {", ".join(f"json_extract(value, '$[{index}]')" for index in range(RECORD_COLUMNS.count(",") + 1))}
     FROM json_each(?) WHERE true ON CONFLICT (request_id) DO NOTHING
 """
+# A lone row goes in as it is, which spares SQLite the JSON and its temporary tables.
+_PUT_LEASE = "INSERT OR REPLACE INTO leases VALUES (?, ?)"
+_DROP_LEASE = "DELETE FROM leases WHERE request_id = ?"
+_ADD_RECORD = f"""
+    INSERT INTO ledger ({RECORD_COLUMNS}) VALUES (?{", ?" * RECORD_COLUMNS.count(",")})
+    ON CONFLICT (request_id) DO NOTHING
+"""
 _BUSY_TIMEOUT_S = 1
 
 Result = TypeVar("Result")
+Statement = tuple[str, Sequence[object]]
 
 
-@dataclass
-class Group:
+class Group(msgspec.Struct):
     """Writes that one commit will make."""
 
-    leases: dict[str, Any] = field(default_factory=dict)
-    records: list[Sequence[object]] = field(default_factory=list)
-    ended: list[str] = field(default_factory=list)
+    leases: dict[str, Any] = msgspec.field(default_factory=dict)
+    records: list[Sequence[object]] = msgspec.field(default_factory=list)
+    ended: list[str] = msgspec.field(default_factory=list)
     synced: bool = False  # it must survive a power cut, and not only the death of the process
-    waiters: list[asyncio.Future[None]] = field(default_factory=list)
+    waiters: list[asyncio.Future[None]] = msgspec.field(default_factory=list)
 
     def write(self, database: sqlite3.Connection) -> None:
-        for statement, rows in ((_PUT_LEASES, self.leases), (_ADD_RECORDS, self.records), (_DROP_LEASES, self.ended)):
-            if rows:
-                database.execute(statement, [msgspec.json.encode(rows).decode()])
+        """The caller commits. One statement outside a transaction commits itself."""
+        statements = self._statements()
+        if len(statements) > 1 and not database.in_transaction:
+            database.execute("BEGIN IMMEDIATE")
+        for statement in statements:
+            database.execute(*statement)
+
+    def _statements(self) -> list[Statement]:
+        statements: list[Statement] = []
+        if len(self.leases) == 1:
+            ((request_id, body),) = self.leases.items()
+            statements.append((_PUT_LEASE, (request_id, _json(body))))
+        elif self.leases:
+            statements.append((_PUT_LEASES, (_json(self.leases),)))
+        if len(self.records) == 1:
+            statements.append((_ADD_RECORD, self.records[0]))
+        elif self.records:
+            statements.append((_ADD_RECORDS, (_json(self.records),)))
+        if len(self.ended) == 1:
+            statements.append((_DROP_LEASE, self.ended))
+        elif self.ended:
+            statements.append((_DROP_LEASES, (_json(self.ended),)))
+        return statements
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 class SqliteFile:
     def __init__(self, path: Path) -> None:
-        self.writer = sqlite3.connect(path, _BUSY_TIMEOUT_S, check_same_thread=False)
+        self.writer = sqlite3.connect(path, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
         self._reader = sqlite3.connect(path, _BUSY_TIMEOUT_S, check_same_thread=False)
         self._writing = Workers(1, "fairlane-store")
         self._reading = Workers(1, "fairlane-store")
@@ -68,6 +98,7 @@ class SqliteFile:
         return await _run(self._reading, lambda: self._reader.execute(query, values).fetchall())
 
     async def transact(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
+        """Synced. `work` begins its own transaction, which is committed after it, or rolled back if it raises."""
         return await _run(self._writing, lambda: self._transact(work, True))
 
     def commit(self, *, synced: bool) -> asyncio.Future[None]:
@@ -80,10 +111,10 @@ class SqliteFile:
 
     def _begin_commit(self) -> None:
         group, self.group, self._committing = self.group, Group(), True
-        self._writing.run(self._transact, group.write, group.synced).add_done_callback(partial(self._end_commit, group))
+        self._writing.call(partial(self._end_commit, group), self._transact, group.write, group.synced)
 
-    def _end_commit(self, group: Group, written: asyncio.Future[None]) -> None:
-        self._committing, error = False, written.exception()
+    def _end_commit(self, group: Group, _: None, error: Exception | None) -> None:
+        self._committing = False
         for waiter in group.waiters:
             if not waiter.cancelled():
                 waiter.set_exception(StoreUnavailable(str(error))) if error else waiter.set_result(None)
