@@ -1,12 +1,11 @@
 """Prometheus metrics of requests. Where vLLM has the same one, the name is its name."""
 
-import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from fairlane.config import Settings
 from fairlane.gateway.monitor.engine_metrics import EngineMetrics
+from fairlane.gateway.monitor.plain_metrics import Counter, Family, Histogram
 from fairlane.gateway.monitor.request_log import RequestLog
-from fairlane.gateway.monitor.token_metrics import TokenMetrics
 from fairlane.gateway.monitor.visit import Visit
 from fairlane.messages import Capacity, EnginePort
 
@@ -14,8 +13,6 @@ OTHERS, NOBODY = "(other)", "(none)"  # no tenant's id has brackets
 
 _SHORT_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 _LONG_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 80, 160, 640)
-
-prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 class Metrics:
@@ -25,21 +22,19 @@ class Metrics:
         self._settings = settings
         self._registry = registry = CollectorRegistry()
         self._named: set[str] = set()
-        self._by_tenant: list[Counter | Histogram] = []
+        self._families: list[Family] = []
         registry.register(EngineMetrics(engine, capacity, log))
-        self._tokens = TokenMetrics(_SHORT_S)
-        registry.register(self._tokens)
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            self._by_tenant.append(metric := Counter(f"fairlane:{name}", text, ("tenant", *labels), registry=registry))
+            self._families.append(metric := Counter(f"fairlane:{name}", text, ("tenant", *labels)))
             return metric
 
         def times(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            metric = Histogram(f"fairlane:{name}_seconds", text, labels, buckets=buckets, registry=registry)
-            self._by_tenant += [metric] * bool(labels)
+            self._families.append(metric := Histogram(f"fairlane:{name}_seconds", text, labels, buckets))
             return metric
 
+        self._made = counter("generation_tokens", "Tokens made.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens billed.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked for in the cache.")
         self._hits = counter("prefix_cache_hits", "Those that were found.")
@@ -49,6 +44,7 @@ class Metrics:
         self._goodput = counter("request_goodput", "Requests completed within both SLOs.")
         self._missed = counter("request_slo_missed", "Requests that were too slow, failed, or were shed.")
         self._ttft = times("time_to_first_token", "From arrival.", _LONG_S, "tenant")
+        self._gaps = times("inter_token_latency", "Between deliveries of a choice's tokens.", _SHORT_S)
         self._queue = times("request_queue_time", "Until it first has a row.", _LONG_S, "tenant")
         self._duration = times("e2e_request_latency", "Of completed requests.", _LONG_S)
         self._tpot = times("request_time_per_output_token", "Each request's mean.", _SHORT_S)
@@ -56,45 +52,47 @@ class Metrics:
         self._ledger = times("ledger_commit", "That a reply waits for its record.", _SHORT_S)
         self._grammar = times("grammar_compile", "To compile a request's grammar, or find it cached.", _SHORT_S)
         self.loop_lag = times("event_loop_lag", "By which a timer of the event loop is late.", _SHORT_S)
+        for family in self._families:
+            registry.register(family)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
     def first_token(self, visit: Visit) -> None:
         if visit.tier != "batch":
-            self._ttft.labels(self._label(visit.tenant)).observe(visit.ttft_s or 0)
+            self._ttft.observe(visit.ttft_s or 0, self._label(visit.tenant))
 
     def made(self, visit: Visit, tokens: int, gap_s: float | None) -> None:
-        self._tokens.made[self._label(visit.tenant)] += tokens
+        self._made.add(tokens, self._label(visit.tenant))
         if gap_s is not None and visit.tier != "batch":
-            self._tokens.add_gap(gap_s)
+            self._gaps.observe(gap_s)
 
     def ended(self, visit: Visit) -> None:
         if visit.outcome and (usage := visit.usage):
             tenant = self._label(visit.tenant)
-            self._outcomes.labels(tenant, visit.outcome).inc()
-            self._prompt_tokens.labels(tenant).inc(usage.prompt_tokens)
-            self._queries.labels(tenant).inc(usage.prompt_tokens)
-            self._hits.labels(tenant).inc(usage.cached_tokens)
+            self._outcomes.add(1, tenant, visit.outcome)
+            self._prompt_tokens.add(usage.prompt_tokens, tenant)
+            self._queries.add(usage.prompt_tokens, tenant)
+            self._hits.add(usage.cached_tokens, tenant)
             for reason in visit.finish_reasons if visit.outcome == "completed" else ():
-                self._successes.labels(tenant, reason).inc()
+                self._successes.add(1, tenant, reason)
         elif visit.code and (visit.route or "").startswith("/v1/"):
-            self._refusals.labels(self._label(visit.tenant), visit.code).inc()
+            self._refusals.add(1, self._label(visit.tenant), visit.code)
         if visit.submitted_s and visit.tier != "batch":
             self._time(visit, self._label(visit.tenant))
 
     def forget(self, tenant: str) -> None:
         self._named.discard(tenant)
-        del self._tokens.made[tenant]
-        for metric in self._by_tenant:
-            metric.remove_by_labels({"tenant": tenant})
+        for family in self._families:
+            family.forget(tenant)
 
     def _time(self, visit: Visit, tenant: str) -> None:
-        completed = visit.outcome == "completed"
+        completed, tpot_s = visit.outcome == "completed", visit.tpot_s
+        if (queue_s := visit.queue_s) is not None:
+            self._queue.observe(queue_s, tenant)
         for histogram, seconds in (
-            (self._queue.labels(tenant), visit.queue_s),
             (self._duration, visit.duration_s if completed else None),
-            (self._tpot, visit.tpot_s),
+            (self._tpot, tpot_s),
             (self._gateway, visit.gateway_s if completed else None),
             (self._ledger, visit.ledger_s),
             (self._grammar, visit.grammar_s),
@@ -102,9 +100,9 @@ class Metrics:
             if seconds is not None:
                 histogram.observe(seconds)
         waited_s = visit.ttft_s or visit.duration_s or 0  # a caller that gave up waiting counts by how long it waited
-        slow = 1000 * waited_s > self._settings.slo_ttft_ms or 1000 * (visit.tpot_s or 0) > self._settings.slo_tpot_ms
-        self._goodput.labels(tenant).inc(completed and not slow)
-        self._missed.labels(tenant).inc(slow or visit.outcome not in ("completed", "cancelled"))
+        slow = 1000 * waited_s > self._settings.slo_ttft_ms or 1000 * (tpot_s or 0) > self._settings.slo_tpot_ms
+        self._goodput.add(completed and not slow, tenant)
+        self._missed.add(slow or visit.outcome not in ("completed", "cancelled"), tenant)
 
     def _label(self, tenant: str | None) -> str:
         if tenant and len(self._named) < self._settings.max_metric_tenants:
