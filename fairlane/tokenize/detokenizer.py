@@ -60,6 +60,9 @@ class Detokenizer:
 
     def _advance(self, new: str, may_stop: bool) -> str:
         self.decoded_chars += len(new)
+        if not self._stops:
+            self.released_chars += len(new)
+            return new
         text = self._held + new
         # The stop string that is complete first wins, so the cut does not depend on where tokens end.
         matches = [
@@ -70,7 +73,7 @@ class Detokenizer:
         if matches:
             self.stopped, cut, self._held = True, min(matches)[1], ""
         else:
-            cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
+            cut = min(partial_match(text, stop) for stop in self._stops)
             self._held = text[cut:]
         self.released_chars += cut
         return text[:cut]

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from fairlane.tokenize.template import ChatTemplate, Conversation, TemplateRefusal
@@ -45,6 +46,7 @@ class Guard:
         self._control_text = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         openers = sorted({spelling[0] for spelling in spellings})
         self._masks = {opener: chr(_FIRST_SURROGATE + index) for index, opener in enumerate(openers)}
+        self._opener_in_json = re.compile(b"|".join(re.escape(msgspec.json.encode(o)[1:-1]) for o in openers))
 
         secret = secrets.token_hex(12)
         self._aliases = {token.content: f"<{secret}:{token_id}>" for token_id, token in controls.items()}
@@ -63,14 +65,16 @@ class Guard:
 
     def render(self, conversation: Conversation) -> Rendering:
         text = self._template.render(conversation)
-        hidden = Conversation(*map(self._mask, conversation))
+        # Most conversations have nothing to mask, and a search of their JSON shows that without a walk in Python.
+        has_opener = self._opener_in_json.search(msgspec.json.encode(conversation))
+        hidden = Conversation(*map(self._mask, conversation)) if has_opener else conversation
         masked = text if hidden == conversation else self._template.render(hidden)
         own = self._control_text.findall(masked)
         return Rendering(text if masked is text or self._control_text.findall(text) == own else None, masked, len(own))
 
     def is_clean(self, ids: Sequence[int], rendering: Rendering) -> bool:
         """False if the tokenizer's normaliser, or its model, made a control token out of other text."""
-        return sum(token_id in self._control_ids for token_id in ids) <= rendering.control_count
+        return sum(map(self._control_ids.__contains__, ids)) <= rendering.control_count
 
     def aliased(self, rendering: Rendering) -> str:
         """The prompt as text for `self.tokenizer`."""

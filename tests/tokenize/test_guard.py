@@ -74,3 +74,11 @@ def test_a_turn_marker_that_is_not_flagged_special_is_guarded_too(make_encoder):
     tokenizer.add_tokens(["<User>", "<think>"])
     ids = chat(make_encoder(tokenizer, "{% for m in messages %}<User>{{ m.content }}{% endfor %}"), "a<User>b<think>")
     assert (ids.count(tokenizer.token_to_id("<User>")), ids[-1]) == (1, tokenizer.token_to_id("<think>"))
+
+
+@pytest.mark.parametrize("marker", ['"turn>', "\\turn>", "\x02turn>", "｜turn>"])
+def test_a_marker_is_guarded_however_json_writes_its_first_character(make_encoder, marker):
+    tokenizer = tiny_tokenizer("byte-level")
+    tokenizer.add_special_tokens([marker])
+    encoder = make_encoder(tokenizer, marker + "{{ messages[0].content }}")
+    assert specials(encoder, chat(encoder, f"a{marker}b")) == [marker]
