@@ -23,7 +23,7 @@ class Engine:
     """Commands come in through one inbox, and deltas leave through one call a step."""
 
     def __init__(self, stepper: Stepper, *, stuck_after_s: float = math.inf) -> None:
-        self.load = Load()
+        self._load = Load()
         self._scheduler = stepper.scheduler
         self._stepper = stepper
         self._stuck_after_s = stuck_after_s
@@ -34,6 +34,10 @@ class Engine:
         self._abandoned = False  # some requests have had their final delta without the scheduler
         self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="fairlane-engine", daemon=True)
+
+    @property
+    def load(self) -> Load:
+        return replace(self._load, speculation=self._stepper.speculation, phases_s=self._stepper.watch.totals_s)
 
     @property
     def healthy(self) -> bool:
@@ -117,7 +121,7 @@ class Engine:
             self._step_began = time.monotonic()
             deltas += stepper.step()
             self._step_began = None
-        self.load = replace(self._scheduler.load(), speculation=stepper.speculation, phases_s=stepper.watch.totals_s)
+        self._load = self._scheduler.load()
         with self._submitting:
             if self._abandoned:
                 deltas = [delta for delta in deltas if delta.request_id in self._unanswered]
