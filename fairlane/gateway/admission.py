@@ -1,6 +1,6 @@
 """Who is asking and on what terms, and their admission against the tenant's limits."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from fairlane.gateway.credit import window_tokens
 from fairlane.gateway.job import Job
@@ -9,12 +9,11 @@ from fairlane.gateway.refusals import refusal
 from fairlane.gateway.services import Services
 from fairlane.messages import TIERS, Tier, Usage
 from fairlane.tenancy.meter import Grant
-from fairlane.tenancy.records import Labels, Lease, Limits, Tenant
+from fairlane.tenancy.records import NO_LIMITS, Labels, Lease, Tenant
 from fairlane.tenancy.store import StoreUnavailable
 
 
-@dataclass(frozen=True)
-class Terms:
+class Terms(Struct, frozen=True):
     visit: Visit
     key_id: str
     tenant: Tenant
@@ -36,20 +35,20 @@ async def refuse_early(services: Services, tenant: Tenant) -> None:
 
     The token bucket alone does not refuse here: when to retry, or whether to at all, depends on the prompt's length.
     """
-    if tenant.limits != Limits():
+    if tenant.limits != NO_LIMITS:
         limits, meter, _ = standing = await services.store.standing(tenant.id)
         if set(meter.exceeded(limits, 1)) - {"tokens_per_minute"}:
             raise refusal(standing, None)
 
 
 async def admit(services: Services, terms: Terms, job: Job) -> tuple[Lease, Grant]:
-    tables = filter(None, (terms.tenant.prices, services.settings.prices))
-    price = next(filter(None, (table.get(terms.tier) or table.get("default") for table in tables)), None)
-    labels = Labels(terms.key_id, services.model.name, terms.tier, price.stamp() if price else "")
+    labels = Labels(terms.key_id, services.model.name, terms.tier, _price_stamp(services, terms))
     lease = Lease(terms.visit.request_id, terms.tenant.id, labels, int(terms.visit.arrived_at * 1000))
     window = window_tokens(len(job.prompts) * job.choices_each)
-    prompt_tokens = sum(len(prompt.tokens) for prompt in job.prompts)
-    wanted_tokens = job.choices_each * sum(min(window, prompt.sampling.max_tokens) for prompt in job.prompts)
+    prompt_tokens = wanted_tokens = 0
+    for prompt in job.prompts:
+        prompt_tokens += len(prompt.tokens)
+        wanted_tokens += job.choices_each * min(window, prompt.sampling.max_tokens)
     try:
         grant = await services.store.admit(lease, prompt_tokens, wanted_tokens)
     except StoreUnavailable:
@@ -58,3 +57,10 @@ async def admit(services: Services, terms: Terms, job: Job) -> tuple[Lease, Gran
     if not grant.tokens:
         raise refusal(grant.standing, prompt_tokens)
     return lease, grant
+
+
+def _price_stamp(services: Services, terms: Terms) -> str:
+    for table in (terms.tenant.prices, services.settings.prices):
+        if table and (price := table.get(terms.tier) or table.get("default")):
+            return price.stamp()
+    return ""

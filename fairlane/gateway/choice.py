@@ -1,12 +1,14 @@
 """One choice of a reply: the engine's deltas in, text and logprobs out."""
 
 from collections import deque
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct, field
+
+from fairlane.gateway.job import Prompt
 from fairlane.grammar.spec import Schema, Spec
 from fairlane.grammar.splitter import Parts, Splitter
-from fairlane.messages import Delta, FinishReason, Request, Token, Usage
+from fairlane.messages import Delta, FinishReason, Guide, Token
 from fairlane.tokenize.detokenizer import Detokenizer
 
 
@@ -15,8 +17,7 @@ class Scored(NamedTuple):
     offset: int  # where its text begins in the choice's text
 
 
-@dataclass(slots=True)
-class Update:
+class Update(Struct):
     """New output of one choice."""
 
     index: int
@@ -37,27 +38,32 @@ class Update:
 
 class Choice:
     def __init__(
-        self, index: int, request: Request, detokenizer: Detokenizer, splitter: Splitter | None, echo: str
+        self,
+        request_id: str,
+        index: int,
+        prompt: Prompt,
+        guide: Guide | None,
+        detokenizer: Detokenizer,
+        splitter: Splitter | None,
     ) -> None:
+        self.request_id = request_id  # the engine's
         self.index = index
-        self.request = request
+        self.prompt = prompt
+        self.guide = guide
         self.finish_reason: FinishReason | None = None  # the text is complete
         self.cut_short = False  # it is being ended for want of credit
-        self.read_tokens = 0  # from the engine
+        self.read_tokens = 0  # from the engine. Those that it made past a stop string are not read, nor billed
         self.taken_tokens = 0  # by the client
         self.granted_tokens = 0
         self.top_up_at = 0  # taken tokens
         self.last_token_s = 0.0
-        self._prompt_usage = Usage()
+        self.prompt_tokens = 0  # computed, or found in the cache
+        self.cached_tokens = 0
         self._detokenizer = detokenizer
         self._splitter = splitter
         self._content: list[str] = []  # kept only under a grammar
-        self._echo = echo
+        self._echo = prompt.echo
         self._held: deque[Scored] = deque()  # logprobs wait with their text, or they would give a stop string away
-
-    def usage(self) -> Usage:
-        """So far. Tokens that the engine made past a stop string, before it heard of it, are not billed."""
-        return Usage(self._prompt_usage.prompt_tokens, self._prompt_usage.cached_tokens, self.read_tokens)
 
     def strict_documents(self, spec: Spec) -> list[tuple[Schema, str]]:
         """What it has written under a strict schema."""
@@ -69,13 +75,13 @@ class Choice:
 
     def absorb(self, delta: Delta) -> Update | None:
         if delta.finish:
-            self._prompt_usage = delta.finish.usage
+            self.prompt_tokens, self.cached_tokens = delta.finish.usage.prompt_tokens, delta.finish.usage.cached_tokens
         elif not self.read_tokens:
-            self._prompt_usage = Usage(len(self.request.prompt), delta.cached_tokens)
+            self.prompt_tokens, self.cached_tokens = len(self.prompt.tokens), delta.cached_tokens
         return None if self.finish_reason else self._read(delta)
 
     def _read(self, delta: Delta) -> Update | None:
-        sampling, detokenizer = self.request.sampling, self._detokenizer
+        sampling, detokenizer = self.prompt.sampling, self._detokenizer
         reason = delta.finish.reason if delta.finish else None
         update = Update(self.index, finish_reason="length" if reason == "abort" and self.cut_short else reason)
         for token in delta.tokens:
@@ -89,7 +95,7 @@ class Choice:
                 break
         if delta.finish:
             update.text += detokenizer.flush(cut_short=reason != "stop")
-        if self.request.guide:
+        if self.guide:
             self._content.append(update.text)
         update.text, self._echo = self._echo + update.text, ""
         if self._splitter:

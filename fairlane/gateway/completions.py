@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 import msgspec
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from fairlane.gateway import intake, wire
 from fairlane.gateway.admission import Terms, choose_tier, refuse_early
 from fairlane.gateway.body import read_body, read_fields
 from fairlane.gateway.choice import Update
-from fairlane.gateway.errors import ApiError, json_response
+from fairlane.gateway.errors import ApiError
 from fairlane.gateway.generation import Generation
 from fairlane.gateway.refusals import retry_headers
 from fairlane.gateway.replies import Document, ReplyFormat
@@ -57,9 +57,16 @@ async def _serve(request: Request, send: Send, body: wire.ChatBody | wire.TextBo
         if body.stream:
             await _stream(generation, reply, send, headers, services.settings.keep_alive_interval)
         else:
-            await json_response(await _gather(generation, reply), 200, headers)(request.scope, request.receive, send)
+            data = msgspec.json.encode(await _gather(generation, reply))
+            await send(_head(headers | {"content-length": str(len(data)), "content-type": "application/json"}))
+            await send({"type": "http.response.body", "body": data})
     finally:
         hang_up.cancel()  # or an idle connection would keep its last prompt in memory
+
+
+def _head(headers: dict[str, str]) -> Message:
+    raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+    return {"type": "http.response.start", "status": 200, "headers": raw_headers}
 
 
 async def _gather(generation: Generation, reply: ReplyFormat) -> Document:
@@ -81,8 +88,7 @@ async def _stream(
         nonlocal opened
         if not opened:
             opened, data = True, events(reply.opening(generation.choice_count)) + data
-            raw_headers = [(name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | headers).items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+            await send(_head(_STREAM_HEADERS | headers))
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
     updates: list[Update] = []

@@ -24,14 +24,15 @@ Its result comes back between <tool_response> and </tool_response>. If no functi
 
 
 def conversation_of(body: ChatBody, markup: CallFormat) -> Conversation:
-    tools = [] if body.tool_choice == "none" else msgspec.to_builtins(body.tools)
+    tools = msgspec.to_builtins(body.tools) if body.tools and body.tool_choice != "none" else []
     for function in (tool["function"] for tool in tools):
         function.pop("strict", None)
         function |= {"description": "", "parameters": {"type": "object", "properties": {}}} | function
     messages: list[Message] = []
     names: dict[str, str] = {}  # of the functions called so far, by the call's id
     for index, given in enumerate(body.messages):
-        names |= {call.id: call.function.name for call in given.tool_calls}
+        for call in given.tool_calls:
+            names[call.id] = call.function.name
         message = _plain(given)
         if given.role == "tool":
             if given.tool_call_id not in names:
@@ -51,9 +52,12 @@ def _options(body: ChatBody) -> dict[str, Any]:
 
 def _plain(given: ChatMessage) -> Message:
     text = given.content if isinstance(given.content, str) else "\n".join(part.text for part in given.content)
-    extras = {"name": given.name, "reasoning_content": given.reasoning or given.reasoning_content}
-    role = "system" if given.role == "developer" else given.role
-    return {"role": role, "content": text} | {name: value for name, value in extras.items() if value}
+    message = {"role": "system" if given.role == "developer" else given.role, "content": text}
+    if given.name:
+        message["name"] = given.name
+    if reasoning := given.reasoning or given.reasoning_content:
+        message["reasoning_content"] = reasoning
+    return message
 
 
 def _template_id(call_id: str, markup: CallFormat) -> str:

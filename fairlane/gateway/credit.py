@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 
 from fairlane.gateway.choice import Choice
 from fairlane.gateway.errors import ApiError, store_unavailable
@@ -24,6 +25,7 @@ RENEW_EVERY_S = LEASE_S / 3
 GIVE_UP_AFTER_S = LEASE_S * 0.8  # without a renewal; other replicas may take the credit back at LEASE_S
 _RETRY_S = 0.25
 _POLL_RANGE_S = (0.05, 2.0)  # while the minute's bucket is empty
+_GRANTED = attrgetter("granted_tokens")
 
 
 def window_tokens(choice_count: int) -> int:
@@ -58,7 +60,7 @@ class CreditLine:
         self._share_out()
         self._renewed_at_s = time.monotonic()
         self._timer = asyncio.get_running_loop().call_later(RENEW_EVERY_S, self._ask)
-        if any(not choice.granted_tokens for choice in self._choices):
+        if not all(map(_GRANTED, self._choices)):
             self._ask()
 
     def close(self) -> None:
@@ -86,11 +88,11 @@ class CreditLine:
     def _wanted(self, choice: Choice) -> int:
         if choice.finish_reason or choice.cut_short or choice.taken_tokens < choice.top_up_at:
             return 0
-        return min(choice.taken_tokens + self._window, choice.request.sampling.max_tokens) - choice.granted_tokens
+        return min(choice.taken_tokens + self._window, choice.prompt.sampling.max_tokens) - choice.granted_tokens
 
     def _share_out(self) -> list[tuple[Choice, int]]:
         shares = []
-        wanting = sorted((c for c in self._choices if self._wanted(c)), key=lambda c: c.granted_tokens)
+        wanting = sorted(filter(self._wanted, self._choices), key=_GRANTED)
         for index, choice in enumerate(wanting):
             if tokens := min(self._wanted(choice), -(-self._spare_tokens // (len(wanting) - index))):
                 self._spare_tokens -= tokens
@@ -113,7 +115,7 @@ class CreditLine:
                 return self._interrupt("cancelled", suspended())
             self._spare_tokens += grant.tokens
             for choice, tokens in self._share_out():
-                self._services.dispatcher.engine.grant(choice.request.id, tokens)
+                self._services.dispatcher.engine.grant(choice.request_id, tokens)
                 self._starved_since_s = None
             wait_s = self._handle_shortage(grant) if any(map(self._wanted, self._choices)) else RENEW_EVERY_S
 
@@ -144,7 +146,7 @@ class CreditLine:
         if out_of_quota or now_s - (self._starved_since_s or now_s) >= self._services.settings.park_timeout:
             for choice in starved:
                 choice.cut_short = True
-                self._services.dispatcher.engine.abort(choice.request.id)
+                self._services.dispatcher.engine.abort(choice.request_id)
         if out_of_quota or not limits.tokens_per_minute:
             return _POLL_RANGE_S[1]
         refill_s = 60 * LEAST_SLICE * meter.open / limits.tokens_per_minute

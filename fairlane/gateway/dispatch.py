@@ -1,9 +1,9 @@
 """The event loop's end of the engine: hands each delta to its reader, and bounds the work that is open."""
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from fairlane.config import Settings
 from fairlane.gateway.errors import ApiError
@@ -14,12 +14,27 @@ from fairlane.messages import Delta, EnginePort, Request
 TOKENIZING_EACH = 2
 
 
+class Places:
+    """Room for some of a tenant's choices, which is held inside a `with`."""
+
+    def __init__(self, open_by_tenant: dict[str, int], tenant: str, choices: int) -> None:
+        self._open_by_tenant = open_by_tenant
+        self._tenant = tenant
+        self._choices = choices
+
+    def __enter__(self) -> None:
+        self._open_by_tenant[self._tenant] += self._choices
+
+    def __exit__(self, *_: object) -> None:
+        self._open_by_tenant[self._tenant] -= self._choices
+
+
 class Dispatcher:
     def __init__(self, engine: EnginePort, settings: Settings) -> None:
         self.engine = engine
         self._settings = settings
         self._readers: dict[str, Callable[[Delta], None]] = {}
-        self._open_by_tenant: Counter[str] = Counter()
+        self._open_by_tenant: defaultdict[str, int] = defaultdict(int)
         self.tokenizing: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(TOKENIZING_EACH))
 
     def start(self) -> None:
@@ -31,20 +46,16 @@ class Dispatcher:
 
         self.engine.start(deliver)
 
-    @contextmanager
-    def places(self, tenant: str, choices: int) -> Iterator[None]:
+    def places(self, tenant: str, choices: int) -> Places:
         """Holds room for this many of a tenant's choices, or refuses. The scheduler bounds the queue as a whole."""
         if self._open_by_tenant[tenant] + choices > (limit := self._settings.max_tenant_queue_depth):
             message = f"This tenant would have more than {limit} choices open; wait for some to finish"
             raise ApiError(429, message, code="rate_limit_exceeded", headers=retry_headers(1000))
-        self._open_by_tenant[tenant] += choices
-        try:
-            yield
-        finally:
-            self._open_by_tenant[tenant] -= choices
+        return Places(self._open_by_tenant, tenant, choices)
 
     def submit(self, requests: Sequence[Request], reader: Callable[[Delta], None]) -> None:
-        self._readers |= {request.id: reader for request in requests}
+        for request in requests:
+            self._readers[request.id] = reader
         self.engine.submit(requests)
 
     def _route(self, deltas: list[Delta]) -> None:

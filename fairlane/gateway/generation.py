@@ -35,6 +35,7 @@ class Generation:
         self.lease = lease
         self._spec = spec = output.spec
         self._choices_each = job.choices_each
+        self._cache_namespace = terms.cache_namespace(job.cache_salt)
         self._outcome: Outcome | None = "completed"  # None is a refusal, which leaves no record
         self._error: Exception | None = None
         self._deadline: asyncio.TimerHandle | None = None
@@ -43,20 +44,9 @@ class Generation:
         self._news = asyncio.Event()
         self._choices: dict[str, Choice] = {}
         for prompt in job.prompts:
-            for number in range(job.choices_each):
+            for _ in range(job.choices_each):
                 index = len(self._choices)
-                request = Request(
-                    id=f"{terms.visit.request_id}/{index}",
-                    tenant=terms.tenant.id,
-                    prompt=prompt.tokens,
-                    sampling=replace(prompt.sampling, choice=number) if number else prompt.sampling,
-                    cache_namespace=terms.cache_namespace(job.cache_salt),
-                    credit_tokens=0,
-                    weight=terms.tenant.weight,
-                    tier=terms.tier,
-                    deadline_s=terms.deadline_s,
-                    guide=output.guides[index] if output.guides else None,
-                )
+                request_id, guide = f"{terms.visit.request_id}/{index}", output.guides[index] if output.guides else None
                 splitter = Splitter(spec) if spec.tools or spec.thinking != "off" else None
                 detokenizer = Detokenizer(
                     services.model.encoder.vocabulary,
@@ -65,7 +55,7 @@ class Generation:
                     shown=services.grammars.markers if services.grammars and (splitter or spec.answer) else (),
                     sieve=splitter,
                 )
-                self._choices[request.id] = Choice(index, request, detokenizer, splitter, prompt.echo)
+                self._choices[request_id] = Choice(request_id, index, prompt, guide, detokenizer, splitter)
         self._in_engine = self._unfinished = len(self._choices)
         self._credit = CreditLine(services, lease, list(self._choices.values()), self._usage, self._interrupt)
 
@@ -83,12 +73,27 @@ class Generation:
 
     def start(self, credit_tokens: int) -> None:
         self._credit.open(credit_tokens)
-        requests = [replace(choice.request, credit_tokens=choice.granted_tokens) for choice in self._choices.values()]
+        requests = list(map(self._request, self._choices.values()))
         self._visit.submitted_s = time.monotonic()
         self._services.dispatcher.submit(requests, self._receive)
         # One that has passed already is left to the engine, which refuses it.
         if self._terms.deadline_s is not None and (left_s := self._terms.deadline_s - time.monotonic()) > 0:
             self._deadline = asyncio.get_running_loop().call_later(left_s, self._miss_deadline)
+
+    def _request(self, choice: Choice) -> Request:
+        terms, prompt, number = self._terms, choice.prompt, choice.index % self._choices_each
+        return Request(
+            id=choice.request_id,
+            tenant=terms.tenant.id,
+            prompt=prompt.tokens,
+            sampling=replace(prompt.sampling, choice=number) if number else prompt.sampling,
+            cache_namespace=self._cache_namespace,
+            credit_tokens=choice.granted_tokens,
+            weight=terms.tenant.weight,
+            tier=terms.tier,
+            deadline_s=terms.deadline_s,
+            guide=choice.guide,
+        )
 
     def cancel(self) -> None:
         self._interrupt("cancelled", ClientDisconnect())
@@ -105,10 +110,12 @@ class Generation:
             if timer:
                 timer.cancel()
         pending, self._pending = self._pending, {}
-        self._being_sent = {choice: choice.read_tokens for choice, u in pending.items() if not u.finish_reason}
+        for choice, update in pending.items():
+            if not update.finish_reason:
+                self._being_sent[choice] = choice.read_tokens
         if self._spec.constrains:
             await self._validate([choice for choice, update in pending.items() if update.finish_reason == "stop"])
-        self._unfinished -= sum(update.finish_reason is not None for update in pending.values())
+        self._unfinished -= len(pending) - len(self._being_sent)
         return list(pending.values())
 
     async def _validate(self, choices: list[Choice]) -> None:
@@ -232,16 +239,13 @@ class Generation:
 
     def _usage(self) -> Usage:
         """So far. A prompt counts once, however many choices it has, as the choice that computed the most found it."""
-        usages = [choice.usage() for choice in self._choices.values()]
-        prompts = [
-            max(
-                usages[first : first + self._choices_each],
-                key=lambda usage: (usage.prompt_tokens, -usage.cached_tokens),
-            )
-            for first in range(0, len(usages), self._choices_each)
-        ]
-        return Usage(
-            sum(usage.prompt_tokens for usage in prompts),
-            sum(usage.cached_tokens for usage in prompts),
-            sum(usage.completion_tokens for usage in usages),
-        )
+        choices, prompt_tokens, cached_tokens, completion_tokens = list(self._choices.values()), 0, 0, 0
+        for first in range(0, len(choices), self._choices_each):
+            most = choices[first]
+            for choice in choices[first : first + self._choices_each]:
+                completion_tokens += choice.read_tokens
+                if (choice.prompt_tokens, -choice.cached_tokens) > (most.prompt_tokens, -most.cached_tokens):
+                    most = choice
+            prompt_tokens += most.prompt_tokens
+            cached_tokens += most.cached_tokens
+        return Usage(prompt_tokens, cached_tokens, completion_tokens)

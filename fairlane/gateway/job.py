@@ -1,9 +1,10 @@
 """Turns a request body into a job: prompts as token ids, with sampling that is known to fit the model."""
 
-import secrets
+import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
+
+from msgspec import Struct
 
 from fairlane.gateway.conversation import conversation_of
 from fairlane.gateway.errors import ApiError, invalid, shorten
@@ -17,18 +18,18 @@ from fairlane.tokenize.template import TemplateRefusal
 
 TEXT_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 
+_SEEDS = random.Random()  # they are no secret, and the system's own would give up the GIL for each
+
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     tokens: Sequence[int]
     sampling: Sampling
     echo: str = ""  # text that each of its choices begins with
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     prompts: Sequence[Prompt]
     choices_each: int
     stops: Sequence[str]
@@ -137,7 +138,7 @@ def _sampling(body: Body, max_tokens: int, top_logprobs: int | None, model: Serv
         presence_penalty=body.presence_penalty,
         logit_bias=logit_bias,
         top_logprobs=top_logprobs,
-        seed=_either(body.seed, secrets.randbits(63)),
+        seed=_either(body.seed, _SEEDS.getrandbits(63)),
         min_tokens=body.min_tokens,
         stop_tokens=stop_tokens,
     )

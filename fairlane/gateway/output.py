@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -32,11 +31,10 @@ _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
-@dataclass(frozen=True)
-class Output:
-    spec: Spec = field(default_factory=Spec)
+class Output(msgspec.Struct, frozen=True):
+    spec: Spec
     guides: Sequence[Guide] = ()  # one for each choice, or none
-    headers: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 def read_spec(body: Body, call_format: CallFormat) -> Spec:

@@ -15,6 +15,8 @@ def suspended() -> ApiError:
 
 def rate_headers(standing: Standing) -> dict[str, str]:
     limits, meter, _ = standing
+    if not (limits.requests_per_minute or limits.tokens_per_minute):
+        return {}
     left, headers = meter.left(limits), {}
     for unit, debt in (("requests", meter.request_debt), ("tokens", meter.token_debt)):
         if per_minute := getattr(limits, f"{unit}_per_minute"):

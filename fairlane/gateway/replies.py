@@ -3,7 +3,6 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
@@ -32,8 +31,8 @@ class ReplyFormat(ABC):
     def collect(self, update: Update) -> None:
         """Adds to the whole reply. Logprobs are encoded as they come: all at once, they would stall the loop."""
         so_far, columns = self._collected.setdefault(update.index, (Update(update.index), {}))
-        so_far.extend(replace(update, scored=[]) if update.scored else update)
-        for name, items in self._report(update.scored).items():
+        so_far.extend(msgspec.structs.replace(update, scored=[]) if update.scored else update)
+        for name, items in self._columns(update).items():
             columns.setdefault(name, []).extend(msgspec.Raw(msgspec.json.encode(item)) for item in items)
 
     def whole(self, usage: Usage) -> Document:
@@ -44,10 +43,13 @@ class ReplyFormat(ABC):
         return []
 
     def chunk(self, update: Update) -> Document:
-        return self._chunk_head | {"choices": [self._choice(update, self._report(update.scored), whole=False)]}
+        return self._chunk_head | {"choices": [self._choice(update, self._columns(update), whole=False)]}
 
     def closing(self, usage: Usage) -> list[Document]:
         return [self._chunk_head | {"choices": [], "usage": _usage(usage)}] if self._include_usage else []
+
+    def _columns(self, update: Update) -> Columns:
+        return self._report(update.scored) if self._logprobs else {}
 
     def _choice(self, update: Update, logprobs: Columns, *, whole: bool) -> Document:
         return {

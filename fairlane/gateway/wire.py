@@ -203,9 +203,9 @@ def _check_streaming(body: Body) -> None:
 
 def _drop_idle(fields: dict[str, Any], idle_values: dict[str, list[Any]], path: str = "") -> dict[str, Any]:
     for name in fields.keys() & idle_values.keys():
-        if fields[name] not in idle_values[name]:
+        if fields.pop(name) not in idle_values[name]:
             raise unsupported(path + name)
-    return {name: value for name, value in fields.items() if name not in idle_values}
+    return fields
 
 
 def _tidy_message(message: dict[str, Any], index: int) -> dict[str, Any]:
