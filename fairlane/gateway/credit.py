@@ -16,7 +16,7 @@ from fairlane.gateway.refusals import suspended
 from fairlane.gateway.services import Services
 from fairlane.messages import Usage
 from fairlane.tenancy.meter import LEAST_SLICE, Grant
-from fairlane.tenancy.records import Lease, Outcome
+from fairlane.tenancy.records import QUOTAS, Lease, Outcome
 from fairlane.tenancy.store import LEASE_S, StoreUnavailable
 
 # The most that a request holds unspent. It bounds what a slow reader costs, and what a crash forgives.
@@ -142,7 +142,7 @@ class CreditLine:
         left, now_s = meter.left(limits), time.monotonic()
         starved = [c for c in self._choices if self._wanted(c) and c.granted_tokens == c.read_tokens]
         self._starved_since_s = (self._starved_since_s or now_s) if starved else None
-        out_of_quota = 0 in (left.get("tokens_per_day"), left.get("tokens_per_month"))
+        out_of_quota = 0 in map(left.get, QUOTAS)
         if out_of_quota or now_s - (self._starved_since_s or now_s) >= self._services.settings.park_timeout:
             for choice in starved:
                 choice.cut_short = True

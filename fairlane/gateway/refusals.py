@@ -4,8 +4,8 @@ import math
 
 from fairlane.gateway.errors import NO_RETRY, ApiError
 from fairlane.tenancy.meter import DAY_MS, Standing, month_start_ms
+from fairlane.tenancy.records import QUOTAS
 
-_QUOTAS = ("tokens_per_day", "tokens_per_month")
 _BUSY_RETRY_MS = 1000  # when room depends on other requests ending
 
 
@@ -47,7 +47,7 @@ def refusal(standing: Standing, prompt_tokens: int | None) -> ApiError:
             return ApiError(429, message, code=_code(name), headers=headers | NO_RETRY)
     waits_ms = {name: _wait_ms(name, standing, needed) for name in names}
     name = max(waits_ms, key=waits_ms.__getitem__)
-    headers |= retry_headers(waits_ms[name]) | (NO_RETRY if name in _QUOTAS and waits_ms[name] > _BUSY_RETRY_MS else {})
+    headers |= retry_headers(waits_ms[name]) | (NO_RETRY if name in QUOTAS and waits_ms[name] > _BUSY_RETRY_MS else {})
     message = (
         f"{name} is {getattr(limits, name)} and has {meter.left(limits)[name]} left, which is too few for {asked}; "
         f"there may be room in {_duration(waits_ms[name])}"
@@ -58,7 +58,7 @@ def refusal(standing: Standing, prompt_tokens: int | None) -> ApiError:
 
 
 def _code(limit_name: str) -> str:
-    return "insufficient_quota" if limit_name in _QUOTAS else "rate_limit_exceeded"
+    return "insufficient_quota" if limit_name in QUOTAS else "rate_limit_exceeded"
 
 
 def _wait_ms(name: str, standing: Standing, needed_tokens: int) -> int:

@@ -27,6 +27,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 NO_LIMITS = Limits()
+QUOTAS = ("tokens_per_day", "tokens_per_month")  # the limits that do not refill
 
 
 class Tenant(Struct, frozen=True, forbid_unknown_fields=True):

@@ -27,7 +27,7 @@ from fairlane.gateway.replies import Document, ReplyFormat
 from fairlane.gateway.services import Services
 from fairlane.messages import Usage
 from fairlane.tenancy.meter import DAY_MS
-from fairlane.tenancy.records import Limits
+from fairlane.tenancy.records import QUOTAS, Limits
 from fairlane.tenancy.store import StoreUnavailable
 
 logger = logging.getLogger(__name__)
@@ -159,7 +159,7 @@ class Answering:
 
     async def _quota_left(self) -> float:
         limits, meter, _ = await self._services.store.standing(self._tenant)
-        return min(meter.left(limits).get(name, math.inf) for name in ("tokens_per_day", "tokens_per_month"))
+        return min(meter.left(limits).get(name, math.inf) for name in QUOTAS)
 
     async def _try(self, number: int, line: Line, visit: Visit) -> bool:
         body, _ = intake.parse(read_fields(bytes(line.body)), self._services, chat=line.url == "/v1/chat/completions")
