@@ -1,6 +1,6 @@
 """The admin routes, each behind the admin key."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,10 +9,9 @@ from starlette.routing import Route
 from fairlane.gateway.admin import keys, page, records, state, tenants
 from fairlane.gateway.batch import batch_routes
 from fairlane.gateway.batch.routes import Handler
-from fairlane.gateway.errors import invalid
-from fairlane.gateway.services import Services, services_of
-from fairlane.gateway.usage import USAGE_PARAMETERS, check_query
-from fairlane.tenancy.store import BadCursor
+from fairlane.gateway.keyed_route import KeyedRoutes
+from fairlane.gateway.services import Services
+from fairlane.gateway.usage import USAGE_PARAMETERS
 
 
 def _for_tenant(handler: Handler) -> Callable[[Request, Services], Awaitable[Response]]:
@@ -22,20 +21,12 @@ def _for_tenant(handler: Handler) -> Callable[[Request, Services], Awaitable[Res
     return call
 
 
-def _route(
-    path: str, query: Sequence[str] = (), **handlers: Callable[[Request, Services], Awaitable[Response]]
-) -> Route:
-    async def endpoint(request: Request) -> Response:
-        services = services_of(request)
-        await services.require_admin(request)
-        check_query(request, query)
-        try:
-            return await handlers["GET" if request.method == "HEAD" else request.method](request, services)
-        except BadCursor as error:
-            raise invalid("after", "after must be a cursor from an earlier reply") from error
+async def _check_key(request: Request, services: Services) -> tuple[()]:
+    await services.require_admin(request)
+    return ()
 
-    return Route(f"/admin{path}", endpoint, methods=list(handlers))
 
+_route = KeyedRoutes("/admin", _check_key)
 
 ROUTES = [
     _route("/tenants", ("deleted", "used"), POST=tenants.create, GET=tenants.list_all),

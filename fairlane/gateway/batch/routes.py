@@ -1,27 +1,23 @@
 """The routes of files and batches, each behind a tenant's key."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from fairlane.gateway.batch import batch_routes, file_routes
-from fairlane.gateway.services import Services, services_of
-from fairlane.gateway.usage import check_query
+from fairlane.gateway.keyed_route import KeyedRoutes
+from fairlane.gateway.services import Services
 
 Handler = Callable[[Request, Services, str], Awaitable[Response]]  # takes the tenant's id
 
 
-def _route(path: str, query: Sequence[str] = (), **handlers: Handler) -> Route:
-    async def endpoint(request: Request) -> Response:
-        services = services_of(request)
-        _, tenant = await services.authenticate(request)
-        check_query(request, query)
-        return await handlers["GET" if request.method == "HEAD" else request.method](request, services, tenant.id)
+async def _check_key(request: Request, services: Services) -> tuple[str]:
+    _, tenant = await services.authenticate(request)
+    return (tenant.id,)
 
-    return Route(f"/v1{path}", endpoint, methods=list(handlers))
 
+_route = KeyedRoutes("/v1", _check_key)
 
 ROUTES = [
     _route("/files", ("purpose", "limit", "order", "after"), POST=file_routes.create, GET=file_routes.list_all),
