@@ -12,6 +12,7 @@ from fairlane.messages import Delta, EnginePort, Request
 
 # Requests that one tenant may have in the tokenizer's pool. The pool has room for three, so others find a thread.
 TOKENIZING_EACH = 2
+LAST_STEP_S = 5  # that a stop waits for the step in hand
 
 
 class Places:
@@ -33,6 +34,7 @@ class Dispatcher:
     def __init__(self, engine: EnginePort, settings: Settings) -> None:
         self.engine = engine
         self._settings = settings
+        self._stopped = False
         self._readers: dict[str, Callable[[Delta], None]] = {}
         self._open_by_tenant: defaultdict[str, int] = defaultdict(int)
         self.tokenizing: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(TOKENIZING_EACH))
@@ -45,6 +47,14 @@ class Dispatcher:
                 loop.call_soon_threadsafe(self._route, deltas)
 
         self.engine.start(deliver)
+
+    async def stop(self) -> None:
+        """Open requests end with an error. A second call does not wait again for a step that is stuck."""
+        if not self._stopped:
+            self.engine.stop()
+            await asyncio.to_thread(self.engine.join, LAST_STEP_S)
+            self.engine.abandon()
+            self._stopped = True
 
     def places(self, tenant: str, choices: int) -> Places:
         """Holds room for this many of a tenant's choices, or refuses. The scheduler bounds the queue as a whole."""

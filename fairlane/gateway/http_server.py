@@ -14,7 +14,7 @@ from fairlane.gateway.app import create_app
 from fairlane.gateway.batch.foreman import Foreman
 from fairlane.gateway.connection import Connection
 from fairlane.gateway.listeners import Listeners
-from fairlane.gateway.running import running, stop_engine
+from fairlane.gateway.running import running
 from fairlane.gateway.services import Services
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class HttpServer(uvicorn.Server):
         await self._wait(settings.shutdown_delay, lambda: not services.dispatcher.engine.healthy)
         services.accepting = False
         await self._wait(settings.shutdown_timeout, lambda: not self.server_state.tasks)
-        await stop_engine(services)
+        await services.dispatcher.stop()
         await asyncio.gather(batches, super().shutdown(sockets))
 
     async def _wait(self, most_s: float, is_done: Callable[[], bool]) -> None:

@@ -10,7 +10,6 @@ from fairlane.gateway.services import Services
 
 logger = logging.getLogger(__name__)
 
-LAST_STEP_S = 5  # that a stop waits for the step in hand
 _TICK_S = 0.1
 
 
@@ -23,17 +22,9 @@ async def running(services: Services) -> AsyncIterator[None]:
     finally:
         for chore in chores:
             chore.cancel()
-        await stop_engine(services)
+        await services.dispatcher.stop()
         await services.bookkeeper.catch_up()
         await asyncio.to_thread(services.close)
-
-
-async def stop_engine(services: Services) -> None:
-    """Open requests end with an error."""
-    engine = services.dispatcher.engine
-    engine.stop()
-    await asyncio.to_thread(engine.join, LAST_STEP_S)
-    engine.abandon()
 
 
 async def _watch(services: Services) -> None:

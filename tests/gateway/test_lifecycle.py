@@ -33,6 +33,13 @@ def test_a_stop_turns_readiness_off_and_new_requests_away_only_after_the_delay(s
     assert set(live.execute("SELECT outcome FROM ledger")) == {("completed",)}
 
 
+def test_a_stop_waits_for_the_step_in_hand_only_once(live, monkeypatch):
+    waits, join = [], live.engine.join
+    monkeypatch.setattr(live.engine, "join", lambda timeout_s: waits.append(join(timeout_s)))
+    live.stop()
+    assert len(waits) == 1
+
+
 def test_a_stuck_step_fails_health_and_ends_open_streams_unbilled_and_the_server_recovers_if_it_ends(start):
     live = start(step_timeout=0.5)
     live.runner.hold()
