@@ -54,7 +54,8 @@ class HttpServer(uvicorn.Server):
                     if tenant.deleted:
                         services.forget(tenant.id)
             self._foreman.start()
-            async with services.roll.present(self._listeners.url(self._listeners.main)):
+            url = self._listeners.url(self._listeners.main)
+            async with services.roll.present(url, alone=not services.settings.redis_url):
                 await self.serve(self._listeners.sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -58,8 +58,12 @@ class Roll:
         }
 
     @asynccontextmanager
-    async def present(self, url: str) -> AsyncIterator[None]:
+    async def present(self, url: str, *, alone: bool) -> AsyncIterator[None]:
+        """`alone` says that the store can have no other replica to tell."""
         self._entry["url"] = url
+        if alone:
+            yield
+            return
         announcing = asyncio.create_task(self._announce())
         try:
             yield

@@ -8,6 +8,7 @@ import pytest
 from fairlane.config import Settings
 from fairlane.errors import StartupError
 from fairlane.gateway.listeners import load_tls
+from fairlane.tenancy.sqlite import SqliteStore
 from tests.support import program, wait_until
 from tests.support.contract import error_of
 from tests.support.live import HELLO, TEXT, Http, read_until
@@ -38,6 +39,19 @@ def test_a_stop_waits_for_the_step_in_hand_only_once(live, monkeypatch):
     monkeypatch.setattr(live.engine, "join", lambda timeout_s: waits.append(join(timeout_s)))
     live.stop()
     assert len(waits) == 1
+
+
+def test_a_server_on_sqlite_lists_itself_and_announces_nothing(start, monkeypatch):
+    announced = []
+
+    async def announce(*arguments):
+        announced.append(arguments)
+
+    monkeypatch.setattr(SqliteStore, "announce", announce)
+    live = start()
+    assert [entry["url"] for entry in live.admin("GET", "/status").json["replicas"]] == [live.url.removesuffix("/v1")]
+    live.stop()
+    assert not announced
 
 
 def test_a_stuck_step_fails_health_and_ends_open_streams_unbilled_and_the_server_recovers_if_it_ends(start):
