@@ -41,9 +41,12 @@ async def refuse_early(services: Services, tenant: Tenant) -> None:
             raise refusal(standing, None)
 
 
-async def admit(services: Services, terms: Terms, job: Job) -> tuple[Lease, Grant]:
+def new_lease(services: Services, terms: Terms) -> Lease:
     labels = Labels(terms.key_id, services.model.name, terms.tier, _price_stamp(services, terms))
-    lease = Lease(terms.visit.request_id, terms.tenant.id, labels, int(terms.visit.arrived_at * 1000))
+    return Lease(terms.visit.request_id, terms.tenant.id, labels, int(terms.visit.arrived_at * 1000))
+
+
+async def admit(services: Services, lease: Lease, job: Job) -> Grant:
     window = window_tokens(len(job.prompts) * job.choices_each)
     prompt_tokens = wanted_tokens = 0
     for prompt in job.prompts:
@@ -56,7 +59,7 @@ async def admit(services: Services, terms: Terms, job: Job) -> tuple[Lease, Gran
         raise
     if not grant.tokens:
         raise refusal(grant.standing, prompt_tokens)
-    return lease, grant
+    return grant
 
 
 def _price_stamp(services: Services, terms: Terms) -> str:

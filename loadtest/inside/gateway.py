@@ -42,7 +42,7 @@ _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @click.argument("port")
 @click.argument("step_s", type=float)
 def fake_server(port: str, step_s: float) -> None:
-    """The real server but for the model. At the end it prints how long each lease took to write."""
+    """The real server but for the model. At the end it prints how long each request waited to be admitted."""
     settings = load_settings({"port": port}, os.environ, None)
     encoder = load_encoder(find_model(_TOKENIZER, weights=False), 2)
     scheduler = Scheduler(PagePool(1 << 16, 16), rows=1024, budget_tokens=1 << 16, context_tokens=8192)
@@ -111,7 +111,7 @@ def _overhead(requests: int) -> None:
         "the gateway's own count, from the body to the last byte, less the engine and the record": [
             line["gateway_ms"] for line in logged
         ],
-        "of that, writing the lease": json.loads(last),
+        "of that, admission and waiting for the lease's write": json.loads(last),
         "a round trip to /health": floor_ms,
     }.items():
         click.echo(f"  {name}: {statistics.median(times_ms):.3f} ms")
