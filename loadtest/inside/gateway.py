@@ -23,6 +23,7 @@ from fairlane.engine.pages import PagePool
 from fairlane.engine.scheduler import Scheduler
 from fairlane.engine.stepping import Stepper
 from fairlane.gateway.listeners import open_listeners
+from fairlane.gateway.monitor.visit import Visit
 from fairlane.gateway.served_model import Defaults, ServedModel
 from fairlane.gateway.services import Services
 from fairlane.messages import Capacity
@@ -42,29 +43,31 @@ _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @click.argument("port")
 @click.argument("step_s", type=float)
 def fake_server(port: str, step_s: float) -> None:
-    """The real server but for the model. At the end it prints how long each request waited to be admitted."""
+    """The real server but for the model. At the end it prints how long each request took to reach its body."""
     settings = load_settings({"port": port}, os.environ, None)
     encoder = load_encoder(find_model(_TOKENIZER, weights=False), 2)
     scheduler = Scheduler(PagePool(1 << 16, 16), rows=1024, budget_tokens=1 << 16, context_tokens=8192)
     engine = Engine(Stepper(scheduler, EmptyRunner(encoder.tokenizer.encode("a").ids[0], step_s)))
     model = ServedModel("fake", 0, encoder.tokenizer.get_vocab_size(), 8192, encoder, Defaults(), frozenset())
-    store: Any = open_store(settings)
-    admit, leases_ms = store.admit, []
-
-    async def timed_admit(*arguments: Any) -> Any:
-        began = time.perf_counter()
-        grant = await admit(*arguments)
-        leases_ms.append(1000 * (time.perf_counter() - began))
-        return grant
-
-    store.admit = timed_admit
-    services = Services(
-        settings, model, engine, store, admin_key=os.environ["FAIRLANE_ADMIN_KEY"], capacity=Capacity(1 << 20)
+    services: Any = Services(
+        settings,
+        model,
+        engine,
+        open_store(settings),
+        admin_key=os.environ["FAIRLANE_ADMIN_KEY"],
+        capacity=Capacity(1 << 20),
     )
+    record, visits = services.record, []
+
+    def keep(visit: Visit) -> None:
+        record(visit)
+        visits.append(visit)
+
+    services.record = keep
     server.tune_process()
     with ExitStack() as resources:
         uvloop.run(server.run(services, open_listeners(settings, resources)))
-    print(json.dumps(leases_ms))
+    print(json.dumps([1000 * (visit.read_s - visit.arrived_s) for visit in visits if visit.read_s]))
 
 
 def _command(step_s: float) -> str:
@@ -108,10 +111,10 @@ def _overhead(requests: int) -> None:
         "round trip": total_ms,
         "flushing the record": [line["ledger_ms"] for line in logged],
         "round trip less the record": [ms - line["ledger_ms"] for ms, line in zip(total_ms, logged, strict=True)],
-        "the gateway's own count, from the body to the last byte, less the engine and the record": [
-            line["gateway_ms"] for line in logged
+        "the gateway's own time, from the headers to the last byte, less the engine and the record": [
+            ms + line["gateway_ms"] for ms, line in zip(json.loads(last), logged, strict=True)
         ],
-        "of that, admission and waiting for the lease's write": json.loads(last),
+        "of that, from the body on, which is what the metric counts": [line["gateway_ms"] for line in logged],
         "a round trip to /health": floor_ms,
     }.items():
         click.echo(f"  {name}: {statistics.median(times_ms):.3f} ms")
