@@ -41,12 +41,9 @@ async def refuse_early(services: Services, tenant: Tenant) -> None:
             raise refusal(standing, None)
 
 
-def new_lease(services: Services, terms: Terms) -> Lease:
+async def admit(services: Services, terms: Terms, job: Job) -> tuple[Lease, Grant]:
     labels = Labels(terms.key_id, services.model.name, terms.tier, _price_stamp(services, terms))
-    return Lease(terms.visit.request_id, terms.tenant.id, labels, int(terms.visit.arrived_at * 1000))
-
-
-async def admit(services: Services, lease: Lease, job: Job) -> Grant:
+    lease = Lease(terms.visit.request_id, terms.tenant.id, labels, int(terms.visit.arrived_at * 1000))
     window = window_tokens(len(job.prompts) * job.choices_each)
     prompt_tokens = wanted_tokens = 0
     for prompt in job.prompts:
@@ -59,7 +56,7 @@ async def admit(services: Services, lease: Lease, job: Job) -> Grant:
         raise
     if not grant.tokens:
         raise refusal(grant.standing, prompt_tokens)
-    return grant
+    return lease, grant
 
 
 def _price_stamp(services: Services, terms: Terms) -> str:

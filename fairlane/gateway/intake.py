@@ -8,7 +8,7 @@ import msgspec
 from starlette.requests import ClientDisconnect
 
 from fairlane.gateway import wire
-from fairlane.gateway.admission import Terms, admit, new_lease
+from fairlane.gateway.admission import Terms, admit
 from fairlane.gateway.errors import ApiError, invalid
 from fairlane.gateway.generation import Generation
 from fairlane.gateway.job import Job, chat_job, text_job
@@ -16,8 +16,6 @@ from fairlane.gateway.output import Output, prepare_output, read_spec
 from fairlane.gateway.refusals import rate_headers
 from fairlane.gateway.replies import ChatFormat, Document, ReplyFormat, TextFormat
 from fairlane.gateway.services import Services
-from fairlane.messages import Usage
-from fairlane.tenancy.store import StoreUnavailable
 
 AnyBody = wire.ChatBody | wire.TextBody
 
@@ -44,15 +42,8 @@ def parse(fields: Document, services: Services, *, chat: bool) -> tuple[AnyBody,
 
 async def begin(services: Services, body: AnyBody, terms: Terms, hang_up: asyncio.Future[Any]) -> Begun:
     """When `hang_up` is done, the work stops, wherever it is."""
-    lease = new_lease(services, terms)
-    expected = services.store.expect(lease)  # so that it is written while the prompt is tokenized
-    try:
-        job, output = await _prepare_unless(hang_up, services, body, terms)
-        grant = await admit(services, lease, job)
-    except Exception as error:
-        if expected and not isinstance(error, StoreUnavailable):  # which `admit` has left to the bookkeeper
-            await services.bookkeeper.settle(lease, None, Usage())
-        raise
+    job, output = await _prepare_unless(hang_up, services, body, terms)
+    lease, grant = await admit(services, terms, job)
     generation, reply = Generation(services, terms, job, output, lease), _format(body, terms, services)
     generation.start(grant.tokens)
     hang_up.add_done_callback(lambda done: None if done.cancelled() else generation.cancel())

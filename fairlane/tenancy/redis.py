@@ -70,9 +70,6 @@ class RedisStore:
     async def standing(self, tenant: str) -> Standing:
         return _grant(await self._call("standing", tenant)).standing
 
-    def expect(self, lease: Lease) -> bool:
-        return False  # the one call that decides also writes
-
     async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
         described = (lease.request_id, lease.tenant, msgspec.json.encode(lease), msgspec.json.encode(lease.labels))
         return _grant(await self._call("admit", *described, prompt_tokens, wanted_tokens), lease)

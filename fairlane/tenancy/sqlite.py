@@ -25,9 +25,6 @@ from fairlane.tenancy.store import LEASE_S, TENANT, BadCursor, Change, StoreUnav
 
 _REMEMBERED_KINDS = (TENANT, "key")  # every request reads these. Others may be changed by a command on this machine
 _NOTHING = Usage()
-# A lease is written early only if the tenant has room for this much, so a flood of refusals writes nothing unless
-# each has cost more to tokenize than the write does.
-_AMPLE_TOKENS = 4096
 _LABELS = "key_id, model, tier, prices, outcome"
 _TALLIES = f"""
     SELECT start_ms, {_LABELS}, requests, prompt_tokens, cached_tokens, completion_tokens FROM tallies
@@ -54,7 +51,6 @@ class SqliteStore:
         self._clock = clock
         self._meters: defaultdict[str, Meter] = defaultdict(Meter)
         self._open: dict[str, _Open] = {}
-        self._expected: dict[str, asyncio.Future[None]] = {}  # the writes of leases that are not admitted yet
         self._remembered: dict[tuple[str, str], str] = {}
         self._tenants: dict[str, Tenant] = {}  # the same documents, decoded
         path = folder / FILE_NAME
@@ -110,12 +106,6 @@ class SqliteStore:
     async def standing(self, tenant: str) -> Standing:
         return _snapshot(self._standing(tenant))
 
-    def expect(self, lease: Lease) -> bool:
-        limits, meter, active = self._standing(lease.tenant).for_lease(lease)
-        if likely := active and not meter.exceeded(limits, _AMPLE_TOKENS):
-            self._expected[lease.request_id] = self._write_new(lease)
-        return likely
-
     async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
         limits, meter, active = standing = self._standing(lease.tenant).for_lease(lease)
         if not active or meter.exceeded(limits, prompt_tokens):
@@ -126,8 +116,10 @@ class SqliteStore:
         meter.hold(lease, tokens := meter.slice(limits, wanted_tokens))
         self._open[lease.request_id] = _Open(lease, prompt_tokens + tokens, meter.at_ms + 1000 * LEASE_S)
         grant = Grant(tokens, _snapshot(standing))
+        # Nothing is owed yet, so this need not reach the disk. It does show that the store can be written.
+        self._file.group.leases[lease.request_id] = (lease, _NOTHING)
         try:
-            await (self._expected.pop(lease.request_id, None) or self._write_new(lease))
+            await self._file.commit(synced=False)
         except StoreUnavailable:
             meter.release(lease, self._open.pop(lease.request_id).held_tokens, 0, counts_as_request=False)
             raise
@@ -154,12 +146,6 @@ class SqliteStore:
                 if lease.request_id in self._open:
                     await self._close(held, outcome, used)
                     return True
-        if written := self._expected.get(lease.request_id):
-            written.cancel()  # how it went no longer matters
-            self._file.group.ended.append(lease.request_id)
-            await self._file.commit(synced=False)
-            self._expected.pop(lease.request_id, None)
-            return outcome is None
         return await self._settle_again(lease, outcome)
 
     async def reap(self) -> None:
@@ -207,11 +193,6 @@ class SqliteStore:
         standing = Standing.of(self._tenants.get(tenant_id), self._meters[tenant_id])
         standing.meter.advance(standing.limits, self._now_ms())
         return standing
-
-    def _write_new(self, lease: Lease) -> asyncio.Future[None]:
-        """Nothing is owed yet, so this need not reach the disk. It does show that the store can be written."""
-        self._file.group.leases[lease.request_id] = (lease, _NOTHING)
-        return self._file.commit(synced=False)
 
     async def _close(self, held: _Open, outcome: Outcome | None, used: Usage) -> None:
         lease, meter = held.lease, self._standing(held.lease.tenant).meter

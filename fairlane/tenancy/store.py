@@ -42,12 +42,6 @@ class Store(Protocol):
 
     async def standing(self, tenant: str) -> Standing: ...
 
-    def expect(self, lease: Lease) -> bool:
-        """Says that `admit` is likely to follow, and never raises. True if the store has begun its write meanwhile.
-
-        Then, unless `admit` takes the lease, it must be settled with no outcome. It holds nothing of any limit.
-        """
-
     async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
         """Takes a slot, a request, the prompt and a first slice of output from every limit, or nothing from any."""
 

@@ -100,29 +100,6 @@ def test_while_the_store_is_down_new_work_gets_503_and_costs_nothing(outage, liv
     assert (live.runner.steps_begun, live.post(CHAT).status, len(live.ledger())) == (0, 200, 1)
 
 
-def test_a_request_that_is_refused_once_tokenized_has_no_lease_by_then(start):
-    live = start(context_tokens=16_000)
-    live.admin("PATCH", "/tenants/default", {"limits": {"tokens_per_day": 5000}})
-    for prompt_tokens, status in ((20_000, 400), (6000, 429)):
-        assert live.post(TEXT, prompt=[7] * prompt_tokens).status == status
-        assert (live.execute("SELECT * FROM leases"), live.ledger()) == ([], [])
-
-
-def test_a_lease_that_cannot_be_withdrawn_at_once_is_withdrawn_later(live):
-    live.execute("CREATE TRIGGER refuse BEFORE DELETE ON leases BEGIN SELECT raise(ABORT, 'no'); END")
-    assert (live.post(TEXT, prompt=[7] * 3000).status, len(live.execute("SELECT * FROM leases"))) == (400, 1)
-    live.execute("DROP TRIGGER refuse")
-    wait_until(lambda: not live.execute("SELECT * FROM leases"))
-    assert live.ledger() == []
-
-
-def test_a_bad_request_gets_its_own_error_while_the_file_takes_no_write(live, tmp_path):
-    with closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
-        database.execute("BEGIN IMMEDIATE")
-        assert live.post(TEXT, prompt=[7] * 3000).status == 400
-    assert (live.post(TEXT).status, len(live.ledger())) == (200, 1)
-
-
 def test_a_full_disk_is_a_503(live):
     writer = live.services.store._file.writer
     writer.execute(f"PRAGMA max_page_count = {writer.execute('PRAGMA page_count').fetchone()[0]}")

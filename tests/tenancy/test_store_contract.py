@@ -128,31 +128,6 @@ def test_a_refusal_after_admission_leaves_no_trace(books):
     assert (books.left(), books.ledger()) == (ROOMY, [])
 
 
-async def expect(books, lease):
-    return books.store.expect(lease)
-
-
-def test_an_expected_lease_holds_nothing_and_leaves_no_trace_unless_it_is_admitted(books):
-    books.tenant(**(ample := {"requests_per_minute": 9, "max_concurrent": 1, "tokens_per_day": 9000}))
-    dropped, refused, admitted = leases = [books.lease() for _ in range(3)]
-    for lease in leases:
-        books.run(expect(books, lease))
-    assert books.left() == ample
-    assert (books.admit(admitted, 10, 20).tokens, books.admit(refused, 10, 20).tokens) == (20, 0)
-    for lease in (dropped, refused, refused):
-        assert books.settle(lease, None, Usage())
-    assert tuple(books.left().values()) == (8970, 0, 8)
-    books.now += LEASE_S
-    books.restart()
-    books.reap()
-    assert [(record.lease, record.outcome) for record in books.records(None, None, 9)] == [(admitted, "interrupted")]
-
-
-def test_nothing_is_written_early_for_a_tenant_that_may_well_be_refused(books):
-    books.tenant(tokens_per_minute=900)
-    assert not any(books.run(expect(books, books.lease(tenant))) for tenant in ("a", "who"))
-
-
 def test_buckets_refill_evenly_to_their_size_and_time_never_runs_backwards(books):
     books.tenant(requests_per_minute=6, tokens_per_minute=600)
     books.spend(Usage(299, 0, 1))
