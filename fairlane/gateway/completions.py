@@ -11,9 +11,8 @@ from fairlane.gateway import intake, wire
 from fairlane.gateway.admission import Terms, choose_tier, refuse_early
 from fairlane.gateway.body import read_body, read_fields
 from fairlane.gateway.choice import Update
-from fairlane.gateway.errors import ApiError
 from fairlane.gateway.generation import Generation
-from fairlane.gateway.refusals import retry_headers
+from fairlane.gateway.refusals import stopping
 from fairlane.gateway.replies import Document, ReplyFormat
 from fairlane.gateway.services import services_of, visit_of
 
@@ -37,7 +36,7 @@ class Completions:
         services, visit = services_of(request), visit_of(request)
         key, tenant = await services.authenticate(request)
         if not services.accepting:
-            raise ApiError(503, "The server is stopping; try again", code="shutting_down", headers=retry_headers(100))
+            raise stopping()
         # The first place is held while the body is read, so the tenant's limit bounds that memory too.
         with services.dispatcher.places(tenant.id, 1):
             data, visit.read_s = await read_body(request, services.settings), time.monotonic()

@@ -35,6 +35,7 @@ class Dispatcher:
         self.engine = engine
         self._settings = settings
         self._stopped = False
+        self.preparing: set[Callable[[object], None]] = set()  # what cancels each request that is not admitted yet
         self._readers: dict[str, Callable[[Delta], None]] = {}
         self._open_by_tenant: defaultdict[str, int] = defaultdict(int)
         self.tokenizing: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(TOKENIZING_EACH))
@@ -54,6 +55,8 @@ class Dispatcher:
             self.engine.stop()
             await asyncio.to_thread(self.engine.join, LAST_STEP_S)
             self.engine.abandon()
+            for cancel in self.preparing:
+                cancel(None)
             self._stopped = True
 
     def places(self, tenant: str, choices: int) -> Places:

@@ -13,7 +13,7 @@ from fairlane.gateway.errors import ApiError, invalid
 from fairlane.gateway.generation import Generation
 from fairlane.gateway.job import Job, chat_job, text_job
 from fairlane.gateway.output import Output, prepare_output, read_spec
-from fairlane.gateway.refusals import rate_headers
+from fairlane.gateway.refusals import rate_headers, stopping
 from fairlane.gateway.replies import ChatFormat, Document, ReplyFormat, TextFormat
 from fairlane.gateway.services import Services
 
@@ -54,24 +54,26 @@ async def begin(services: Services, body: AnyBody, terms: Terms, hang_up: asynci
 async def _prepare_unless(
     hang_up: asyncio.Future[Any], services: Services, body: AnyBody, terms: Terms
 ) -> tuple[Job, Output]:
-    """Cancels this part alone, with no task of its own."""
+    """A hang-up or the server's stop cancels this part alone, with no task of its own."""
     task, preparing, cancelled = asyncio.current_task(), True, False
     assert task
 
     def cancel(_: object) -> None:
         nonlocal cancelled
-        cancelled = preparing and task.cancel()
+        cancelled = cancelled or (preparing and task.cancel())
 
     hang_up.add_done_callback(cancel)
+    services.dispatcher.preparing.add(cancel)
     try:
         return await _prepare(services, body, terms)
     except asyncio.CancelledError:
         if cancelled and not task.uncancel():
-            raise ClientDisconnect from None
+            raise (ClientDisconnect() if hang_up.done() else stopping()) from None
         raise
     finally:
         preparing = False  # the callback may be on its way already
         hang_up.remove_done_callback(cancel)
+        services.dispatcher.preparing.remove(cancel)
 
 
 async def _prepare(services: Services, body: AnyBody, terms: Terms) -> tuple[Job, Output]:

@@ -13,6 +13,10 @@ def suspended() -> ApiError:
     return ApiError(403, "This tenant is suspended or deleted", code="tenant_suspended")
 
 
+def stopping() -> ApiError:
+    return ApiError(503, "The server is stopping; try again", code="shutting_down", headers=retry_headers(100))
+
+
 def rate_headers(standing: Standing) -> dict[str, str]:
     limits, meter, _ = standing
     if not (limits.requests_per_minute or limits.tokens_per_minute):

@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import ssl
 import subprocess
@@ -32,6 +33,17 @@ def test_a_stop_turns_readiness_off_and_new_requests_away_only_after_the_delay(s
         live.server.handle_exit(signal.SIGTERM, None)
     live.stop()
     assert set(live.execute("SELECT outcome FROM ledger")) == {("completed",)}
+
+
+def test_a_request_whose_grammar_is_not_ready_when_the_grace_ends_gets_a_503_and_no_record(start, monkeypatch):
+    monkeypatch.setattr("fairlane.gateway.intake.prepare_output", lambda *_: asyncio.Event().wait())
+    live = start(shutdown_timeout=0.1)
+    with live.connect(live.raw_request(TEXT)) as waiting:
+        wait_until(lambda: live.services.dispatcher.preparing)
+        live.stop()
+        reply = read_until(waiting, b"shutting_down")
+    assert reply.startswith(b"HTTP/1.1 503")
+    assert live.execute("SELECT * FROM leases") == live.execute("SELECT * FROM ledger") == []
 
 
 def test_a_stop_waits_for_the_step_in_hand_only_once(live, monkeypatch):

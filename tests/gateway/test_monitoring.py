@@ -89,6 +89,17 @@ def test_the_tenants_that_are_named_are_bounded_and_a_deleted_one_frees_its_plac
     assert named() == {"b", "d", "(other)"}
 
 
+def test_a_request_that_outlives_its_tenant_does_not_bring_its_name_back(live):
+    live.runner.hold()
+    with live.connect(live.raw_request(TEXT)):
+        wait_until(lambda: live.runner.steps_begun)
+        live.admin("DELETE", "/tenants/default")
+        live.runner.let_go()
+        wait_until(lambda: live.metric("requests_total"))
+    assert live.metric("requests_total", tenant="(other)") == 1
+    assert 'tenant="default"' not in live.call("GET", "/metrics", key=METRICS_KEY).text
+
+
 def test_the_metrics_key_opens_nothing_else(live):
     assert [live.call("GET", "/metrics", key=key).status for key in (METRICS_KEY, live.key, "")] == [200, 401, 401]
     assert [live.call("GET", path, key=METRICS_KEY).status for path in ("/admin/status", "/v1/models")] == [401, 401]

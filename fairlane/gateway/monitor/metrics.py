@@ -22,6 +22,7 @@ class Metrics:
         self._settings = settings
         self._registry = registry = CollectorRegistry()
         self._named: set[str] = set()
+        self._deleted: set[str] = set()  # their last requests may end later, and their ids are never used again
         self._families: list[Family] = []
         registry.register(EngineMetrics(engine, capacity, log))
         ProcessCollector(registry=registry)
@@ -83,6 +84,7 @@ class Metrics:
 
     def forget(self, tenant: str) -> None:
         self._named.discard(tenant)
+        self._deleted.add(tenant)
         for family in self._families:
             family.forget(tenant)
 
@@ -105,6 +107,6 @@ class Metrics:
         self._missed.add(slow or visit.outcome not in ("completed", "cancelled"), tenant)
 
     def _label(self, tenant: str | None) -> str:
-        if tenant and len(self._named) < self._settings.max_metric_tenants:
+        if tenant and len(self._named) < self._settings.max_metric_tenants and tenant not in self._deleted:
             self._named.add(tenant)
         return NOBODY if tenant is None else tenant if tenant in self._named else OTHERS
