@@ -91,6 +91,19 @@ def test_each_token_gets_exactly_its_share_of_the_random_number(settings, weight
     assert ids(ours) == [token for token in kept for _ in range(2)]
 
 
+@pytest.mark.parametrize("sampling", [{"top_k": 50}, {"top_p": 0.9}, {"top_p": 0.999}, {"min_p": 0.01}], ids=str)
+@pytest.mark.parametrize("order", ["scattered", "likeliest first"])
+def test_ruling_out_runs_of_tokens_loses_none_that_is_kept(sampling, order):
+    logits = -1.3 * torch.arange(1, 20_001).log()  # as in text, a few tokens and then a long, heavy tail
+    if order == "scattered":
+        logits = logits[torch.randperm(len(logits), generator=torch.Generator().manual_seed(0))]
+    numbers = [0, 0.1, 0.5, 0.9, 0.99, 1 - 1e-4]
+    ours, expected = sample_on_both(
+        logits.expand(len(numbers), -1), [Sampling(9, **sampling)] * len(numbers), uniforms=numbers
+    )
+    assert ids(ours) == ids(expected)
+
+
 def test_ties_are_kept_together_and_greedy_and_logprobs_take_the_first():
     logits = torch.tensor([0.0] * 4090 + [3.0] * 10).expand(3, -1)
     samplings = [Sampling(9, temperature=0, top_logprobs=3), Sampling(9, top_k=2), Sampling(9, top_p=0.001)]

@@ -1,7 +1,8 @@
-"""Sampling with no sort and no word to the host: one program for each output, bound by its passes over a row in L2.
+"""Sampling with no sort and no word to the host: one program for each output, bound by its passes over a row.
 
-Top-k and top-p each search for a floor under the weights. Positive floats are ordered as their bits are, so the search
-is over integers, eight ways a pass.
+The first pass notes the best score in each run of a few tokens. That rules out most runs, and the rest are gathered.
+Top-k and top-p each search these for a floor under the weights. Positive floats are ordered as their bits are, so the
+search is over integers, eight ways a pass.
 """
 
 from typing import Protocol
@@ -11,9 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 4096
+_WARPS = 16
+_RUN = tl.constexpr(32)  # tokens, as in a word of a mask
 _WAYS = tl.constexpr(8)
 _ABOVE_ONE = tl.constexpr(0x3F800001)  # the heaviest weight is 1
 _NOWHERE = tl.constexpr(2**30)
+_MARGIN = tl.constexpr(0.999)  # so that rounding rules out no run that holds a kept token
 
 
 class Table(Protocol):
@@ -34,11 +38,58 @@ class Table(Protocol):
 
 
 @triton.jit
-def _adjusted(scores: tl.tensor, bias: tl.tensor, seen: tl.tensor, penalties: tl.tensor) -> tl.tensor:
-    repetition, frequency, presence = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
-    scores += bias
-    scores = tl.where(seen > 0, tl.where(scores > 0, scores / repetition, scores * repetition), scores)
-    return scores - (seen >> 1).to(tl.float32) * frequency - tl.where(seen > 1, presence, 0.0)
+def _scores(source: tl.tuple, run: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """[run, token] after the mask, the bias and the penalties; and the logits that they come from."""
+    own, count, few, candidates, is_masked, mask, settings, bias, seen = source
+    within = tl.arange(0, _RUN)[None, :]
+    index = run[:, None] * _RUN + within
+    legal = index < count
+    logits = tl.load(own + index, legal, 0.0)
+    scores = logits
+    if tl.load(settings + 7) != 0:
+        repetition, frequency, presence = tl.load(settings + 4), tl.load(settings + 5), tl.load(settings + 6)
+        token = tl.where(few > 0, tl.load(candidates + index, index < few, 0), index)
+        times = tl.load(seen + token, legal, 0)
+        scores += tl.load(bias + token, legal, 0.0)
+        scores = tl.where(times > 0, tl.where(scores > 0, scores / repetition, scores * repetition), scores)
+        scores = scores - (times >> 1).to(tl.float32) * frequency - tl.where(times > 1, presence, 0.0)
+    if is_masked:
+        legal &= tl.load(mask + run, run * _RUN < count, 0)[:, None] >> within & 1 != 0
+    return tl.where(legal, scores, float("-inf")), logits
+
+
+@triton.jit
+def _survey(
+    source: tl.tuple, count: tl.tensor, tops: tl.tensor, masses: tl.tensor, temperature: tl.tensor,
+    weighs: tl.tensor, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Writes each run's top score and, if it `weighs`, its mass in units of that. Returns 0 if all is finite."""
+    faults = tl.zeros([BLOCK // _RUN, _RUN], tl.int32)
+    for first in range(0, count, BLOCK):
+        run = first // _RUN + tl.arange(0, BLOCK // _RUN)
+        scores, logits = _scores(source, run)
+        faults |= tl.where(tl.abs(logits) < float("inf"), 0, 1)
+        top = tl.max(scores, 1)
+        tl.store(tops + run, top)
+        if weighs:
+            weights = tl.where(scores > float("-inf"), tl.exp((scores - top[:, None]) / temperature), 0.0)
+            tl.store(masses + run, tl.sum(weights, 1))
+    tl.debug_barrier()  # other threads read what these wrote
+    return tl.max(faults)
+
+
+@triton.jit
+def _bound(heights: tl.tensor, masses: tl.tensor, top_k: tl.tensor, spare_mass: tl.tensor) -> tl.tensor:
+    """Roughly the highest weight that the floor surely reaches, from each run's top weight and mass.
+
+    With top-k, that many runs reach it. Otherwise the tokens under it cannot weigh more than `spare_mass`.
+    """
+    bits = tl.zeros([], tl.int32)
+    for place in range(29, 19, -1):  # the exponent, and three bits of the fraction
+        tried = (bits | 1 << place).to(tl.float32, bitcast=True)
+        total = tl.sum(tl.where(top_k > 0, tl.where(heights >= tried, 1.0, 0.0), tl.minimum(masses, _RUN * tried)))
+        bits |= tl.where(tl.where(top_k > 0, total >= top_k, total < spare_mass), 1 << place, 0)
+    return tl.minimum(bits.to(tl.float32, bitcast=True), 1.0)
 
 
 @triton.jit
@@ -112,22 +163,31 @@ def _draw(weights: tl.tensor, count: tl.tensor, floor: tl.tensor, uniform: tl.te
 
 @triton.jit
 def _choose(
-    scores: tl.tensor, count: tl.tensor, peak: tl.tensor, settings: tl.tensor, uniform: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Turns the scores into weights in place, and draws one."""
+    source: tl.tuple, heights: tl.tensor, masses: tl.tensor, peak: tl.tensor, settings: tl.tensor,
+    uniform: tl.tensor, runs: tl.tensor, weights: tl.tensor, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Lists in `runs` those that may hold a kept token, gathers their `weights`, and draws one."""
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    for first in range(0, count, BLOCK):
-        at = scores + first + tl.arange(0, BLOCK)
-        tl.store(at, tl.exp((tl.load(at) - peak) / temperature))
-    tl.debug_barrier()  # other threads read what these wrote
     floor = tl.maximum(tl.load(settings + 3), 1e-36)
+    bound = floor
+    if (top_k > 0) | (top_p < 1):
+        bound = tl.maximum(floor, _bound(heights, masses, top_k, _MARGIN * (1 - top_p) * tl.sum(masses)))
+    listed = heights >= _MARGIN * bound
+    tl.store(runs + tl.cumsum(listed.to(tl.int32)) - 1, tl.arange(0, heights.shape[0]), listed)
+    count, unlisted_mass = tl.sum(listed.to(tl.int32)) * _RUN, tl.sum(tl.where(listed, 0.0, masses))
+    tl.debug_barrier()
+    for first in range(0, count, BLOCK):
+        nth = first // _RUN + tl.arange(0, BLOCK // _RUN)
+        scores, _ = _scores(source, tl.load(runs + nth, nth * _RUN < count, _NOWHERE // _RUN))
+        tl.store(weights + nth[:, None] * _RUN + tl.arange(0, _RUN)[None, :], tl.exp((scores - peak) / temperature))
+    tl.debug_barrier()
     if top_k > 0:
-        floor = _raise_floor(scores, count, floor, top_k, False, BLOCK)
+        floor = _raise_floor(weights, count, floor, top_k, False, BLOCK // 2)
     if top_p < 1:
-        floor = _raise_floor(
-            scores, count, floor, tl.maximum(top_p * _mass(scores, count, floor, BLOCK), 1), True, BLOCK
-        )
-    return _draw(scores, count, floor, uniform, BLOCK)
+        goal = tl.maximum(top_p * (_mass(weights, count, floor, BLOCK) + unlisted_mass), 1)
+        floor = _raise_floor(weights, count, floor, goal, True, BLOCK // 2)
+    drawn = _draw(weights, count, floor, uniform, BLOCK // 2)
+    return tl.load(runs + drawn // _RUN) * _RUN + drawn % _RUN
 
 
 @triton.jit
@@ -151,11 +211,12 @@ def _report(
 
 @triton.jit
 def _sample(
-    logits: tl.tensor, candidate_logits: tl.tensor, scratch: tl.tensor,
+    logits: tl.tensor, candidate_logits: tl.tensor, summaries: tl.tensor, runs: tl.tensor, weights: tl.tensor,
     settings: tl.tensor, bias: tl.tensor, seen: tl.tensor, output_rows: tl.tensor, uniforms: tl.tensor,
     full_rows: tl.tensor, masked: tl.tensor, masks: tl.tensor, candidate_counts: tl.tensor, candidates: tl.tensor,
     tokens: tl.tensor, logprobs: tl.tensor,
-    VOCAB: tl.constexpr, SETTINGS: tl.constexpr, MOST: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    VOCAB: tl.constexpr, SETTINGS: tl.constexpr, MOST: tl.constexpr, COLUMNS: tl.constexpr,
+    RUNS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     output = tl.program_id(0).to(tl.int64)
     row = tl.load(output_rows + output).to(tl.int64)
@@ -164,29 +225,33 @@ def _sample(
     few, is_masked = tl.load(candidate_counts + output), tl.load(masked + output) != 0
     count = tl.where(few > 0, few, VOCAB)
     own = candidate_logits + output * MOST if few > 0 else logits + tl.load(full_rows + output).to(tl.int64) * VOCAB
-    scores = scratch + output * ((VOCAB + BLOCK - 1) // BLOCK * BLOCK)
     settings, candidates = settings + row * SETTINGS, candidates + output * MOST
-    is_adjusted = tl.load(settings + 7) != 0
+    mask = masks + output * ((VOCAB + 31) // 32)
+    source = own, count, few, candidates, is_masked, mask, settings, bias + row * VOCAB, seen + row * VOCAB
+    tops, masses, temperature = summaries + 2 * output * RUNS, summaries + (2 * output + 1) * RUNS, tl.load(settings)
+    # After top-k or min-p, top-p needs no mass but that of the listed runs.
+    weighs = (
+        (temperature > 0) & (tl.load(settings + 2) < 1) & (tl.load(settings + 1) == 0) & (tl.load(settings + 3) == 0)
+    )
+    faults = _survey(source, count, tops, masses, temperature, weighs, BLOCK)
 
-    faults = tl.zeros([BLOCK], tl.int32)
-    for first in range(0, count, BLOCK):
-        index = first + tl.arange(0, BLOCK)
-        score, legal = tl.load(own + index, index < count, 0.0), index < count
-        faults |= tl.where(tl.abs(score) < float("inf"), 0, 1)
-        if is_adjusted:
-            at = row * VOCAB + tl.where(few > 0, tl.load(candidates + index, index < few, 0), index)
-            score = _adjusted(score, tl.load(bias + at, legal, 0.0), tl.load(seen + at, legal, 0), settings + 4)
-        if is_masked:
-            legal &= tl.load(masks + output * ((VOCAB + 31) // 32) + index // 32, legal, 0) >> index % 32 & 1 != 0
-        tl.store(scores + index, tl.where(legal, score, float("-inf")))
-    tl.debug_barrier()
-
-    peak, chosen = _next_best(scores, count, float("inf"), -1, BLOCK)
-    if (tl.max(faults) != 0) | (tl.abs(peak) == float("inf")):
+    run = tl.arange(0, RUNS)
+    top = tl.load(tops + run, run * _RUN < count, float("-inf"))
+    peak = tl.max(top)
+    if (faults != 0) | (tl.abs(peak) == float("inf")):
         tl.store(tokens + output * COLUMNS, -1)
         return
-    if tl.load(settings) > 0:
-        chosen = _choose(scores, count, peak, settings, tl.load(uniforms + output), BLOCK)
+    if temperature > 0:
+        heights = tl.exp((top - peak) / temperature)
+        mass = heights * tl.load(masses + run, run * _RUN < tl.where(weighs, count, 0), 0.0)
+        chosen = _choose(
+            source, heights, mass, peak, settings,
+            tl.load(uniforms + output), runs + output * RUNS, weights + output * RUNS * _RUN, BLOCK,
+        )  # fmt: skip
+    else:
+        best = tl.min(tl.where(top == peak, run, RUNS))
+        scores, _ = _scores(source, best + tl.arange(0, 1))
+        chosen = best * _RUN + tl.min(tl.where(scores == tl.max(scores), tl.arange(0, _RUN)[None, :], _RUN))
     tl.store(tokens + output * COLUMNS, tl.where(few > 0, tl.load(candidates + chosen, few > 0, 0), chosen))
     columns = tl.load(settings + 8).to(tl.int32)
     if columns > 0:  # such an output is never pruned
@@ -196,11 +261,14 @@ def _sample(
 def sample(logits: Tensor, candidate_logits: Tensor, table: Table) -> None:
     """Writes each output's token into the table: -1 if its logits are not finite, or if nothing is allowed."""
     outputs, vocab_size = len(candidate_logits), logits.shape[1]
+    room = max(_BLOCK, triton.next_power_of_2(vocab_size))
+    runs = room // _RUN.value
     _sample[(outputs,)](
-        logits, candidate_logits, logits.new_empty(outputs, triton.cdiv(vocab_size, _BLOCK) * _BLOCK),
+        logits, candidate_logits,
+        logits.new_empty(outputs, 2, runs), table.tokens.new_empty(outputs, runs), logits.new_empty(outputs, room),
         table.settings, table.bias, table.seen, table.output_rows, table.uniforms,
         table.full_rows, table.masked, table.masks, table.candidate_counts, table.candidates,
         table.tokens, table.logprobs,
         VOCAB=vocab_size, SETTINGS=table.settings.shape[1], MOST=table.candidates.shape[1],
-        COLUMNS=table.tokens.shape[1], BLOCK=_BLOCK, num_warps=16,
+        COLUMNS=table.tokens.shape[1], RUNS=runs, BLOCK=_BLOCK, num_warps=_WARPS,
     )  # fmt: skip
