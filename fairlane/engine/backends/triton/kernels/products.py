@@ -64,6 +64,8 @@ def _product(
     live, column = (row >= 0) & (row < rows), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     # What lies outside repeats a row or column that exists, so that the loop needs no mask for it.
     source, output = tl.where(live, row // repeats, 0), first_output + tl.minimum(column, OUTPUTS - 1)
+    if NATIVE:  # casting what is loaded would send it through registers
+        x, weights = x.to(tl.pointer_type(tl.float8e4nv)), weights.to(tl.pointer_type(tl.float8e4nv))
     depth = tl.arange(0, DEPTH)
     lefts = x + source.to(tl.int64)[:, None] * INPUTS + depth[None, :]
     rights = weights + output.to(tl.int64)[None, :] * INPUTS + depth[:, None]
@@ -72,12 +74,12 @@ def _product(
         if INPUTS % DEPTH == 0:
             left, right = tl.load(lefts + first), tl.load(rights + first)
         else:
-            left = tl.load(lefts + first, first + depth[None, :] < INPUTS, 0)
-            right = tl.load(rights + first, first + depth[:, None] < INPUTS, 0)
+            zero = 0.0 if NATIVE else 0
+            left = tl.load(lefts + first, first + depth[None, :] < INPUTS, zero)
+            right = tl.load(rights + first, first + depth[:, None] < INPUTS, zero)
         if scales is None:
             sums = tl.dot(left, right, sums, input_precision="ieee")
         elif NATIVE:
-            left, right = left.to(tl.float8e4nv, bitcast=True), right.to(tl.float8e4nv, bitcast=True)
             sums = tl.dot(left, right, sums, max_num_imprecise_acc=DEPTH)  # Hopper's own FP8 sums keep only 14 bits
         else:
             sums = tl.dot(widen(left, False), widen(right, False), sums)
@@ -88,12 +90,24 @@ def _product(
     tl.store(out + row.to(tl.int64)[:, None] * OUTPUTS + column[None, :], sums, live[:, None] & (column < OUTPUTS))
 
 
-def _tile(rows_each: int, itemsize: int) -> dict[str, int]:
-    if rows_each <= 16 or itemsize == 4:  # narrow, so that a small layer still has a program for each multiprocessor
-        return {"ROWS": 16, "COLUMNS": 32, "DEPTH": 256 // itemsize, "num_stages": 4}
-    if rows_each <= 256:
-        return {"ROWS": 64, "COLUMNS": 64, "DEPTH": 128 // itemsize, "num_stages": 4}
-    return {"ROWS": 128, "COLUMNS": 128, "DEPTH": 128 // itemsize, "num_stages": 3, "num_warps": 8}
+def _tile(rows_each: int, outputs: int, inputs: int, itemsize: int, chip: Chip) -> dict[str, int]:
+    """The largest that leaves about a program for each multiprocessor. `outputs` adds up the experts'."""
+    height = triton.next_power_of_2(rows_each)
+    if itemsize == 4:
+        rows, columns, depth_bytes, stages = 16, 32, 256, 4
+    elif height <= 32:
+        narrow = outputs < 40 * chip.multiprocessors
+        rows, columns, depth_bytes, stages = max(16, height), *((32, 512, 4) if narrow else (64, 256, 5))
+    elif height * outputs < 128 * 128 * chip.multiprocessors:
+        rows, columns, depth_bytes, stages = 64, 64, 128, 4
+    elif height == 64 or itemsize == 1:  # FP8 keeps two sets of sums
+        rows, columns, depth_bytes, stages = 64, 128, 128, 4
+    else:
+        rows, columns, depth_bytes, stages = 128, 128, 128, 3
+    depth = min(depth_bytes // itemsize, max(32, triton.next_power_of_2(inputs)))
+    tile = {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_stages": stages, "num_warps": max(4, rows // 16)}
+    # Left to itself the assembler spills these to save registers, though it is shared memory that limits them.
+    return tile | {"maxnreg": 128} if rows == 32 else tile
 
 
 def product(x: Tensor, weights: Weights, dtype: torch.dtype, chip: Chip, groups: Groups | None = None) -> Tensor:
@@ -104,7 +118,7 @@ def product(x: Tensor, weights: Weights, dtype: torch.dtype, chip: Chip, groups:
     if not rows:
         return out
     left, x_scales = (x, None) if weights.scales is None else quantize(x)
-    tile = _tile(rows // experts, left.itemsize)
+    tile = _tile(triton.cdiv(rows, experts), min(experts, rows) * outputs, inputs, left.itemsize, chip)
     row_tiles = min(rows, triton.cdiv(rows, tile["ROWS"]) + experts - 1)
     pairs, counts, pair_stride = (groups.pairs, groups.counts, groups.pairs.stride(0)) if groups else (None, None, 0)
     _product[row_tiles, triton.cdiv(outputs, tile["COLUMNS"])](
