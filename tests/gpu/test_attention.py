@@ -65,7 +65,7 @@ class Case:
 
 
 @pytest.mark.parametrize("kv_dtype", KV_DTYPES)
-@pytest.mark.parametrize("head_dim", [64, 96, 128])
+@pytest.mark.parametrize("head_dim", [30, 64, 96, 128])
 def test_a_ragged_batch(kv_dtype, head_dim):
     Case(RAGGED, kv_dtype, head_dim=head_dim).check_attention()
 

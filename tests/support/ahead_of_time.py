@@ -21,21 +21,10 @@ from fairlane.engine.assembly import Model
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.device.build import load_runner
 from fairlane.engine.device.seam import InterpretedDevice
-from fairlane.engine.models.spec import read_spec
 from fairlane.engine.plan import Chunk, History, StepPlan
 from fairlane.messages import Sampling
+from tests.support.shapes import GRANITE, HEADS_OF_96, LLAMA_8B, QWEN3_30B, spec_of
 
-
-def shape(model_type, hidden, inner, heads, kv_heads, head_dim, vocab_size, **more):
-    sizes = {"hidden_size": hidden, "intermediate_size": inner, "vocab_size": vocab_size, "head_dim": head_dim}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192}
-    return sizes | {"model_type": model_type, "num_hidden_layers": 2, "tie_word_embeddings": True} | more
-
-
-LLAMA_8B = shape("llama", 4096, 14336, 32, 8, 128, 128256)
-HEADS_OF_96 = shape("qwen2", 4096, 14336, 32, 32, 96, 128256)  # with biases
-QWEN3_30B = shape("qwen3_moe", 2048, 768, 32, 4, 128, 151936, num_experts=128)  # with query and key norms
-GRANITE = shape("granitemoe", 1024, 512, 16, 8, 64, 49155, num_local_experts=32, num_experts_per_tok=8)
 KV_DTYPES = ("bfloat16", "float16", "float32", "fp8")
 # (shape, dtype, KV dtype, quantization, block size): each head size with each KV format, each product in each dtype,
 # and each way in which a page can lie in a tile.
@@ -123,12 +112,9 @@ def main(capability):
     triton.runtime.driver.set_active(Driver(capability))
     everything = {}
     for config, dtype, kv_dtype, quantization, block_size in RUNNERS:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
-            spec = read_spec(Path(folder))
         chosen = {"dtype": dtype, "kv_cache_dtype": kv_dtype, "quantization": quantization, "block_size": block_size}
         settings = Settings(max_num_seqs=256, max_model_len=8192, **chosen)
-        runner = load_runner(settings, Model(spec, MetaCheckpoint()), MetaDevice(capability), pages=1)
+        runner = load_runner(settings, Model(spec_of(config), MetaCheckpoint()), MetaDevice(capability), pages=1)
         with noting_variants() as warmed:
             runner.warm_up()
         runner.decoder = runner.decoder.with_pages(1 << 17)

@@ -1,8 +1,8 @@
 """Paged attention over a ragged batch.
 
 A tile's rows are (token, head in the group) of one chunk and one kv head, so a group shares each load of keys and
-values. A short chunk (a decode, or a check of a few draft tokens) is one low tile, whose context is split between
-programs; memory bandwidth bounds it. A long chunk is several tall tiles, which the tensor cores bound.
+values. A short chunk (a decode, or a check of a few draft tokens) is one low tile, whose context is cut into pieces for
+several programs; memory bandwidth bounds it. A long chunk is several tall tiles, which the tensor cores bound.
 """
 
 import math
@@ -14,14 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fairlane.engine.backends.triton.kernels.chip import Chip
-from fairlane.engine.backends.triton.kernels.codec import widen
-from fairlane.engine.backends.triton.kernels.pages import Pages, scales_of
+from fairlane.engine.backends.triton.kernels.division import find_piece, find_tile
+from fairlane.engine.backends.triton.kernels.pages import Pages
+from fairlane.engine.backends.triton.kernels.softmax import online_softmax
 
-_MOST_SPLITS = 32
-_LEAST_SPLITS = 4  # so that one long context among many short ones does not finish alone
-_SPAN_TOKENS = (128, 2048)  # the least that a split takes: when the chip would be idle, and when it is full
-_PROGRAMS_EACH = 4  # that keep one multiprocessor's loads in flight
-_SEARCH = tl.constexpr(256)
+_LEAST_SPAN_TOKENS = 128  # a shorter piece costs more to merge than it saves
+_PIECES_EACH = 16  # for each multiprocessor
 
 
 class Chunks(NamedTuple):
@@ -31,167 +29,134 @@ class Chunks(NamedTuple):
     longest: int  # no chunk has more tokens
 
 
-@triton.jit
-def _find_tile(starts: tl.tensor, chunks: tl.tensor, tile_tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's chunk, and its tile in that. Chunk c's first tile is program `starts[c] // tile_tokens + c`."""
-    chunk = -1
-    for first in range(0, chunks, _SEARCH):
-        each = first + tl.arange(0, _SEARCH)
-        begun = tl.load(starts + each, each < chunks, 0) // tile_tokens + each <= tl.program_id(0)
-        chunk += tl.sum((begun & (each < chunks)).to(tl.int32))
-    return chunk, tl.program_id(0) - tl.load(starts + chunk) // tile_tokens - chunk
-
-
-@triton.jit
-def _online_softmax(
-    queries: tl.tensor, positions: tl.tensor, pool: tl.tensor, table: tl.tensor, kv_heads: tl.tensor,
-    begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
-    PAGE: tl.constexpr, HEAD: tl.constexpr, ENTRY: tl.constexpr, KEYS: tl.constexpr, NATIVE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Attention over positions `begin`, a multiple of KEYS, up to `end`; and the log2 of each row's softmax total."""
-    dim, within = tl.arange(0, queries.shape[1]), tl.arange(0, KEYS)
-    peaks = tl.full([queries.shape[0]], -1e30, tl.float32)
-    totals = tl.zeros([queries.shape[0]], tl.float32)
-    mixed = tl.zeros(queries.shape, tl.float32)
-    unit = 1e-30 if pool.dtype.element_ty == tl.uint8 else 1.0  # of `mixed`: in FP8, the largest value scale so far
-    for first in range(begin, end, KEYS):
-        at = tl.multiple_of(first, KEYS) + within
-        # Written so, the compiler can see which loads are contiguous.
-        if KEYS % PAGE == 0:
-            nth_page, slot = first // PAGE + within // PAGE, within % PAGE
-        else:
-            nth_page, slot = at // PAGE, at % PAGE
-        page = tl.load(table + tl.minimum(nth_page, (end - 1) // PAGE)).to(tl.int64)
-        page = tl.max_constancy(page, min(PAGE & -PAGE, KEYS))  # pipelining the load would hide this
-        entries = pool + (page * kv_heads + tl.program_id(1)) * ENTRY
-        # Keys are loaded a whole page wide, with no mask by token. What unused slots give is dropped from the scores.
-        keys = tl.load((entries + slot)[None, :] + dim[:, None] * PAGE, dim[:, None] < HEAD, 0)
-        values = (entries + (PAGE + slot) * HEAD)[:, None] + dim[None, :]
-        values = tl.load(values, (at < end)[:, None] & (dim[None, :] < HEAD), 0)
-        if pool.dtype.element_ty == tl.uint8:
-            scales = scales_of(entries, PAGE, HEAD) + slot
-            scores = tl.dot(queries, widen(keys, NATIVE)) * (tl.load(scales) * scale)[None, :]
-        else:
-            scores = tl.dot(queries, keys, input_precision="tf32x3") * scale
-        back = positions[:, None] - at[None, :]
-        scores = tl.where((back >= 0) & (back < window), scores, float("-inf"))
-        new_peaks = tl.maximum(peaks, tl.max(scores, 1))
-        shares, fading = tl.exp2(scores - new_peaks[:, None]), tl.exp2(peaks - new_peaks)
-        peaks, totals = new_peaks, totals * fading + tl.sum(shares, 1)
-        if pool.dtype.element_ty == tl.uint8:
-            # A share times its scale could be too small for float16, so scales are taken relative to the largest.
-            value_scales = tl.load(scales + PAGE, at < end, 0.0)
-            new_unit = tl.maximum(unit, tl.max(value_scales))
-            shares *= (value_scales / new_unit)[None, :]
-            fading *= unit / new_unit
-            unit = new_unit
-            mixed = tl.dot(shares.to(tl.float16), widen(values, NATIVE), mixed * fading[:, None])
-        else:
-            mixed = tl.dot(shares.to(values.dtype), values, mixed * fading[:, None], input_precision="tf32x3")
-    totals = tl.maximum(totals, 1e-30)  # a row may see nothing in a split
-    return mixed * (unit / totals)[:, None], peaks + tl.log2(totals)
-
-
-@triton.jit(do_not_specialize=["chunks", "group", "table_stride", "short_tokens", "least_span", "window"])
+@triton.jit(do_not_specialize=["chunks", "table_stride", "short_tokens", "wanted", "least_span", "window"])
 def _attend(
     queries: tl.tensor, out: tl.tensor, pool: tl.tensor, tables: tl.tensor,
     starts: tl.tensor, token_rows: tl.tensor, positions: tl.tensor,
-    parts: tl.tensor, part_totals: tl.tensor, part_counts: tl.tensor,
-    chunks: tl.tensor, group: tl.tensor, table_stride: tl.tensor, short_tokens: tl.tensor, least_span: tl.tensor,
+    parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor,
+    chunks: tl.tensor, table_stride: tl.tensor, short_tokens: tl.tensor, wanted: tl.tensor, least_span: tl.tensor,
     window: tl.tensor, scale: tl.tensor,
-    PAGE: tl.constexpr, HEAD: tl.constexpr, ENTRY: tl.constexpr, NATIVE: tl.constexpr,
-    ROWS: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr,
+    PAGE: tl.constexpr, HEAD: tl.constexpr, ENTRY: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    NATIVE: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is [tile, kv head, split]. With `parts` it does the short chunks, and without them the long ones."""
-    kv_head, kv_heads, split, splits = tl.program_id(1), tl.num_programs(1), tl.program_id(2), tl.num_programs(2)
-    if parts is None:
-        chunk, tile = _find_tile(starts, chunks, ROWS // group)
+    """With `parts` the grid is [kv head, piece] of the short chunks, and without them [kv head, tile] of the long."""
+    kv_head, nth = tl.program_id(0), tl.program_id(1)
+    if parts is None:  # last to first, so that the tiles with the most keys do not finish alone
+        chunk, tile = find_tile(tl.num_programs(1) - 1 - nth, starts, chunks, ROWS // GROUP)
+        piece, pieces = 0, (tl.load(starts + chunk + 1) - tl.load(starts + chunk) > short_tokens).to(tl.int32)
     else:
-        chunk, tile = tl.program_id(0), 0
-    chunk_begin, chunk_end = tl.load(starts + chunk), tl.load(starts + chunk + 1)
-    first_token = chunk_begin + tile * (ROWS // group)
-    tokens = tl.minimum(chunk_end - first_token, ROWS // group)
-    if (tokens <= 0) | ((chunk_end - chunk_begin > short_tokens) != (parts is None)):
+        chunk, piece, pieces = find_piece(nth, starts, positions, chunks, short_tokens, window, wanted, least_span)
+        tile = 0
+    first_token = tl.load(starts + chunk) + tile * (ROWS // GROUP)
+    tokens = tl.minimum(tl.load(starts + chunk + 1) - first_token, ROWS // GROUP)
+    if (tokens <= 0) | (pieces == 0):
         return
 
     position = tl.load(positions + first_token)
-    begin, end = tl.maximum(position + 1 - window, 0) // KEYS * KEYS, position + tokens
-    span = (tl.maximum((end - begin + splits - 1) // splits, least_span) + KEYS - 1) // KEYS * KEYS
-    used_splits = (end - begin + span - 1) // span
-    if split >= used_splits:
-        return
-
+    first_block, end = tl.maximum(position + 1 - window, 0) // KEYS, position + tokens
+    blocks = tl.cdiv(end, KEYS) - first_block
     row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
-    inside = (row < tokens * group)[:, None] & (dim < HEAD)
-    heads = ((first_token + row // group).to(tl.int64) * kv_heads + kv_head) * group + row % group
-    table = tables + tl.load(token_rows + first_token).to(tl.int64) * table_stride
-    mixed, totals = _online_softmax(
-        tl.load(queries + heads[:, None] * HEAD + dim, inside, 0.0), position + row // group, pool, table, kv_heads,
-        begin + split * span, tl.minimum(begin + (split + 1) * span, end), window, scale,
-        PAGE, HEAD, ENTRY, KEYS, NATIVE,
+    inside = (row < tokens * GROUP)[:, None] & (dim < HEAD)
+    corner = (first_token.to(tl.int64) * KV_HEADS + kv_head) * (GROUP * HEAD)
+    places = (row // GROUP * (KV_HEADS * GROUP) + row % GROUP)[:, None] * HEAD + dim
+    mixed, totals = online_softmax(
+        tl.load(queries + corner + places, inside, 0.0), position + row // GROUP,
+        pool + kv_head * ENTRY, tables + tl.load(token_rows + first_token).to(tl.int64) * table_stride,
+        (first_block + blocks * piece // pieces) * KEYS,
+        tl.minimum((first_block + blocks * (piece + 1) // pieces) * KEYS, end),
+        window, scale, PAGE, HEAD, KV_HEADS * ENTRY, NATIVE, KEYS, STAGES,
     )  # fmt: skip
     if parts is not None:
-        tl.store(part_counts + chunk, used_splits, (kv_head == 0) & (split == 0))
-        if used_splits > 1:
-            part = ((chunk.to(tl.int64) * kv_heads + kv_head) * ROWS + row) * splits + split
-            tl.store(parts + part[:, None] * HEAD + dim, mixed, inside)
-            tl.store(part_totals + part, totals, row < tokens * group)
+        if (kv_head == 0) & (piece == 0):
+            tl.store(part_ranges + 2 * chunk, nth)
+            tl.store(part_ranges + 2 * chunk + 1, nth + pieces)
+        if pieces > 1:
+            part = (nth * KV_HEADS + kv_head).to(tl.int64) * ROWS
+            tl.store(parts + part * HEAD + (row[:, None] * HEAD + dim), mixed, inside)
+            tl.store(part_totals + part + row, totals, row < tokens * GROUP)
             return
-    tl.store(out + heads[:, None] * HEAD + dim, mixed, inside)
+    tl.store(out + corner + places, mixed, inside)
 
 
-@triton.jit(do_not_specialize=["group", "splits", "rows"])
+@triton.jit(do_not_specialize=["heads", "group", "rows"])
 def _merge(
-    out: tl.tensor, starts: tl.tensor, parts: tl.tensor, part_totals: tl.tensor, part_counts: tl.tensor,
-    group: tl.tensor, splits: tl.tensor, rows: tl.tensor, HEAD: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr,
+    out: tl.tensor, starts: tl.tensor, parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, rows: tl.tensor, HEAD: tl.constexpr, DIMS: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Weighs the splits of one head of one short chunk by their softmax totals."""
-    chunk, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    """Weighs the pieces of some heads of one short chunk by their softmax totals."""
+    chunk = tl.program_id(0)
     first_token = tl.load(starts + chunk)
     tokens = tl.load(starts + chunk + 1) - first_token
-    used_splits = tl.load(part_counts + chunk, (tokens > 0) & (tokens * group <= rows), 0)
-    if used_splits > 1:
-        split, dim = tl.arange(0, SPLITS)[:, None], tl.arange(0, DIMS)[None, :]
-        for token in range(tokens):
-            part = ((chunk * (heads // group) + head // group) * rows + token * group + head % group) * splits + split
-            totals = tl.load(part_totals + part, split < used_splits, float("-inf"))
-            weights = tl.exp2(totals - tl.max(totals))
-            mixed = tl.load(parts + part * HEAD + dim, (split < used_splits) & (dim < HEAD), 0.0)
-            target = out + ((first_token + token).to(tl.int64) * heads + head) * HEAD + dim
-            tl.store(target, tl.sum(mixed * weights, 0, keep_dims=True) / tl.sum(weights), dim < HEAD)
+    begin, end = tl.load(part_ranges + 2 * chunk), tl.load(part_ranges + 2 * chunk + 1)  # written only if it is short
+    if (tokens * group > rows) | (end - begin == 1):
+        return
+    dim = tl.arange(0, DIMS)
+    for each in range(tl.program_id(1), tokens * heads, tl.num_programs(1)):
+        token, head = each // heads, each % heads
+        peak, total, mixed = -1e37, 0.0, tl.zeros([DIMS], tl.float32)
+        for first in range(begin, end, PIECES):
+            nth = first + tl.arange(0, PIECES)
+            part = (nth * (heads // group) + head // group) * rows + token * group + head % group
+            totals = tl.load(part_totals + part, nth < end, float("-inf"))
+            pieces = tl.load(parts + part.to(tl.int64)[:, None] * HEAD + dim, (nth < end)[:, None] & (dim < HEAD), 0.0)
+            new_peak = tl.maximum(peak, tl.max(totals))
+            weights, fading = tl.exp2(totals - new_peak), tl.exp2(peak - new_peak)
+            peak, total = new_peak, total * fading + tl.sum(weights)
+            mixed = mixed * fading + tl.sum(pieces * weights[:, None], 0)
+        tl.store(out + (first_token.to(tl.int64) * heads + each) * HEAD + dim, mixed / total, dim < HEAD)
+
+
+def _low_tile(rows: int, dims: int, pages: Pages) -> dict[str, int]:
+    """One warp where its registers hold the tile, as warps that share a softmax spend their time on each other."""
+    if dims * pages.dtype.itemsize > 256 or rows > 16:
+        return {"ROWS": rows, "KEYS": 32, "STAGES": 3, "num_warps": 4}
+    return {"ROWS": rows, "KEYS": 32, "STAGES": 5 if pages.pool.itemsize == 1 else 3, "num_warps": 1}
+
+
+def _tall_tile(rows: int, dims: int, itemsize: int) -> dict[str, int]:
+    # A full-sized one would not fit in shared memory. Narrow heads must keep under 64 rows, and so off Hopper's own
+    # products: there ptxas 12.8 loses the address of values that are staged where the keys were.
+    if dims * itemsize > 256 or itemsize == 4 or dims < 64:
+        return {"ROWS": max(rows, 32), "KEYS": 32, "STAGES": 3, "num_warps": 8}
+    return {"ROWS": max(rows, 128), "KEYS": 32, "STAGES": 5, "num_warps": 4}
+
+
+def _merging(count: int, heads: int) -> tuple[int, dict[str, int]]:
+    """Programs for each chunk, and their constants. The more chunks there are, the fewer pieces each has."""
+    return (
+        (heads, {"PIECES": 32, "num_warps": 4})
+        if count <= 16
+        else (triton.cdiv(heads, 2), {"PIECES": 8, "num_warps": 1})
+    )
 
 
 def attend(queries: Tensor, pages: Pages, chunks: Chunks, scale: float, window: int | None, chip: Chip) -> Tensor:
     """Rows of tokens that are in no chunk are left unwritten."""
-    out, count, context_tokens = (
-        torch.empty_like(queries),
-        len(chunks.starts) - 1,
-        pages.tables.shape[1] * pages.page_tokens,
-    )
+    out, count = torch.empty_like(queries), len(chunks.starts) - 1
     heads, dims = queries.shape[1] // pages.head_dim, max(16, triton.next_power_of_2(pages.head_dim))
+    context_tokens = pages.tables.shape[1] * pages.page_tokens
     group, window = heads // pages.kv_heads, min(window or context_tokens, context_tokens)
     low_rows = max(16, triton.next_power_of_2(group))
-    wide = dims * queries.itemsize > 256  # full-sized tiles would not fit in shared memory
+    wanted = triton.cdiv(_PIECES_EACH * chip.multiprocessors, pages.kv_heads)
 
-    def launch(grid: tuple[int, int, int], parts: tuple[Tensor | None, ...], least_span: int, **tile: int) -> None:
-        _attend[grid](
+    def launch(programs: int, parts: tuple[Tensor | None, ...], tile: dict[str, int]) -> None:
+        _attend[pages.kv_heads, programs](
             queries, out, pages.pool, pages.tables, chunks.starts, chunks.token_rows, chunks.positions, *parts,
-            count, group, pages.tables.stride(0), low_rows // group, least_span, window, scale * math.log2(math.e),
-            **pages.constants, NATIVE=chip.native_fp8 and pages.pool.dtype == torch.uint8, DIMS=dims, **tile,
+            count, pages.tables.stride(0), low_rows // group, wanted, _LEAST_SPAN_TOKENS, window,
+            scale * math.log2(math.e), **pages.constants, KV_HEADS=pages.kv_heads, GROUP=group,
+            NATIVE=chip.native_fp8 and pages.pool.dtype == torch.uint8, DIMS=dims, **tile,
         )  # fmt: skip
 
-    wanted = triton.cdiv(_PROGRAMS_EACH * chip.multiprocessors, count * pages.kv_heads)
-    least_span = _SPAN_TOKENS[wanted == 1]
-    splits = min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS, triton.cdiv(window, least_span))
-    totals = out.new_empty(count, pages.kv_heads, low_rows, splits, dtype=torch.float32)
-    parts = totals.new_empty(*totals.shape, pages.head_dim), totals, chunks.starts.new_empty(count)
-    launch((count, pages.kv_heads, splits), parts, least_span, ROWS=low_rows, KEYS=32 if wide else 64, num_stages=3)
-    if splits > 1:
-        _merge[count, heads](
-            out, chunks.starts, *parts, group, splits, low_rows, HEAD=pages.head_dim, DIMS=dims, SPLITS=_MOST_SPLITS
+    most_pieces = min(wanted + count, count * triton.cdiv(window, _LEAST_SPAN_TOKENS))
+    totals = out.new_empty(most_pieces, pages.kv_heads, low_rows, dtype=torch.float32)
+    parts = totals.new_empty(*totals.shape, pages.head_dim), totals, chunks.starts.new_empty(count, 2)
+    launch(most_pieces, parts, _low_tile(low_rows, dims, pages))
+    if most_pieces > count:
+        programs, tile = _merging(count, heads)
+        _merge[count, programs](
+            out, chunks.starts, *parts, heads, group, low_rows, HEAD=pages.head_dim, DIMS=dims, **tile
         )
     if chunks.longest * group > low_rows:
-        rows = max(low_rows, 32 if wide or queries.itemsize == 4 else 128)
-        grid = (len(queries) // (rows // group) + count, pages.kv_heads, 1)
-        launch(grid, (None, None, None), 1, ROWS=rows, KEYS=32 if wide else 64, num_warps=8, num_stages=3)
+        tile = _tall_tile(low_rows, dims, queries.itemsize)
+        launch(len(queries) // (tile["ROWS"] // group) + count, (None, None, None), tile)
     return out

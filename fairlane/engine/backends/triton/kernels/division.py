@@ -1,0 +1,58 @@
+"""How attention's work is divided among programs. Each finds its own share, as a launch cannot know the batch."""
+
+import triton
+import triton.language as tl
+
+_SEARCH = tl.constexpr(256)
+
+
+@triton.jit
+def find_tile(
+    nth: tl.tensor, starts: tl.tensor, chunks: tl.tensor, tile_tokens: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The nth tile's chunk, and its place in that. Chunk c's first tile is number `starts[c] // tile_tokens + c`."""
+    chunk = -1
+    for first in range(0, chunks, _SEARCH):
+        each = first + tl.arange(0, _SEARCH)
+        begun = tl.load(starts + each, each < chunks, 0) // tile_tokens + each <= nth
+        chunk += tl.sum((begun & (each < chunks)).to(tl.int32))
+    return chunk, nth - tl.load(starts + chunk) // tile_tokens - chunk
+
+
+@triton.jit
+def _contexts(
+    each: tl.tensor, starts: tl.tensor, positions: tl.tensor, chunks: tl.tensor, short_tokens: tl.tensor,
+    window: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """How many keys these chunks' first tokens see. It is 0 for all but short chunks."""
+    begin = tl.load(starts + each, each < chunks, 0)
+    tokens = tl.load(starts + each + 1, each < chunks, 0) - begin
+    return tl.minimum(tl.load(positions + begin, (tokens > 0) & (tokens <= short_tokens), -1) + 1, window)
+
+
+@triton.jit
+def find_piece(
+    nth: tl.tensor, starts: tl.tensor, positions: tl.tensor, chunks: tl.tensor, short_tokens: tl.tensor,
+    window: tl.tensor, wanted: tl.tensor, least_span: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The nth piece's chunk, its place in that, and how many pieces the chunk has, which is 0 past the last piece.
+
+    The short chunks' contexts are cut into about `wanted` pieces of like length, and at most `wanted + chunks`. So one
+    long context among many short ones does not finish alone.
+    """
+    total = 0
+    for first in range(0, chunks, _SEARCH):
+        total += tl.sum(_contexts(first + tl.arange(0, _SEARCH), starts, positions, chunks, short_tokens, window))
+    span = tl.maximum(tl.cdiv(total, wanted), least_span)
+    chunk, piece, pieces, passed = 0, 0, 0, 0
+    for first in range(0, chunks, _SEARCH):
+        each = first + tl.arange(0, _SEARCH)
+        contexts = _contexts(each, starts, positions, chunks, short_tokens, window)
+        counts = tl.where(contexts > 0, tl.maximum((contexts + span // 2) // span, 1), 0)
+        place = nth - (passed + tl.cumsum(counts) - counts)
+        mine = (place >= 0) & (place < counts)
+        chunk += tl.sum(tl.where(mine, each, 0))
+        piece += tl.sum(tl.where(mine, place, 0))
+        pieces += tl.sum(tl.where(mine, counts, 0))
+        passed += tl.sum(counts)
+    return chunk, piece, pieces
