@@ -96,6 +96,14 @@ def test_long_contexts_are_split_and_merged(kv_dtype, spans, window):
     Case(spans, kv_dtype, window=window).check_attention()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_pieces_cover_any_mix_of_contexts_once(seed):
+    rng = random.Random(seed)
+    spans = [(int(1400 ** rng.random()), rng.choice([1, 1, 3, 8, 9])) for _ in range(17)] + [(1400, 2)]
+    rng.shuffle(spans)
+    Case(spans, torch.float32, heads=4, head_dim=16, window=[None, 700, 190][seed]).check_attention()
+
+
 def test_a_long_context_among_hundreds_of_chunks():
     spans = [*[(2, 1)] * 258, (2100, 1), (0, 20)]
     Case(spans, torch.float32, heads=1, kv_heads=1, head_dim=16, page_tokens=64).check_attention()
