@@ -61,7 +61,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     max_num_seqs: Annotated[Count | None, _help("Most sequences in a step. Default: 32, or 256 on a GPU.")] = None
     max_num_batched_tokens: Annotated[
-        Count | None, _help("Most tokens in a step. Default: what takes about 0.1 s, as measured at start.")
+        Count | None, _help("Most tokens in a step. Default: measured at start, to keep a new request's wait short.")
     ] = None
     block_size: Annotated[Count, _help("Tokens in a KV page.")] = 16
     kv_cache_memory: Annotated[

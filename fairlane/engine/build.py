@@ -1,7 +1,6 @@
 """Puts an engine together from settings: backend, weights, KV pool and token budget."""
 
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -11,13 +10,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from fairlane.config import Settings
-from fairlane.engine import assembly, placement
+from fairlane.engine import budget, placement
 from fairlane.engine.eviction import rebuild_credit
 from fairlane.engine.forecast import Speed
 from fairlane.engine.loading import AnyRunner, open_model, start_runners
 from fairlane.engine.models.spec import ModelSpec
 from fairlane.engine.pages import PagePool
-from fairlane.engine.plan import AheadRunner, Chunk, History, StepPlan, StepRunner
+from fairlane.engine.plan import AheadRunner
 from fairlane.engine.ranks.shard import require_even_split
 from fairlane.engine.scheduler import Scheduler
 from fairlane.engine.speculation.drafter import Drafter
@@ -30,17 +29,12 @@ from fairlane.engine.stepping import Stepper, stepper_for
 from fairlane.engine.tiers.build import open_tiers
 from fairlane.engine.tiers.copier import PoolCopier
 from fairlane.engine.tiers.store import Tiers
-from fairlane.errors import StartupError
-from fairlane.messages import Capacity, Sampling
+from fairlane.messages import Capacity
 
 if TYPE_CHECKING:
     from fairlane.engine.ranks.group import Group
 
 logger = logging.getLogger(__name__)
-
-TARGET_STEP_S = 0.1  # a new request waits for the step in hand, so this bounds what others can cost it
-_CATCH_UP_S = 0.025  # that a draft model's reading of prompts may add to a step
-_PROBE_TOKENS = {"cpu": 64, "cuda": 2048}  # enough that a step's time is mostly its tokens'
 
 
 @dataclass(frozen=True)
@@ -94,8 +88,10 @@ def _assemble(
     if context_tokens != settings.max_model_len:
         logger.warning("The KV pool limits the context to %d tokens; raise --kv-cache-memory for more", context_tokens)
     interpreted = settings.backend == "triton" and settings.device == "cpu"
-    speed, *draft_speeds = (Speed() if interpreted else _measure(each, pool, settings) for each in runners)
-    budget_tokens = _budget(settings, runner, speed)
+    timing, *draft_timings = (
+        budget.Timing(Speed()) if interpreted else _measure(each, settings, context_tokens) for each in runners
+    )
+    speed, budget_tokens = timing.speed, budget.step_budget(settings, timing, runner.max_tokens)
     pools = [layer.attention.pages for layer in runner.decoder.layers]
     tiers = open_tiers(settings, folder, PoolCopier(pools, runner.drain if isinstance(runner, AheadRunner) else None))
     if tiers:
@@ -110,13 +106,13 @@ def _assemble(
         tiers=tiers,
     )
     drafter: Drafter = LookupDrafter()
-    for draft_runner, draft_speed in zip(runners[1:], draft_speeds, strict=True):
+    for draft_runner, draft_timing in zip(runners[1:], draft_timings, strict=True):
         drafter = ModelDrafter(
             draft_runner,
             page_tokens=pool.page_tokens,
             context_tokens=min(context_tokens, draft_runner.decoder.spec.context_tokens),
-            budget_tokens=_budget(settings, draft_runner, draft_speed, _CATCH_UP_S),
-            step_s=draft_speed.step_s or 1,
+            budget_tokens=budget.draft_budget(settings, draft_timing, draft_runner.max_tokens),
+            step_s=draft_timing.speed.step_s or 1,
         )
     stepper = _stepper(settings, scheduler, runner, drafter, speed)
     settings = replace(
@@ -137,34 +133,7 @@ def _stepper(settings: Settings, scheduler: Scheduler, runner: AnyRunner, drafte
     return Speculating(scheduler, runner, drafter, lengths, most_outputs=runner.max_outputs, watch=runner.watch)
 
 
-def _budget(settings: Settings, runner: AnyRunner, speed: Speed, step_s: float = TARGET_STEP_S) -> int:
-    in_time = round(step_s / speed.token_s) if speed.token_s else runner.max_tokens
-    return settings.max_num_batched_tokens or min(
-        runner.max_tokens, max(assembly.least_budget_tokens(settings), in_time)
-    )
-
-
-def _measure(runner: AnyRunner, pool: PagePool, settings: Settings) -> Speed:
-    spec, limits = (
-        runner.decoder.spec,
-        (runner.max_tokens, settings.max_model_len or 1, pool.page_count * pool.page_tokens),
-    )
-    tokens = min(_PROBE_TOKENS[settings.device], spec.context_tokens, *limits)
-    return Speed(
-        _time_step(runner, pool, tokens, spec.vocab_size) / tokens, _time_step(runner, pool, 1, spec.vocab_size)
-    )
-
-
-def _time_step(runner: StepRunner, pool: PagePool, tokens: int, vocab_size: int) -> float:
-    """Runs a prefill a few times, on pages that are still blank, and returns its best time in seconds."""
-    prompt = [token % vocab_size for token in range(tokens)]
-    history = History(Sampling(max_tokens=1), prompt, ())
-    plan = StepPlan([Chunk(0, 0, prompt, range(pool.pages_for(tokens)), samples=True, history=history)])
-    times_s: list[float] = []
-    while len(times_s) < 3 and sum(times_s) < 2:
-        began = time.perf_counter()
-        runner.forward(plan)
-        if runner.sample().failed_rows:
-            raise StartupError("the model's logits are not finite: its weights are damaged, or overflow --dtype")
-        times_s.append(time.perf_counter() - began)
-    return min(times_s)
+def _measure(runner: AnyRunner, settings: Settings, context_tokens: int) -> budget.Timing:
+    spec = runner.decoder.spec
+    most_tokens = min(runner.max_tokens, context_tokens, spec.context_tokens)
+    return budget.measure(runner, settings, most_tokens=most_tokens, vocab_size=spec.vocab_size)
