@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fairlane.config import Settings
 from fairlane.engine.assembly import least_budget_tokens
 from fairlane.engine.forecast import Speed
+from fairlane.engine.pages import PagePool
 from fairlane.engine.plan import Chunk, History, StepPlan, StepRunner
 from fairlane.errors import StartupError
 from fairlane.messages import Sampling
@@ -28,12 +29,11 @@ class Timing:
     short_prompt_s: float = 0.0
 
 
-def measure(runner: StepRunner, settings: Settings, *, most_tokens: int, vocab_size: int) -> Timing:
+def measure(runner: StepRunner, pool: PagePool, settings: Settings, *, most_tokens: int, vocab_size: int) -> Timing:
     """Writes to the pool's first pages, so they must still be blank."""
     short, large = (min(tokens, most_tokens) for tokens in (_SHORT_PROMPT_TOKENS, _LARGE_STEP_TOKENS[settings.device]))
     times_s = {
-        tokens: _time_step(runner, tokens, settings.block_size, vocab_size)
-        for tokens in sorted({large, short, 1}, reverse=True)
+        tokens: _time_step(runner, pool, tokens, vocab_size) for tokens in sorted({large, short, 1}, reverse=True)
     }
     return Timing(Speed(times_s[large] / large, times_s[1]), times_s[short] * _SHORT_PROMPT_TOKENS / short)
 
@@ -52,11 +52,11 @@ def _tokens_in(step_s: float, settings: Settings, timing: Timing, most_tokens: i
     return settings.max_num_batched_tokens or min(most_tokens, max(least_budget_tokens(settings), in_time))
 
 
-def _time_step(runner: StepRunner, tokens: int, page_tokens: int, vocab_size: int) -> float:
+def _time_step(runner: StepRunner, pool: PagePool, tokens: int, vocab_size: int) -> float:
     """Runs a prefill a few times, and returns its best time in seconds."""
     prompt = [token % vocab_size for token in range(tokens)]
     history = History(Sampling(max_tokens=1), prompt, ())
-    plan = StepPlan([Chunk(0, 0, prompt, range(-(-tokens // page_tokens)), samples=True, history=history)])
+    plan = StepPlan([Chunk(0, 0, prompt, range(pool.pages_for(tokens)), samples=True, history=history)])
     times_s: list[float] = []
     while len(times_s) < 3 and sum(times_s) < 2:
         began = time.perf_counter()

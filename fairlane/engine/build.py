@@ -89,7 +89,7 @@ def _assemble(
         logger.warning("The KV pool limits the context to %d tokens; raise --kv-cache-memory for more", context_tokens)
     interpreted = settings.backend == "triton" and settings.device == "cpu"
     timing, *draft_timings = (
-        budget.Timing(Speed()) if interpreted else _measure(each, settings, context_tokens) for each in runners
+        budget.Timing(Speed()) if interpreted else _measure(each, pool, settings, context_tokens) for each in runners
     )
     speed, budget_tokens = timing.speed, budget.step_budget(settings, timing, runner.max_tokens)
     pools = [layer.attention.pages for layer in runner.decoder.layers]
@@ -133,7 +133,7 @@ def _stepper(settings: Settings, scheduler: Scheduler, runner: AnyRunner, drafte
     return Speculating(scheduler, runner, drafter, lengths, most_outputs=runner.max_outputs, watch=runner.watch)
 
 
-def _measure(runner: AnyRunner, settings: Settings, context_tokens: int) -> budget.Timing:
+def _measure(runner: AnyRunner, pool: PagePool, settings: Settings, context_tokens: int) -> budget.Timing:
     spec = runner.decoder.spec
     most_tokens = min(runner.max_tokens, context_tokens, spec.context_tokens)
-    return budget.measure(runner, settings, most_tokens=most_tokens, vocab_size=spec.vocab_size)
+    return budget.measure(runner, pool, settings, most_tokens=most_tokens, vocab_size=spec.vocab_size)

@@ -8,6 +8,7 @@ import pytest
 from fairlane.config import Settings
 from fairlane.engine import budget
 from fairlane.engine.forecast import Speed
+from fairlane.engine.pages import PagePool
 from fairlane.engine.plan import StepResult
 from tests.support.tiny_models import build, save_tiny
 
@@ -35,7 +36,7 @@ class Machine:
 def chosen(monkeypatch):
     def choose(machine, settings, context_tokens=2048):
         monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: machine.now_s))
-        timing = budget.measure(machine, settings, most_tokens=context_tokens, vocab_size=100)
+        timing = budget.measure(machine, PagePool(128, 16), settings, most_tokens=context_tokens, vocab_size=100)
         return budget.step_budget(settings, timing, 2048)
 
     return choose
