@@ -166,12 +166,16 @@ class Planner:
     def _resume_resting(self) -> None:
         """Fills rows that the queue's order left empty with sequences that have their pages already."""
         seats = self._seats
-        for sequence in list(seats.resting) if seats.free_rows else ():
+        if not (seats.free_rows and self._budget):
+            return
+        for sequence in list(seats.resting):
             is_ready = sequence.credit_tokens and not (sequence.pending or seats.missing_pages(sequence))
-            if seats.free_rows and self._budget and is_ready and sequence.flow.tier in self._tiers:
+            if is_ready and sequence.flow.tier in self._tiers:
                 self._queue.remove(sequence)
                 seats.seat(sequence)
                 self._prefill(sequence)
+                if not (seats.free_rows and self._budget):
+                    return
 
     def _prefill(self, sequence: Sequence) -> bool:
         """Gives it what it is owed, within the budget, and charges for it. Says whether it will sample."""
