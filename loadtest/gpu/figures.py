@@ -15,9 +15,11 @@ from torch.nn import functional
 
 from fairlane.config import Settings
 from fairlane.engine.backends import fp8
+from fairlane.engine.backends.batch_layout import MAX_PREFIX_GROUP, MIN_PREFIX_GROUP, PREFIX_UNIT_TOKENS
 from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.backends.triton.kernels.attention import Chunks, attend
 from fairlane.engine.backends.triton.kernels.pages import Pages
+from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes
 from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import CudaDevice, Device, Work
@@ -55,10 +57,27 @@ class Bench:
 
     def decode_attention(self, kv_dtype: torch.dtype) -> tuple[float, int]:
         """Seconds, and the bytes that it must read."""
-        return self._attention(kv_dtype, self._scale.decode_rows, self._scale.context_tokens, 1)
+        queries, pages, chunks = self._attention_inputs(
+            kv_dtype, self._scale.decode_rows, self._scale.context_tokens, 1
+        )
+        return self._attention_s(queries, pages, chunks), pages.pool.nbytes
+
+    def shared_prefix_s(self, *, grouped: bool) -> float:
+        """Decodes whose contexts are one prefix and a page each."""
+        rows, tokens = max(self._scale.decode_rows, MIN_PREFIX_GROUP), self._scale.context_tokens
+        queries, pages, chunks = self._attention_inputs(self._dtype, rows, tokens, 1)
+        pages.tables[:, :-1] = pages.tables[0, :-1].clone()
+        if grouped:
+            members = torch.arange(rows + -rows % MAX_PREFIX_GROUP).int().view(-1, MAX_PREFIX_GROUP).to(queries.device)
+            lens = torch.full_like(
+                chunks.token_rows, (tokens - _PAGE_TOKENS) // PREFIX_UNIT_TOKENS * PREFIX_UNIT_TOKENS
+            )
+            chunks = chunks._replace(prefixes=Prefixes(members.where(members < rows, -1), lens))
+        return self._attention_s(queries, pages, chunks)
 
     def prefill_attention_s(self) -> float:
-        return self._attention(self._dtype, 1, self._scale.prefill_tokens, self._scale.prefill_tokens)[0]
+        tokens = self._scale.prefill_tokens
+        return self._attention_s(*self._attention_inputs(self._dtype, 1, tokens, tokens))
 
     def sdpa_s(self) -> float:
         shape, tokens = self._shape, self._scale.prefill_tokens
@@ -74,7 +93,12 @@ class Bench:
         gemm_s = max(weights * itemsize / self.bytes_per_s, 2 * weights * rows / self.flops)
         return gemm_s + context_bytes / self.bytes_per_s
 
-    def _attention(self, kv_dtype: torch.dtype, rows: int, context_tokens: int, new_tokens: int) -> tuple[float, int]:
+    def _attention_s(self, queries: torch.Tensor, pages: Pages, chunks: Chunks) -> float:
+        return self._time(lambda: attend(queries, pages, chunks, pages.head_dim**-0.5, None, self._device.chip))
+
+    def _attention_inputs(
+        self, kv_dtype: torch.dtype, rows: int, context_tokens: int, new_tokens: int
+    ) -> tuple[torch.Tensor, Pages, Chunks]:
         shape, each = self._shape, -(-context_tokens // _PAGE_TOKENS)
         layout = KvLayout(_PAGE_TOKENS, shape.kv_heads, shape.head_dim, kv_dtype)
         with self._device.where:
@@ -93,9 +117,7 @@ class Bench:
                 token % new_tokens + context_tokens - new_tokens + 1,
             )
         chunks = Chunks(starts, token // new_tokens, context_lens, new_tokens)
-        queries = self._random(len(token), shape.heads * shape.head_dim).to(pages.dtype)
-        seconds = self._time(lambda: attend(queries, pages, chunks, shape.head_dim**-0.5, None, self._device.chip))
-        return seconds, pool.nbytes
+        return self._random(len(token), shape.heads * shape.head_dim).to(pages.dtype), pages, chunks
 
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=self._dtype, device=self._device.where)
@@ -147,6 +169,8 @@ def figures(device: Device, scale: Scale) -> Iterator[str]:
             f"{wide_bytes / wide_s / bench.bytes_per_s:.0%} of the bandwidth (aim 80%)"
         )
         yield f"the same in FP8: {1e6 * fp8_s:.0f} us, {wide_s / fp8_s:.2f}x as fast (aim 1.6x)"
+        apart_s, grouped_s = (bench.shared_prefix_s(grouped=grouped) for grouped in (False, True))
+        yield f"decodes that share their context: {1e6 * grouped_s:.0f} us, {apart_s / grouped_s:.2f}x as fast as apart"
         prefill_s = bench.prefill_attention_s()
         yield (
             f"prefill attention, {scale.prefill_tokens} tokens: {1e6 * prefill_s:.0f} us, "

@@ -28,7 +28,8 @@ def test_every_figure_is_measured():
     config = LLAMA_8B | sizes | {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
     lines = list(figures(DEVICE, Scale(config, "float16", 4096, 16, 2, 40, 20, (1, 3), 4, 2, 1)))
     assert [re.match("[a-z ]+", line)[0].strip() for line in lines] == [
-        *("copy bandwidth", "decode attention", "the same in", "prefill attention", "batch", "batch")
+        *("copy bandwidth", "decode attention", "the same in", "decodes that share their context"),
+        *("prefill attention", "batch", "batch"),
     ]
     assert not re.search("nan|inf", " ".join(lines))
 

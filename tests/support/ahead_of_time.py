@@ -88,6 +88,8 @@ def launch_steps(runner):
     for lengths in ([1], [1] * 17, [1] * 256, [4, 1], [40], [600, 1], [1100], [1793, *[1] * 255]):
         runner.forward(plan := StepPlan([Chunk(r, 0, [0] * n, [0], True, new_request) for r, n in enumerate(lengths)]))
         runner.sample(plan, {})
+    for rows in (8, 17, 256):
+        runner.forward(StepPlan([Chunk(row, 300, [0], range(61), True, new_request) for row in range(rows)]))
     for length in (1, 3, 40, 300, 2047):
         chunk = Chunk(0, 0, [0] * length, [0], False, new_request, scoring=Scoring(0, [0] * length, 1))
         runner.forward(plan := StepPlan([chunk]))

@@ -1,6 +1,12 @@
 """The buffers of a step's input batch, which backends read in place."""
 
+from typing import Final
+
 import torch
+
+MIN_PREFIX_GROUP: Final = 8  # decodes
+MAX_PREFIX_GROUP: Final = 32
+PREFIX_UNIT_TOKENS: Final = 32  # a shared prefix is a multiple of this
 
 
 class BatchLayout:
@@ -24,6 +30,7 @@ class BatchLayout:
         self.output_count = 0
         self.full_count = 0  # outputs that need the whole LM head
         self.sampled_count = 0  # outputs that are being sampled: at most one a row
+        self.prefix_group_count = 0  # of decodes that share a prefix. Only the GPU's runner looks for them
         self.tokens = torch.zeros(max_tokens, dtype=torch.int32)
         self.positions = torch.zeros(max_tokens, dtype=torch.int32)
         self.slots = torch.zeros(max_tokens, dtype=torch.int32)
@@ -33,4 +40,6 @@ class BatchLayout:
         self.output_indices = torch.zeros(max_tokens, dtype=torch.int32)  # into `tokens`
         self.full_outputs = torch.zeros(self.max_outputs, dtype=torch.int32)  # indices into the outputs
         self.sampled_outputs = torch.zeros(max_rows, dtype=torch.int32)
+        self.prefix_groups = torch.zeros(max_rows // MIN_PREFIX_GROUP, MAX_PREFIX_GROUP, dtype=torch.int32)  # chunks
+        self.prefix_lens = torch.zeros(max_rows, dtype=torch.int32)  # by chunk; 0 if it is in no group
         self.page_tables = torch.zeros(max_rows, max_pages, dtype=torch.int32)

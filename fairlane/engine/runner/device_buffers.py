@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.backends.batch_layout import MAX_PREFIX_GROUP, MIN_PREFIX_GROUP, BatchLayout
 from fairlane.engine.backends.head_costs import HeadCosts
 from fairlane.engine.backends.sampling_buffers import ADJUSTED, SamplingBuffers
 from fairlane.engine.backends.scoring_buffers import ScoringBuffers
@@ -16,6 +16,7 @@ from fairlane.engine.runner.device import Device
 from fairlane.engine.runner.input_batch import InputBatch
 from fairlane.engine.runner.sampling_state import SamplingState
 from fairlane.engine.runner.scoring_state import ScoringState
+from fairlane.engine.runner.shared_prefixes import SharedPrefixes
 from fairlane.engine.runner.staging import StagingRing
 from fairlane.engine.step_plan import NewRequestData
 
@@ -33,6 +34,11 @@ class BatchShape(NamedTuple):
     chunks: int
     longest_chunk: int
     outputs: int
+    prefix_groups: int = 0
+
+    def with_prefixes(self) -> "BatchShape":
+        """With room for as many groups as its chunks could form."""
+        return self._replace(prefix_groups=self.chunks // MIN_PREFIX_GROUP)
 
 
 class Download:
@@ -70,11 +76,12 @@ class DeviceBatch(BatchLayout):
                 max_pages=host.page_tables.shape[1],
                 max_drafts=host.max_outputs - host.max_rows,
             )
+        self.prefix_groups.fill_(-1)
         self._host = host
         self._staging = staging
 
     def set_shape(self, shape: BatchShape) -> None:
-        self.token_count, self.chunk_count, self.longest_chunk, self.output_count = shape
+        self.token_count, self.chunk_count, self.longest_chunk, self.output_count, self.prefix_group_count = shape
 
     def upload(self, shape: BatchShape) -> None:
         """Padding tokens have slot -1, and are in no chunk."""
@@ -93,6 +100,12 @@ class DeviceBatch(BatchLayout):
         for row, span in host.stale_pages.items():
             self._staging.upload(self.page_tables[row, span], page_tables[row, span])
         host.stale_pages.clear()
+
+    def upload_prefixes(self, shape: BatchShape, prefixes: SharedPrefixes) -> None:
+        self._staging.upload(
+            self.prefix_groups, padded(prefixes.groups.ravel(), shape.prefix_groups * MAX_PREFIX_GROUP, -1)
+        )
+        self._staging.upload(self.prefix_lens, padded(prefixes.lens, shape.chunks, 0))
 
 
 class DeviceScoringState(ScoringState):

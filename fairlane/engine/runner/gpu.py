@@ -1,6 +1,6 @@
 """The asynchronous runner, for the Triton backend. It launches work without waiting; only `collect` waits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from fairlane.engine.runner.device_buffers import (
     padded,
 )
 from fairlane.engine.runner.input_batch import InputBatch
+from fairlane.engine.runner.shared_prefixes import find_shared_prefixes
 from fairlane.engine.runner.staging import StagingRing
 from fairlane.engine.step_plan import PLACEHOLDER, Masks, StepPlan, StepResult
 from fairlane.engine.step_timer import StepTimer
@@ -68,8 +69,8 @@ class GpuRunner:
         self._sampling.prepare([])
         self._upload_batch(self._prefill_shape(largest), [])
         self._upload_sampling(self._rows, [], {})
-        for size in _doubling_sizes(largest):
-            self._device.run(partial(self._forward_pass, self._prefill_shape(size)._replace(outputs=size)))
+        for shape in _variants(self._prefill_shape(size)._replace(outputs=size) for size in _doubling_sizes(largest)):
+            self._device.run(partial(self._forward_pass, shape))
         for size in _doubling_sizes(min(largest, self._host.max_outputs)) if self.model.lm_head else ():
             self._device.run(partial(self._score, size))
         for _, work in self._graph_work():
@@ -91,6 +92,9 @@ class GpuRunner:
         exact = BatchShape(host.token_count, host.chunk_count, host.longest_chunk, max(1, host.output_count))
         fits = (b for b in self._buckets if b.tokens >= exact.tokens and b.longest_chunk >= exact.longest_chunk)
         shape = next(fits, exact) if exact.outputs <= self._rows else exact
+        if prefixes := find_shared_prefixes(host):
+            shape = shape.with_prefixes()
+            self._batch.upload_prefixes(shape, prefixes)
         (placeholders,) = np.nonzero(host.tokens.numpy()[: host.token_count] == PLACEHOLDER)
         rows = host.token_rows.numpy()[placeholders].tolist()
         sources = [self._sampled_outputs[row] for row in rows]
@@ -133,7 +137,7 @@ class GpuRunner:
         return BatchShape(tokens, min(tokens, self._rows), tokens, min(tokens, self._rows))
 
     def _graph_work(self) -> Iterator[tuple[tuple[int, ...], Work]]:
-        for shape in self._buckets:
+        for shape in _variants(self._buckets):
             yield shape, partial(self._forward_pass, shape)
         for size in () if self.model.lm_head is None else self._row_buckets:
             for full in (size, 0):
@@ -194,6 +198,11 @@ class GpuRunner:
         assert self.model.lm_head
         logits: Tensor = self.model.lm_head(self._batch, self.model.backend.select_full(self._batch, hidden))
         return logits
+
+
+def _variants(shapes: Iterable[BatchShape]) -> list[BatchShape]:
+    """Each with and without shared prefixes, so that a step which has none launches nothing for them."""
+    return list(dict.fromkeys(variant for shape in shapes for variant in (shape, shape.with_prefixes())))
 
 
 def _doubling_sizes(largest: int) -> list[int]:

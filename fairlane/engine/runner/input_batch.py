@@ -18,7 +18,7 @@ class InputBatch(BatchLayout):
         self.stale_pages: dict[int, slice] = {}  # by row: page table entries that changed since the last upload
         self.last_outputs: dict[int, int] = {}  # by row. A row has one more output for each draft token, before this
         self.first_scored_outputs: dict[int, int] = {}  # by row. Its other scored tokens' outputs follow
-        self._page_tokens = page_tokens
+        self.page_tokens = page_tokens
         self._known_pages = [0] * max_rows
         # Small writes through numpy cost a tenth of what they cost through torch, and keep the GIL.
         self._tokens = self.tokens.numpy()
@@ -66,20 +66,20 @@ class InputBatch(BatchLayout):
         begin = self.token_count
         self.token_count = begin + len(chunk.tokens)
         if len(chunk.tokens) == 1:  # a decode: scalar writes take a fraction of the time of array ones
-            page, offset = divmod(chunk.start, self._page_tokens)
+            page, offset = divmod(chunk.start, self.page_tokens)
             self._tokens[begin] = chunk.tokens[0]
             self._token_rows[begin] = chunk.row
             self._positions[begin] = chunk.start
-            self._slots[begin] = chunk.pages[page] * self._page_tokens + offset
+            self._slots[begin] = chunk.pages[page] * self.page_tokens + offset
             self._context_lens[begin] = chunk.start + 1
             return
         span = slice(begin, self.token_count)
         indices = np.arange(chunk.start, chunk.start + len(chunk.tokens))
-        pages, offsets = np.divmod(indices, self._page_tokens)
+        pages, offsets = np.divmod(indices, self.page_tokens)
         self._tokens[span] = chunk.tokens
         self._token_rows[span] = chunk.row
         self._positions[span] = indices
-        self._slots[span] = self._page_tables[chunk.row, pages] * self._page_tokens + offsets
+        self._slots[span] = self._page_tables[chunk.row, pages] * self.page_tokens + offsets
         self._context_lens[span] = indices + 1
 
     def _append_scored_outputs(self, chunk: Chunk, offset: int) -> None:

@@ -15,7 +15,16 @@ from fairlane.engine.backends.triton import kernels
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that one program may have
 KERNELS = {"_embed", "_add_norm", "_silu_and_mul", "_quantize", "_rope_and_cache", "_attend", "_merge", "_gemm"}
-KERNELS |= {"_candidate_logits", "_route", "_list_pairs", "_combine", "_sample", "_score", "_sum_splits"}
+KERNELS |= {
+    "_candidate_logits",
+    "_route",
+    "_list_pairs",
+    "_combine",
+    "_sample",
+    "_score",
+    "_sum_splits",
+    "attend_prefix",
+}
 
 
 def compiles(test):
@@ -51,7 +60,7 @@ def test_every_kernel_compiles_within_shared_memory_and_with_native_fp8_only_whe
         (pool, head, short) for pool in ("*bf16", "*fp16", "*fp32", "*u8") for head in (64, 96, 128) for short in (0, 1)
     }
     for variant in variants[capability]:
-        reads_codes = variant["name"] in ("_attend", "_gemm") and "*u8" in variant["types"].values()
+        reads_codes = variant["name"] in ("_attend", "attend_prefix", "_gemm") and "*u8" in variant["types"].values()
         assert variant["native_fp8"] == (reads_codes and capability >= 89), variant
         assert variant["shared_bytes"] <= SHARED_BYTES[capability], variant
 
@@ -59,7 +68,7 @@ def test_every_kernel_compiles_within_shared_memory_and_with_native_fp8_only_whe
 @compiles
 def test_on_sm_90_attention_uses_tensor_cores_and_no_kernel_spills(variants):
     for variant in variants[90]:
-        assert variant["tensor_cores"] or variant["name"] != "_attend", variant
+        assert variant["tensor_cores"] or "attend" not in variant["name"], variant
         assert variant["spilled_bytes"] == known_spill_bytes(variant), variant
 
 

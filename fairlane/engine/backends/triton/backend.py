@@ -22,6 +22,7 @@ from fairlane.engine.backends.triton.kernels import gemm, norm_activation, pages
 from fairlane.engine.backends.triton.kernels import moe as routing
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.backends.triton.kernels.norm_activation import Quantized
+from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,9 @@ class TritonBackend:
 
     def attend(self, batch: BatchLayout, queries: Tensor, attention: AttentionParams) -> Tensor:
         starts = batch.chunk_starts[: batch.chunk_count + 1]
-        chunks = paged.Chunks(starts, batch.token_rows, batch.context_lens, batch.longest_chunk)
+        groups = batch.prefix_groups[: batch.prefix_group_count]
+        prefixes = Prefixes(groups, batch.prefix_lens) if len(groups) else None
+        chunks = paged.Chunks(starts, batch.token_rows, batch.context_lens, batch.longest_chunk, prefixes)
         out = paged.attend(queries, _pages(batch, attention), chunks, attention.scale, attention.window, self._chip)
         return out.to(self._dtype)
 

@@ -13,6 +13,7 @@ from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.backends.triton.backend import TritonBackend
 from fairlane.engine.layers.rope import RopeConfig, cos_sin_cache
 from fairlane.engine.runner.input_batch import InputBatch
+from fairlane.engine.runner.shared_prefixes import find_shared_prefixes
 from fairlane.engine.step_plan import Chunk, StepPlan
 from tests.support.fp8_cases import HARD_NUMBERS
 from tests.support.gpu import DEVICE, DTYPES, TOLERANCES, assert_close, batch_on_device
@@ -106,6 +107,27 @@ def test_splits_cover_any_mix_of_contexts_once(seed):
     spans = [(int(1400 ** rng.random()), rng.choice([1, 1, 3, 8, 9])) for _ in range(17)] + [(1400, 2)]
     rng.shuffle(spans)
     Case(spans, torch.float32, heads=4, head_dim=16, window=[None, 700, 190][seed]).check_attention()
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "shape"),
+    [
+        *((dtype, {"heads": 2, "kv_heads": 2}) for dtype in KV_DTYPES),
+        (torch.float32, {"heads": 7, "kv_heads": 1, "page_tokens": 5, "head_dim": 10}),
+        (torch.float32, {"heads": 1, "kv_heads": 1, "window": 60}),
+    ],
+    ids=str,
+)
+def test_decodes_that_share_a_prefix_match_the_reference(kv_dtype, shape):
+    case = Case([*[(320, 1)] * 7, (700, 1), (330, 3), *[(290, 1)] * 9, (40, 20), (300, 1)], kv_dtype, **shape)
+    batch, page_tokens = case.batch, case.layer.layout.page_tokens
+    batch.page_tables[:9, : 320 // page_tokens] = batch.page_tables[0, : 320 // page_tokens].clone()
+    batch.page_tables[9:18, : 275 // page_tokens] = batch.page_tables[9, : 275 // page_tokens].clone()
+    groups, lens = find_shared_prefixes(batch)
+    assert sorted(lens) == [0] * 3 + [256] * 9 + [320] * 8
+    batch.prefix_groups[:], batch.prefix_lens[:] = torch.from_numpy(groups), torch.from_numpy(lens)
+    batch.prefix_group_count = len(groups)
+    case.check_attention()
 
 
 @pytest.mark.long

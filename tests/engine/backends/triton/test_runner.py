@@ -188,6 +188,19 @@ def test_a_step_is_two_replays_and_the_host_waits_only_to_collect(folder):
     assert (list(runner.collect().tokens), len(device.stream)) == ([1, 0], 0)
 
 
+@pytest.mark.long
+def test_a_graph_for_shared_prefixes_gives_the_references_logits(folder):
+    limits = {"block_size": 64, "max_num_seqs": 9, "max_num_batched_tokens": 16, "max_model_len": 512}
+    runners = gpu_runner(folder, graphs=True, **limits), build(folder, backend="reference", **limits).runner
+    for runner in runners:
+        torch.manual_seed(0)
+        for pool in runner.model.kv_pools:
+            pool[:16] = torch.randn(16, *pool.shape[1:])
+        run_plan(runner, StepPlan([chunk(row, 256 + row, 1, [0, 1, 2, 3 + row // 8, 5 + row]) for row in range(9)]))
+    assert runners[0]._batch.prefix_lens.tolist() == [256] * 8 + [0]
+    assert_close(*(runner.logits() for runner in runners), 1e-4)
+
+
 def test_a_row_that_turns_to_nan_fails_alone(folder):
     runner = gpu_runner(folder, **LIMITS)
     for pool in runner.model.kv_pools:

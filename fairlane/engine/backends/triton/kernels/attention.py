@@ -3,7 +3,7 @@
 A tile's rows are (token, head in the group) of one chunk and one KV head, so a group shares each load of keys and
 values. A short chunk (a decode, or the verification of a few draft tokens) is one decode tile, whose context is split
 among several programs (split-KV); memory bandwidth bounds it. A long chunk is several prefill tiles, which the tensor
-cores bound.
+cores bound. Decodes that share a prefix split only their own keys; shared_prefix.py takes the rest.
 """
 
 import math
@@ -16,11 +16,13 @@ from torch import Tensor
 
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.backends.triton.kernels.pages import Pages
+from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes, attend_prefix
 from fairlane.engine.backends.triton.kernels.softmax import online_softmax
 from fairlane.engine.backends.triton.kernels.split_kv import find_split, find_tile
 
 _MIN_SPAN_TOKENS = 128  # a shorter split costs more to merge than it saves
 _SPLITS_PER_SM = 16
+_MAX_PREFIX_SPLITS = 8
 
 
 class Chunks(NamedTuple):
@@ -28,13 +30,14 @@ class Chunks(NamedTuple):
     token_rows: Tensor
     context_lens: Tensor
     longest: int  # no chunk has more tokens
+    prefixes: Prefixes | None = None
 
 
 @triton.jit(do_not_specialize=["chunks", "table_stride", "short_tokens", "wanted", "min_span", "window"])
 def _attend(
     queries: tl.tensor, out: tl.tensor, pool: tl.tensor, tables: tl.tensor,
     starts: tl.tensor, token_rows: tl.tensor, context_lens: tl.tensor,
-    parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor,
+    parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor, prefix_lens: tl.tensor,
     chunks: tl.tensor, table_stride: tl.tensor, short_tokens: tl.tensor, wanted: tl.tensor, min_span: tl.tensor,
     window: tl.tensor, scale: tl.tensor,
     PAGE: tl.constexpr, HEAD: tl.constexpr, ENTRY: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
@@ -46,7 +49,9 @@ def _attend(
         chunk, tile = find_tile(tl.num_programs(1) - 1 - nth, starts, chunks, ROWS // GROUP)
         split, splits = 0, (tl.load(starts + chunk + 1) - tl.load(starts + chunk) > short_tokens).to(tl.int32)
     else:
-        chunk, split, splits = find_split(nth, starts, context_lens, chunks, short_tokens, window, wanted, min_span)
+        chunk, split, splits = find_split(
+            nth, starts, context_lens, chunks, short_tokens, window, prefix_lens, wanted, min_span
+        )
         tile = 0
     first_token = tl.load(starts + chunk) + tile * (ROWS // GROUP)
     tokens = tl.minimum(tl.load(starts + chunk + 1) - first_token, ROWS // GROUP)
@@ -56,6 +61,10 @@ def _attend(
 
     last_key = tl.load(context_lens + first_token) - 1  # of the tile's first token; each later token sees one more
     first_block, end = tl.maximum(last_key + 1 - window, 0) // KEYS, last_key + tokens
+    is_whole = splits == 1
+    if prefix_lens is not None:
+        first_block = tl.load(prefix_lens + chunk) // KEYS
+        is_whole &= first_block == 0
     blocks = tl.cdiv(end, KEYS) - first_block
     row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     inside = (row < tokens * GROUP)[:, None] & (dim < HEAD)
@@ -72,7 +81,7 @@ def _attend(
         if (kv_head == 0) & (split == 0):
             tl.store(part_ranges + 2 * chunk, nth)
             tl.store(part_ranges + 2 * chunk + 1, nth + splits)
-        if splits > 1:
+        if not is_whole:
             part = (nth * KV_HEADS + kv_head).to(tl.int64) * ROWS
             tl.store(parts + part * HEAD + (row[:, None] * HEAD + dim), acc, inside)
             tl.store(part_totals + part + row, totals, row < tokens * GROUP)
@@ -80,9 +89,10 @@ def _attend(
     tl.store(out + corner + offsets, acc, inside)
 
 
-@triton.jit(do_not_specialize=["heads", "group", "rows"])
+@triton.jit(do_not_specialize=["heads", "group", "rows", "first_prefix_part", "prefix_splits"])
 def _merge(
     out: tl.tensor, starts: tl.tensor, parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor,
+    prefix_lens: tl.tensor, first_prefix_part: tl.tensor, prefix_splits: tl.tensor,
     heads: tl.tensor, group: tl.tensor, rows: tl.tensor, HEAD: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merges the splits of some heads of one short chunk by their log-sum-exp. Bound by launch latency."""
@@ -90,6 +100,9 @@ def _merge(
     first_token = tl.load(starts + chunk)
     tokens = tl.load(starts + chunk + 1) - first_token
     begin, end = tl.load(part_ranges + 2 * chunk), tl.load(part_ranges + 2 * chunk + 1)  # written only if it is short
+    own_end = end
+    if prefix_lens is not None:
+        end += tl.where(tl.load(prefix_lens + chunk) > 0, prefix_splits, 0)
     if (tokens * group > rows) | (end - begin == 1):
         return
     dim = tl.arange(0, DIMS)
@@ -98,7 +111,10 @@ def _merge(
         peak, total, acc = -1e37, 0.0, tl.zeros([DIMS], tl.float32)
         for first in range(begin, end, SPLITS):
             nth = first + tl.arange(0, SPLITS)
-            part = (nth * (heads // group) + head // group) * rows + token * group + head % group
+            split = nth
+            if prefix_lens is not None:
+                split = tl.where(nth < own_end, nth, first_prefix_part + chunk * prefix_splits + (nth - own_end))
+            part = (split * (heads // group) + head // group) * rows + token * group + head % group
             totals = tl.load(part_totals + part, nth < end, float("-inf"))
             splits = tl.load(parts + part.to(tl.int64)[:, None] * HEAD + dim, (nth < end)[:, None] & (dim < HEAD), 0.0)
             new_peak = tl.maximum(peak, tl.max(totals))
@@ -144,33 +160,49 @@ def _merge_tile(count: int, heads: int) -> tuple[int, dict[str, int]]:
     )
 
 
+def _prefix_splits(count: int, heads: int, tile_rows: int, chip: Chip) -> int:
+    """Enough to occupy every SM, if all the chunks are in groups."""
+    return min(_MAX_PREFIX_SPLITS, triton.cdiv(chip.multiprocessors * tile_rows, count * heads))
+
+
 def attend(queries: Tensor, pages: Pages, chunks: Chunks, scale: float, window: int | None, chip: Chip) -> Tensor:
-    """Rows of tokens that are in no chunk are left unwritten."""
+    """Rows of tokens that are in no chunk are left unwritten. A layer with a window shares no prefix."""
     out, count = torch.empty_like(queries), len(chunks.starts) - 1
     heads, dims = queries.shape[1] // pages.head_dim, max(16, triton.next_power_of_2(pages.head_dim))
+    groups, prefix_lens = chunks.prefixes if chunks.prefixes and window is None else (None, None)
     context_tokens = pages.tables.shape[1] * pages.page_tokens
     group, window = heads // pages.kv_heads, min(window or context_tokens, context_tokens)
-    decode_rows = max(16, triton.next_power_of_2(group))
+    decode_rows, scale = max(16, triton.next_power_of_2(group)), scale * math.log2(math.e)
+    prefill_tile = _prefill_tile(decode_rows, dims, pages)
     wanted = triton.cdiv(_SPLITS_PER_SM * chip.multiprocessors, pages.kv_heads)
+    native = chip.native_fp8 and pages.pool.dtype == torch.uint8
+    constants = pages.constants | {"KV_HEADS": pages.kv_heads, "GROUP": group, "NATIVE": native, "DIMS": dims}
 
     def launch(programs: int, parts: tuple[Tensor | None, ...], tile: dict[str, int]) -> None:
         _attend[pages.kv_heads, programs](
             queries, out, pages.pool, pages.tables, chunks.starts, chunks.token_rows, chunks.context_lens, *parts,
-            count, pages.tables.stride(0), decode_rows // group, wanted, _MIN_SPAN_TOKENS, window,
-            scale * math.log2(math.e), **pages.constants, KV_HEADS=pages.kv_heads, GROUP=group,
-            NATIVE=chip.native_fp8 and pages.pool.dtype == torch.uint8, DIMS=dims, **tile,
+            count, pages.tables.stride(0), decode_rows // group, wanted, _MIN_SPAN_TOKENS, window, scale,
+            **constants, **tile,
         )  # fmt: skip
 
     max_splits = min(wanted + count, count * triton.cdiv(window, _MIN_SPAN_TOKENS))
-    totals = out.new_empty(max_splits, pages.kv_heads, decode_rows, dtype=torch.float32)
-    parts = totals.new_empty(*totals.shape, pages.head_dim), totals, chunks.starts.new_empty(count, 2)
+    prefix_splits = 0 if groups is None else _prefix_splits(count, heads, prefill_tile["ROWS"], chip)
+    totals = out.new_empty(max_splits + count * prefix_splits, pages.kv_heads, decode_rows, dtype=torch.float32)
+    parts = totals.new_empty(*totals.shape, pages.head_dim), totals, chunks.starts.new_empty(count, 2), prefix_lens
     launch(max_splits, parts, _decode_tile(decode_rows, dims, pages))
-    if max_splits > count:
+    if groups is not None:
+        tiles = triton.cdiv(groups.shape[1] * group, prefill_tile["ROWS"])
+        attend_prefix[pages.kv_heads, tiles * prefix_splits, len(groups)](
+            queries, pages.pool, pages.tables, chunks.starts, chunks.token_rows, groups, prefix_lens, *parts[:2],
+            pages.tables.stride(0), max_splits, prefix_splits, decode_rows, scale,
+            **constants, MEMBERS=groups.shape[1], **prefill_tile,
+        )  # fmt: skip
+    if len(totals) > count:
         programs, tile = _merge_tile(count, heads)
         _merge[count, programs](
-            out, chunks.starts, *parts, heads, group, decode_rows, HEAD=pages.head_dim, DIMS=dims, **tile
-        )
+            out, chunks.starts, *parts, max_splits, prefix_splits, heads, group, decode_rows,
+            HEAD=pages.head_dim, DIMS=dims, **tile,
+        )  # fmt: skip
     if chunks.longest * group > decode_rows:
-        tile = _prefill_tile(decode_rows, dims, pages)
-        launch(len(queries) // (tile["ROWS"] // group) + count, (None, None, None), tile)
+        launch(len(queries) // (prefill_tile["ROWS"] // group) + count, (None,) * len(parts), prefill_tile)
     return out
