@@ -158,6 +158,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "GPU, set by --gpu-memory-utilization."
         ),
     ] = None
+    state_snapshot_memory: Annotated[
+        Size | None,
+        _help(
+            "The part of the KV cache that keeps snapshots of linear attention's state for later requests, such as "
+            "2GiB. Default: an eighth."
+        ),
+    ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16", "fp8"],
         _help("Data type of the KV cache; auto is float16, or bfloat16 on a GPU with bfloat16 weights."),

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from fairlane.errors import StartupError
 from fairlane.files import read_json
@@ -23,6 +24,8 @@ _OPTIONAL_FILES = [
     "additional_chat_templates/tool_use.jinja",
 ]
 _PARALLEL_DOWNLOADS = 8
+# Multimodal model types whose text model is served, and whether they tie its embeddings unless they say otherwise.
+_MULTIMODAL = {"gemma3": True, "gemma4": True, "qwen3_5": False, "qwen3_5_moe": False}
 
 
 def find_model(model: str, revision: str | None = None, *, weights: bool) -> Path:
@@ -48,6 +51,18 @@ def find_config(model: str, revision: str | None = None) -> Path:
 def commit_of(model: str, folder: Path) -> str | None:
     """The hub commit that `find_model` gave for this model, or None if the model is a folder."""
     return None if Path(model).expanduser().is_dir() else folder.name
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """config.json's keys for the text model. A multimodal checkpoint keeps most of them in `text_config`."""
+    model_type, text = str(config.get("model_type")), config.get("text_config")
+    if model_type not in _MULTIMODAL or not isinstance(text, dict):
+        return config
+    outer = {
+        key: config[key] for key in ("dtype", "torch_dtype", "eos_token_id", "quantization_config") if config.get(key)
+    }
+    is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", _MULTIMODAL[model_type]))
+    return text | outer | {"model_type": f"{model_type}_text", "tie_word_embeddings": is_tied}
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -14,9 +14,11 @@ from fairlane.batches.folder import check_usable
 from fairlane.config import Settings
 from fairlane.engine.machine import DoesNotFit, format_size, free_memory_bytes, usable_cores
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
+from fairlane.engine.models.config import require_loadable
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.startup import auto_settings, memory_plan, self_check
+from fairlane.engine.startup.cache_size import CacheSize
 from fairlane.engine.startup.runners import ModelSource, cpu_backend, load_cpu_runner
 from fairlane.errors import StartupError
 from fairlane.gateway.http.listeners import load_tls
@@ -100,6 +102,7 @@ def _size(settings: Settings) -> Result:
         if not error.fits_alone:
             raise
         return "warn", f"until other processes, such as a running server, free their memory, {error}"
+    require_loadable(read_config(find_config(settings.model, settings.revision)))
     return (
         "ok",
         f"{settings.model}: {format_size(size.weight_bytes)} of weights, and KV for {size.kv_capacity_tokens:,} tokens",
@@ -114,8 +117,8 @@ def _kernels(settings: Settings) -> Result:
     if settings.backend == "reference" or (settings.backend, settings.device) == ("triton", "cpu"):
         return "warn", f"--backend {settings.backend} is for comparison, and is slow; it was not checked"
 
-    def load(own: Settings, model: ModelSource, pages: int) -> CpuRunner:
-        return load_cpu_runner(own, model, cpu_backend(own), pages)
+    def load(own: Settings, model: ModelSource, size: CacheSize) -> CpuRunner:
+        return load_cpu_runner(own, model, cpu_backend(own), size)
 
     if settings.device == "cuda":
         from fairlane.engine.runner import device

@@ -15,6 +15,7 @@ _SETTINGS = (
     *(
         "draft_model",
         "kv_cache_memory",
+        "state_snapshot_memory",
         "kv_cache_dtype",
         "kv_host_memory",
         "kv_disk_space",
@@ -66,6 +67,7 @@ def plan(
         click.echo(json.dumps({"model": settings.model, **asdict(sizing), "cost_per_million_tokens": cost}, indent=2))
         return
     ranks_note = f"; sizes are for the largest of {settings.ranks} ranks" if settings.ranks > 1 else ""
+    states = f"for {sizing.max_num_seqs} running sequences and {sizing.state_snapshots} snapshots"
     rows = {
         "Model": f"{settings.model}, on {sizing.device}{ranks_note}",
         "Weights": f"{format_size(sizing.weight_bytes)} in {sizing.dtype}",
@@ -73,12 +75,19 @@ def plan(
         "KV cache": f"{format_size(sizing.kv_cache_memory)}: --kv-cache-memory {sizing.kv_cache_memory >> 20}MiB",
         "KV per token": f"{sizing.kv_bytes_per_token:,.0f} bytes in {sizing.kv_cache_dtype}",
         "KV capacity": f"{sizing.kv_capacity_tokens:,} tokens",
+        **({"States": f"{format_size(sizing.state_bytes)} each, {states}"} if sizing.state_bytes else {}),
         "Sequences": f"{sizing.concurrent_sequences:,} at once, of {sizing.context_tokens:,} tokens each",
         **({"Cost": f"{cost:.4g} per million tokens"} if cost else {}),
     }
     for name, value in rows.items():
         click.echo(f"{name:<12} {value}")
     if not sizing.concurrent_sequences:
-        click.echo(f"The server would cut its context to {sizing.kv_capacity_tokens:,} tokens; give it more memory")
+        click.echo(
+            f"The server would cut its context to {sizing.longest_sequence_tokens:,} tokens; give it more memory"
+        )
     elif sizing.concurrent_sequences > sizing.max_num_seqs:
         click.echo(f"Only {sizing.max_num_seqs} would run in a step, unless you raise --max-num-seqs")
+    if sizing.stored_quantization:
+        click.echo(
+            f"`serve` cannot load a checkpoint that is stored in {sizing.stored_quantization}; it is sized as stored"
+        )

@@ -10,6 +10,8 @@ import msgspec
 from fairlane.engine_api import PromptLogprobs, SamplingParams, Token
 
 PLACEHOLDER: Final = -1  # stands for a token that has been launched for sampling, and is not yet known to the host
+NO_PAGE: Final = -1  # in a page table, for a block that has left a sliding window
+NO_STATE: Final = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,17 +32,26 @@ class Scoring(NamedTuple):
     top_logprobs: int
 
 
+class StateSlots(NamedTuple):
+    """Where a chunk's linear attention reads and writes. kv_cache/states.py says what a slot holds."""
+
+    source: int  # NO_STATE at the start of a sequence
+    target: int
+    position: int  # the target gets the state of this many tokens, unless the source's has more
+
+
 class Chunk(msgspec.Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence, to be computed in this step. A Struct, as those are quick to make."""
 
     row: int
     start: int  # position of tokens[0]
     tokens: Sequence[int]
-    pages: Sequence[int]  # the whole page table; it only grows while the sequence keeps its row
+    pages: Sequence[int]  # the whole page table, by block and cache group. While the row is kept, no page is replaced
     samples: bool  # the chunk reaches the sequence's end, so the next token is to be sampled
     new_request: NewRequestData | None = None  # given with the first chunk after the sequence takes the row
     drafts: int = 0  # how many of the last tokens are drafts. The token in the first draft's position is sampled
     scoring: Scoring | None = None
+    state: StateSlots | None = None
 
     @property
     def scored_tokens(self) -> int:

@@ -88,7 +88,7 @@ class Bench:
         """Reading the weights or multiplying by them, whichever is slower, and then reading the contexts."""
         config, itemsize = self._config, self._dtype.itemsize
         weights = config.layer_parameters + config.vocab_size * config.hidden_size  # with the LM head
-        token_bytes = sum(KvLayout.of(spec, 1, self._dtype).page_bytes for spec in config.cache_specs())
+        token_bytes: int = len(config.layers) * 2 * self._shape.kv_heads * self._shape.head_dim * itemsize
         context_bytes = rows * (self._scale.prompt_tokens + self._scale.timed_steps / 2) * token_bytes
         gemm_s = max(weights * itemsize / self.bytes_per_s, 2 * weights * rows / self.flops)
         return gemm_s + context_bytes / self.bytes_per_s

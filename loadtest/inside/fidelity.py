@@ -126,7 +126,7 @@ def fidelity(model: str, tokens: int, context: int | None, haystacks: int, **tri
         agreed += (wide.argmax(1) == narrow.argmax(1)).tolist()
         divergences += (wide.exp() * (wide - narrow)).sum(1).tolist()
 
-    wide_bytes, narrow_bytes = (engine.runner.model.page_bytes for engine in engines)
+    wide_bytes, narrow_bytes = (engine.runner.model.cache.layout.page_bytes for engine in engines)
     click.echo(f"tokens in the same KV memory: {wide_bytes / narrow_bytes:.2f}x")
     click.echo(f"top-1 agreement over {len(agreed)} positions: {statistics.fmean(agreed):.1%}")
     worst = statistics.quantiles(divergences, n=100)[-1]

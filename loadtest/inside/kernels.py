@@ -31,7 +31,7 @@ def _seconds(work: Callable[[], object]) -> float:
 @click.option("--cpu-activations", default="auto", help="As for `fairlane serve`.")
 @click.option("--kv-cache-memory", default="1GiB", help="As for `fairlane serve`. Steps that do not fit are left out.")
 def kernels(model: str, **flags: Any) -> None:
-    """The layers' GEMMs, attention and norms in steps of several shapes, for a model without MoE.
+    """The layers' GEMMs, attention and norms in steps of several shapes, for a model of Llama's shape.
 
     Each figure is a median of rounds that alternate with the peaks' own, as a shared machine's speed drifts.
     """
@@ -40,13 +40,13 @@ def kernels(model: str, **flags: Any) -> None:
     assert isinstance(runner, CpuRunner)
     program, config = runner.forward_pass, runner.model.config
     assert isinstance(program, Program)
-    for pool in runner.model.kv_pools:
+    for pool in runner.model.cache.pools:
         pool.fill_(0.01)
     probes = Probes(parts.settings.threads or 1)
     alone = {"GEMM": gemm._gemm, "attention": attention._attend, "norms": norm_embedding._add_norm}
     table_parameters = config.vocab_size * config.hidden_size * (1 if config.tied_embeddings else 2)
     weight_bytes = runner.model.weight_bytes * config.layer_parameters / (config.layer_parameters + table_parameters)
-    pair_flops = sum(4 * layer.attention.heads * layer.attention.head_dim for layer in config.layers)
+    pair_flops = 2 * config.pair_parameters
     for rows, tokens, context in _STEPS:
         pages = -(-(context + tokens) // page_tokens)
         if rows * pages * page_tokens > parts.capacity.kv_tokens or context + tokens > parts.context_tokens:

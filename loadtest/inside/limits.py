@@ -27,6 +27,7 @@ from fairlane.engine.backends.cpu.simd import (
 )
 from fairlane.engine.backends.cpu.storage import allocate
 from fairlane.engine.backends.cpu.thread_pool import ThreadPool, Work
+from fairlane.engine.kv_cache.spec import PagedSpec
 from fairlane.engine.machine import usable_cores
 from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.models.loader import read_config
@@ -130,13 +131,13 @@ def limit_tokens_per_s(
     """The slower of the arithmetic, and of reading the weights and contexts each step (a shared context once)."""
     head = config.vocab_size * config.hidden_size
     layers = config.layer_parameters
-    per_position = sum(4 * layer.attention.heads * layer.attention.head_dim for layer in config.layers)
+    per_position = 2 * config.pair_parameters
     own_tokens, outputs = load.input_tokens + load.output_tokens - 1, load.requests * load.output_tokens
     tokens = load.shared_tokens + load.requests * own_tokens
     positions = load.shared_tokens**2 / 2 + load.requests * own_tokens * (load.shared_tokens + own_tokens / 2)
     gemm_s = 2 * (layers * tokens + head * outputs) / gemm_ops
     steps = outputs / load.clients
-    token_bytes = sum(4 * spec.kv_heads * spec.head_dim for spec in config.cache_specs())
+    token_bytes = sum(2 * spec.numbers for spec in config.cache_specs() if isinstance(spec, PagedSpec))
     context_tokens = load.shared_tokens + load.clients * (load.input_tokens + load.output_tokens / 2)
     read_bytes = steps * ((layers + head) * weight_bytes + context_tokens * token_bytes)
     return outputs / max(gemm_s + per_position * positions / machine.flops, read_bytes / machine.bytes_per_s)

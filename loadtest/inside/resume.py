@@ -35,7 +35,9 @@ def resume(model: str, tokens: int, rounds: int, folder: str | None) -> None:
     rng = random.Random(0)
     one = SamplingParams(max_tokens=1, temperature=0)
     with engine(model, max_model_len=64) as parts:
-        pool_bytes = parts.runner.model.page_bytes * ((tokens + _NEW_TOKENS) // parts.settings.block_size + 2)
+        pool_bytes = parts.runner.model.cache.layout.page_bytes * (
+            (tokens + _NEW_TOKENS) // parts.settings.block_size + 2
+        )
     for offload in ("kv_host_memory", "kv_disk_space"):
         with (
             tempfile.TemporaryDirectory(dir=folder) as data_dir,

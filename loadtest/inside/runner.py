@@ -4,7 +4,6 @@ import time
 
 from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.kv_cache.pool import PagePool
-from fairlane.engine.kv_cache.spec import FullAttentionSpec
 from fairlane.engine.step_plan import Masks, StepPlan, StepResult
 from fairlane.engine_api import Token
 
@@ -33,4 +32,4 @@ class EmptyRunner:
 
 
 def empty_kv_cache(pages: int, page_tokens: int) -> KVCacheManager:
-    return KVCacheManager(PagePool(pages, page_tokens), [FullAttentionSpec(kv_heads=1, head_dim=1)])
+    return KVCacheManager(PagePool(pages, page_tokens))

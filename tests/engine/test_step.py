@@ -3,7 +3,7 @@
 import pytest
 
 from fairlane.engine.step_plan import RunnerLost
-from tests.support.bench import OverlapBench, SpeculativeBench, SteppedBench, alone
+from tests.support.bench import GROUPED_STEPPED_BENCHES, OverlapBench, SpeculativeBench, SteppedBench, alone
 from tests.support.fake_runner import make_request
 from tests.support.matchers import constrained
 
@@ -26,7 +26,7 @@ def mixed_requests():
     return [make_request("plain", [1] * 9, max_tokens=30), constrained("grammar", legal, max_tokens=30)]
 
 
-@pytest.mark.parametrize("bench_class", BENCHES)
+@pytest.mark.parametrize("bench_class", [*BENCHES, *GROUPED_STEPPED_BENCHES])
 @pytest.mark.parametrize("method", ["forward", "sample"])
 @pytest.mark.parametrize("period", [2, 3, 5])
 def test_passing_faults_change_no_token(bench_class, method, period):

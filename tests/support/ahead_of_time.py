@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,11 +20,23 @@ from triton.backends.compiler import GPUTarget
 from fairlane.config import Settings
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.runner.device import InterpretedDevice
+from fairlane.engine.startup.cache_size import CacheSize
 from fairlane.engine.startup.gpu import load_gpu_runner
 from fairlane.engine.startup.runners import ModelSource
 from fairlane.engine.step_plan import Chunk, NewRequestData, Scoring, StepPlan
 from fairlane.engine_api import SamplingParams
-from tests.support.shapes import GRANITE, HEADS_OF_96, LLAMA_8B, QWEN3_30B, config_of
+from tests.support.shapes import (
+    DEEPSEEK_V3,
+    GEMMA4_26B,
+    GPT_OSS_20B,
+    GRANITE,
+    HEADS_OF_96,
+    LLAMA_8B,
+    QWEN3_5_27B,
+    QWEN3_30B,
+    config_of,
+    real_configs,
+)
 
 KV_DTYPES = ("bfloat16", "float16", "float32", "fp8")
 # (shape, dtype, KV dtype, quantization, block size): each head size with each KV format, each GEMM in each dtype,
@@ -38,7 +51,13 @@ RUNNERS = [
     *((GRANITE, dtype, kv_dtype, None, 16) for dtype in ("float16", "float32") for kv_dtype in KV_DTYPES),
     *((GRANITE, dtype, "fp8", "fp8", 16) for dtype in ("float16", "float32")),
     *((GRANITE, "bfloat16", kv_dtype, None, size) for kv_dtype in ("bfloat16", "fp8") for size in (5, 128)),
+    *(
+        (config, "bfloat16", kv_dtype, None, 16)
+        for config in (GEMMA4_26B, GPT_OSS_20B, DEEPSEEK_V3, QWEN3_5_27B)
+        for kv_dtype in ("bfloat16", "fp8")
+    ),
 ]
+REAL_RUNNERS = [(json.loads(path.read_text()), "bfloat16", "bfloat16", None, 16) for path in real_configs()]
 
 
 class Driver:
@@ -63,7 +82,7 @@ class MetaCheckpoint:
         return False
 
     def tensor(self, name, *shape):
-        return torch.empty(shape, device="meta")
+        return torch.ones(1) if name.endswith("layer_scalar") else torch.empty(shape, device="meta")
 
     def finish(self):
         pass
@@ -85,13 +104,16 @@ def recording_variants():
 
 def launch_steps(runner):
     new_request = NewRequestData(SamplingParams(max_tokens=1), [0], ())
+    pages = range(61 * len(runner.model.config.cache_groups))
     for lengths in ([1], [1] * 17, [1] * 256, [4, 1], [40], [600, 1], [1100], [1793, *[1] * 255]):
-        runner.forward(plan := StepPlan([Chunk(r, 0, [0] * n, [0], True, new_request) for r, n in enumerate(lengths)]))
+        runner.forward(
+            plan := StepPlan([Chunk(r, 0, [0] * n, pages, True, new_request) for r, n in enumerate(lengths)])
+        )
         runner.sample(plan, {})
     for rows in (8, 17, 256):
-        runner.forward(StepPlan([Chunk(row, 300, [0], range(61), True, new_request) for row in range(rows)]))
+        runner.forward(StepPlan([Chunk(row, 300, [0], pages, True, new_request) for row in range(rows)]))
     for length in (1, 3, 40, 300, 2047):
-        chunk = Chunk(0, 0, [0] * length, [0], False, new_request, scoring=Scoring(0, [0] * length, 1))
+        chunk = Chunk(0, 0, [0] * length, pages, False, new_request, scoring=Scoring(0, [0] * length, 1))
         runner.forward(plan := StepPlan([chunk]))
         runner.sample(plan, {})
 
@@ -117,15 +139,16 @@ def describe(compiled):
 def main(capability):
     triton.runtime.driver.set_active(Driver(capability))
     everything = {}
-    for config, dtype, kv_dtype, quantization, block_size in RUNNERS:
+    for config, dtype, kv_dtype, quantization, block_size in RUNNERS + (REAL_RUNNERS if capability == 90 else []):
         chosen = {"dtype": dtype, "kv_cache_dtype": kv_dtype, "quantization": quantization, "block_size": block_size}
         settings = Settings(max_num_seqs=256, max_model_len=8192, **chosen)
-        runner = load_gpu_runner(
-            settings, ModelSource(config_of(config), MetaCheckpoint()), MetaDevice(capability), pages=1
-        )
+        config = config_of(config)
+        config = replace(config, layers=(*dict.fromkeys(config.layers), config.layers[0]), tied_embeddings=True)
+        source = ModelSource(config, MetaCheckpoint())
+        runner = load_gpu_runner(settings, source, MetaDevice(capability), CacheSize(1, 1))
         with recording_variants() as warmed:
             runner.warm_up()
-        runner.model.allocate_kv_cache(1 << 17)
+        runner.model.cache.allocate(1 << 17, 300)
         with recording_variants() as served:
             launch_steps(runner)
         assert served

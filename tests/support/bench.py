@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from types import MappingProxyType
 
+from fairlane.engine.kv_cache.groups import CacheGroups
 from fairlane.engine.kv_cache.offload.store import OffloadStore
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.scheduler import Scheduler
@@ -21,6 +22,7 @@ from tests.support.fake_runner import (
     hashed_logprob,
     hashed_token,
 )
+from tests.support.grouped_runner import GroupedAsyncRunner, GroupedRunner
 
 STEP_S, TOKEN_S = 0.01, 0.001
 # Like a 135M model on two cores.
@@ -61,7 +63,7 @@ class Bench:
         self.rows, self.budget, self.now_s = rows, max(budget, most_budget, large_step), 1.0
         self.runner = self.runner_class(page_tokens, **runner)
         self.scheduler = Scheduler(
-            fake_kv_cache(pages, page_tokens, self.offload()),
+            self.kv_cache(pages, page_tokens),
             rows=rows,
             budget_tokens=budget,
             most_budget_tokens=most_budget,
@@ -76,6 +78,9 @@ class Bench:
         self.sequences = self.scheduler._sequences
         self.audits = audits
         self.tokens, self.finishes, self.prompt_logprobs = defaultdict(list), {}, {}
+
+    def kv_cache(self, pages, page_tokens):
+        return fake_kv_cache(pages, page_tokens, self.offload())
 
     def offload(self):
         return None
@@ -199,6 +204,47 @@ class SpeculativeBench(OffloadBench):
         self.drafter = Oracle(accuracy)
         speculator = Speculator(self.scheduler, self.drafter, FixedLengths(), max_outputs=12)
         self.step_loop = StepLoop(self.scheduler, self.runner, speculator)
+
+
+class GroupedCache:
+    """For a bench whose model has sliding windows or recurrent states. `pages` is then for each cache group."""
+
+    windows, has_states, is_async = (None,), False, False
+
+    def runner_class(self, page_tokens, **script):
+        runner_class = GroupedAsyncRunner if self.is_async else GroupedRunner
+        return runner_class(page_tokens, self.windows, **script)
+
+    def kv_cache(self, pages, page_tokens):
+        layout = {"groups": CacheGroups(self.windows), "state_slots": self.rows + 2 if self.has_states else 0}
+        return fake_kv_cache(pages * len(self.windows), page_tokens, step_tokens=self.budget, **layout)
+
+
+class WindowBench(GroupedCache, Bench):
+    windows = None, 3, 7
+
+
+class WindowOverlapBench(GroupedCache, OverlapBench):
+    windows, is_async = (5,), True
+
+
+class WindowSpeculativeBench(GroupedCache, SpeculativeBench):
+    windows = None, 1, 8
+
+
+class RecurrentBench(GroupedCache, Bench):
+    has_states = True
+
+
+class RecurrentOverlapBench(GroupedCache, OverlapBench):
+    has_states, is_async = True, True
+
+
+class RecurrentSpeculativeBench(GroupedCache, SpeculativeBench):
+    has_states = True
+
+
+GROUPED_STEPPED_BENCHES = WindowOverlapBench, WindowSpeculativeBench, RecurrentOverlapBench, RecurrentSpeculativeBench
 
 
 def scored_alone(request):

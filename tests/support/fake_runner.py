@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.kv_cache.pool import PagePool
-from fairlane.engine.kv_cache.spec import FullAttentionSpec
 from fairlane.engine.step_plan import PLACEHOLDER, StepPlan, StepResult
 from fairlane.engine_api import EngineRequest, PromptLogprobs, SamplingParams, Token
 
@@ -46,8 +45,8 @@ def make_request(
     )
 
 
-def fake_kv_cache(pages, page_tokens, offload=None):
-    return KVCacheManager(PagePool(pages, page_tokens), [FullAttentionSpec(kv_heads=1, head_dim=1)], offload)
+def fake_kv_cache(pages, page_tokens, offload=None, **layout):
+    return KVCacheManager(PagePool(pages, page_tokens), offload, **layout)
 
 
 class ScriptedRunner:

@@ -9,6 +9,7 @@ from fairlane.config import Settings
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import CudaDevice, InterpretedDevice
+from fairlane.engine.startup.cache_size import CacheSize
 from fairlane.engine.startup.gpu import load_gpu_runner
 from fairlane.engine.startup.memory_plan import resolve_settings
 from fairlane.engine.startup.runners import ModelSource
@@ -51,7 +52,10 @@ def gpu_settings(folder, **given):
 def gpu_runner(folder, device=None, *, pages=16, graphs=False, **settings):
     checkpoint = SafetensorsCheckpoint(folder)
     runner = load_gpu_runner(
-        gpu_settings(folder, **settings), ModelSource(read_config(folder), checkpoint), device or new_device(), pages
+        gpu_settings(folder, **settings),
+        ModelSource(read_config(folder), checkpoint),
+        device or new_device(),
+        CacheSize(pages, 4, 2),
     )
     if graphs:
         runner.warm_up()

@@ -1,5 +1,7 @@
 """Tiny random checkpoints written by transformers, and ways to run them through Fairlane."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 
@@ -7,7 +9,7 @@ from fairlane.config import Settings
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.build import build_engine
 from fairlane.engine.step import StepLoop
-from fairlane.engine.step_plan import Chunk, NewRequestData, StepPlan, run_plan
+from fairlane.engine.step_plan import NO_STATE, Chunk, NewRequestData, StateSlots, StepPlan, run_plan
 from fairlane.engine_api import EngineRequest, SamplingParams
 
 # No size is a multiple of a vector's width, so that every kernel's tail is used.
@@ -21,6 +23,7 @@ SHAPE = {
     "max_position_embeddings": 256,
     "bos_token_id": 1,
     "eos_token_id": 2,
+    "pad_token_id": None,
 }
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 22, "head_dim": 24}
@@ -32,13 +35,24 @@ MULTIPLIERS = {
 }
 
 
+def randomized(model):
+    """The defaults would leave biases 0 and norms 1, and a recurrent state would soon forget."""
+    buffers = [each for each in model.named_buffers() if each[0].endswith(("layer_scalar", "correction_bias"))]
+    is_offset = model.config.model_type.startswith(("gemma3", "qwen3_5"))
+    with torch.no_grad():
+        for name, tensor in [*model.named_parameters(), *buffers]:
+            is_factor = "scal" in name or ("norm" in name and (not is_offset or "linear_attn" in name))
+            tensor.normal_(-3.0 if name.endswith("A_log") else float(is_factor), 0.15)
+            if "k_norm" in name and model.config.model_type.startswith("gemma4"):  # which does not scale its scores
+                tensor *= len(tensor) ** -0.5
+    return model
+
+
 def save_tiny(folder, family, *, dtype=torch.float32, save=None, **config):
     """Returns the model in float32, with the very weights that were saved."""
     torch.manual_seed(0)
-    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**SHAPE | config))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():  # the defaults would leave biases 0 and norms 1
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    model = randomized(model_class(model_class.config_class(**deepcopy(SHAPE | config))))
     model.to(dtype).save_pretrained(folder, **save or {})
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
@@ -54,12 +68,14 @@ def random_tokens(count, seed=0, vocab_size=SHAPE["vocab_size"]):
     return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def logits_at(runner, tokens, ends, pages=range(16)):
+def logits_at(runner, tokens, ends, pages=None):
     """Feeds `tokens` in chunks that end at `ends`, and returns the logits after each chunk."""
-    rows = []
+    rows, slot = [], NO_STATE
+    pages = pages or range(16 * len(runner.model.config.cache_groups))
     for start, end in zip([0, *ends], ends, strict=False):
         new_request = None if start else NewRequestData(SamplingParams(max_tokens=1), tokens, ())
-        run_plan(runner, StepPlan([Chunk(0, start, tokens[start:end], pages, True, new_request)]))
+        state = StateSlots(slot, slot := int(slot == 0), end - 1)
+        run_plan(runner, StepPlan([Chunk(0, start, tokens[start:end], pages, True, new_request, state=state)]))
         rows.append(runner.logits()[0])
     return torch.stack(rows)
 

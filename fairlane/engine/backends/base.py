@@ -1,6 +1,6 @@
 """The operations that a backend provides, and the parameters that layers pass to them."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.head_costs import HeadCosts
 from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
 from fairlane.engine.backends.scoring_buffers import ScoringBuffers
+from fairlane.engine.kv_cache.spec import RecurrentSpec
 from fairlane.engine.step_plan import Interrupt
 
 
@@ -52,7 +54,7 @@ Output = TypeVar("Output", covariant=True)
 
 @dataclass(frozen=True)
 class NormParams:
-    weight: Tensor  # float32
+    weight: Tensor  # float32. If it is shorter than a row, each run of that length is normed alone
     eps: float
 
 
@@ -63,11 +65,43 @@ class AttentionParams:
     heads: int
     scale: float
     window: int | None  # a token sees at most this many keys: the last of its context
-    cos_sin_cache: Tensor  # [position, 2 (cos, sin), head_dim / 2], float32
+    cos_sin_cache: Tensor  # [position, 2 (cos, sin), pair], float32. The rest of a head is not rotated
     query_norm: NormParams | None
     key_norm: NormParams | None
     layout: KvLayout
     pages: Tensor  # the layer's KV pool
+    cache_group: int = 0  # whose slots and page tables it uses
+    first_rotated: int = 0  # the dimension at which the first pair begins
+    pair_distance: int = 0  # from a pair's first dimension to its second. 0 stands for the number of pairs
+    norms_values: bool = False  # with the keys' eps, and no weight
+    writes_cache: bool = True  # if not, it is given only queries, and `pages` is another layer's
+    sinks: Tensor | None = None  # [head], float32: a score that takes part in the softmax, and has no value
+
+    @property
+    def rotation(self) -> tuple[int, int, int]:
+        """The first dimension, the number of pairs, and their distance."""
+        pairs = self.cos_sin_cache.shape[2]
+        return self.first_rotated, pairs, self.pair_distance or pairs
+
+
+@dataclass(frozen=True)
+class DeltaRuleParams:
+    """One layer's linear attention, apart from its projections. state_layout.py describes the slots."""
+
+    spec: RecurrentSpec
+    conv: Tensor  # [tap, channel], float32
+    decay_rates: Tensor  # [value head]: a token decays the state by exp(-rate * softplus(its input + bias))
+    decay_biases: Tensor
+    matrices: Tensor
+    inputs: Tensor
+
+
+class GroupedRouting(NamedTuple):
+    """Experts' weights are sigmoids. They are chosen with a bias, from the groups whose best two add up to most."""
+
+    bias: Tensor  # [expert], float32
+    groups: int
+    top_groups: int
 
 
 @dataclass(frozen=True)
@@ -77,6 +111,8 @@ class MoEParams(Generic[Matrix]):
     local_experts: range  # the experts that the matrices hold; other ranks add the rest
     per_token: int
     renormalize: bool  # scale the chosen experts' weights to sum to 1
+    expert_scales: Tensor | None = None  # [expert], float32: and then by these
+    grouped: GroupedRouting | None = None  # without it, weights are a softmax
 
 
 class Captured(Protocol[Output]):
@@ -111,6 +147,9 @@ class Backend(Protocol[Activations, Matrix]):
         """The `WeightFormat.dtype`s for which it has a GEMM."""
 
     @property
+    def activation_dtype(self) -> torch.dtype: ...
+
+    @property
     def head_costs(self) -> HeadCosts: ...
 
     def pack(
@@ -120,15 +159,16 @@ class Backend(Protocol[Activations, Matrix]):
         *,
         count: int = 1,
         float32_output: bool = False,
+        gate: Gate = SILU,
     ) -> Matrix:
         """Stores `count` experts of one shape; a plain linear layer is one expert.
 
-        Each is a (projection,), or a (gate, up) that computes silu(gate(x)) * up(x). Logits need `float32_output`.
+        Each is a (projection,), or a (gate, up) that `gate` combines. Logits need `float32_output`.
         """
 
     def to_device(self, tensor: Tensor) -> Tensor: ...
 
-    def allocate_kv_pool(self, layout: KvLayout, page_count: int) -> Tensor: ...
+    def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
     def capture(self, batch: BatchLayout, function: Callable[[], Activations]) -> Captured[Activations]: ...
 
@@ -144,17 +184,37 @@ class Backend(Protocol[Activations, Matrix]):
         """At this point of each run, calls `collective` with `x` as a tensor that it may change in place."""
 
     def add_norm(
-        self, residual: Activations, update: Activations | None, update_scale: float, norm: NormParams
+        self,
+        residual: Activations,
+        update: Activations | None,
+        update_scale: float,
+        norm: NormParams | None,
+        sum_scale: float = 1.0,
     ) -> Activations:
-        """Adds the scaled update to `residual` in place, and returns the RMS norm of the sum."""
+        """Adds the scaled update to `residual` and scales the sum, in place. Returns its RMS norm, or else a copy."""
 
     def linear(self, x: Activations, matrix: Matrix) -> Activations: ...
+
+    def linear_by_head(self, x: Activations, matrix: Matrix) -> Activations:
+        """Multiplies each head of a row by its own expert of an unquantized matrix."""
+
+    def gate(self, x: Activations, gates: Activations, kind: Gate) -> Activations:
+        """`gates` has a number for each of x's, or one for each row."""
+
+    def join(self, parts: Sequence[tuple[Activations, range]]) -> Activations:
+        """Those columns of each, side by side."""
+
+    def soft_cap(self, logits: Activations, cap: float) -> Activations:
+        """cap * tanh(logits / cap), which may overwrite them."""
 
     def rope_and_cache(self, batch: BatchLayout, qkv: Activations, attention: AttentionParams) -> Activations:
         """Applies QK norm, and RoPE at `batch.positions`; writes K and V to `batch.slots`; returns the queries."""
 
     def attend(self, batch: BatchLayout, queries: Activations, attention: AttentionParams) -> Activations:
         """Paged attention of each token over the first `batch.context_lens` keys of its row."""
+
+    def delta_rule(self, batch: BatchLayout, x: Activations, layer: DeltaRuleParams) -> Activations:
+        """Linear attention of each chunk, from and to the slots in `batch.states`. Running it again changes nothing."""
 
     def moe(self, x: Activations, router_logits: Activations, experts: MoEParams[Matrix]) -> Activations: ...
 

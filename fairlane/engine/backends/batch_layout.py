@@ -4,6 +4,8 @@ from typing import Final
 
 import torch
 
+from fairlane.engine.step_plan import StateSlots
+
 MIN_PREFIX_GROUP: Final = 8  # decodes
 MAX_PREFIX_GROUP: Final = 32
 PREFIX_UNIT_TOKENS: Final = 32  # a shared prefix is a multiple of this
@@ -18,9 +20,11 @@ class BatchLayout:
     - `slots`: where its key and value are written, as page * page_tokens + offset;
     - `context_lens`: it attends to this many keys, from the start of its row's page table. A layer with a sliding
       window keeps the last `window` of them. The Triton kernel needs them to rise by one a token within a chunk.
+
+    Slots and page tables are by cache group. A block that has left a window may name any page, and is not to be read.
     """
 
-    def __init__(self, *, max_tokens: int, max_rows: int, max_pages: int, max_drafts: int = 0) -> None:
+    def __init__(self, *, max_tokens: int, max_rows: int, max_pages: int, max_drafts: int = 0, groups: int = 1) -> None:
         self.max_tokens = max_tokens
         self.max_rows = max_rows
         self.max_outputs = max_rows + max_drafts  # that can have logits at once. Any token may be an output
@@ -33,7 +37,7 @@ class BatchLayout:
         self.prefix_group_count = 0  # of decodes that share a prefix. Only the GPU's runner looks for them
         self.tokens = torch.zeros(max_tokens, dtype=torch.int32)
         self.positions = torch.zeros(max_tokens, dtype=torch.int32)
-        self.slots = torch.zeros(max_tokens, dtype=torch.int32)
+        self.slots = torch.zeros(groups, max_tokens, dtype=torch.int32)
         self.context_lens = torch.zeros(max_tokens, dtype=torch.int32)
         self.token_rows = torch.zeros(max_tokens, dtype=torch.int32)
         self.chunk_starts = torch.zeros(max_rows + 1, dtype=torch.int32)  # followed by the end of the last chunk
@@ -42,4 +46,5 @@ class BatchLayout:
         self.sampled_outputs = torch.zeros(max_rows, dtype=torch.int32)
         self.prefix_groups = torch.zeros(max_rows // MIN_PREFIX_GROUP, MAX_PREFIX_GROUP, dtype=torch.int32)  # chunks
         self.prefix_lens = torch.zeros(max_rows, dtype=torch.int32)  # by chunk; 0 if it is in no group
-        self.page_tables = torch.zeros(max_rows, max_pages, dtype=torch.int32)
+        self.page_tables = torch.zeros(groups, max_rows, max_pages, dtype=torch.int32)
+        self.states = torch.zeros(max_rows, len(StateSlots._fields), dtype=torch.int32)  # by chunk

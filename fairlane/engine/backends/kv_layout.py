@@ -1,7 +1,8 @@
 """The layout of a layer's KV pages, which every backend shares.
 
 A pool is [page][kv head][entry]. An entry is keys as [head_dim][token], then values as [token][head_dim]. In FP8 a
-float32 scale for each token's key follows, and then one for each token's value.
+float32 scale for each token's key follows, and then one for each token's value. A latent entry has only the keys
+and their scales.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fairlane.engine.backends import fp8
-from fairlane.engine.kv_cache.spec import CacheSpec
+from fairlane.engine.kv_cache.spec import LatentSpec, PagedSpec
 
 LAYOUT = 1  # increment with any change to a page's bytes, so that stale KV files on disk are not read
 
@@ -21,9 +22,12 @@ class KvLayout:
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
+    latent_dim: int = 0  # if not 0, a token's value is this many of its key's first numbers
 
     @classmethod
-    def of(cls, spec: CacheSpec, page_tokens: int, dtype: torch.dtype) -> "KvLayout":
+    def of(cls, spec: PagedSpec, page_tokens: int, dtype: torch.dtype) -> "KvLayout":
+        if isinstance(spec, LatentSpec):
+            return cls(page_tokens, 1, spec.numbers, dtype, spec.latent_dim)
         return cls(page_tokens, spec.kv_heads, spec.head_dim, dtype)
 
     @property
@@ -31,9 +35,18 @@ class KvLayout:
         return self.dtype == fp8.CODES
 
     @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
+    def parts(self) -> int:
+        """Keys and values, or keys alone."""
+        return 1 if self.latent_dim else 2
+
+    @property
     def entry_size(self) -> int:
         """In elements of `dtype`."""
-        return 2 * self.page_tokens * (self.head_dim + 4 * self.scaled)
+        return self.parts * self.page_tokens * (self.head_dim + 4 * self.scaled)
 
     @property
     def page_bytes(self) -> int:
@@ -42,9 +55,9 @@ class KvLayout:
     def shape(self, page_count: int) -> tuple[int, int, int]:
         return page_count, self.kv_heads, self.entry_size
 
-    def write(self, pool: Tensor, pages: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Stores float32 [token, kv head, head_dim]. A number that is too large saturates."""
-        for (numbers, scales), given in zip(self._parts(pool), (keys, values), strict=True):
+    def write(self, pool: Tensor, pages: Tensor, offsets: Tensor, *parts: Tensor) -> None:
+        """Stores each part, as float32 [token, kv head, head_dim]. A number that is too large saturates."""
+        for (numbers, scales), given in zip(self._parts(pool), parts, strict=True):
             if scales is None:
                 largest = torch.finfo(self.dtype).max
                 numbers[pages, offsets] = given.clamp(-largest, largest).to(self.dtype)
@@ -52,20 +65,23 @@ class KvLayout:
                 numbers[pages, offsets], scales[pages, offsets] = fp8.quantize(given)
 
     def read(self, pool: Tensor, pages: Tensor, offsets: Tensor) -> list[Tensor]:
-        """Keys and values, as `write` takes them."""
-        return [
+        """Keys and values, as [token, kv head, dimension]."""
+        keys, *values = (
             numbers[pages, offsets].float()
             if scales is None
             else fp8.dequantize(numbers[pages, offsets], scales[pages, offsets])
             for numbers, scales in self._parts(pool)
-        ]
+        )
+        return [keys, *values] if values else [keys, keys[..., : self.latent_dim]]
 
     def _parts(self, pool: Tensor) -> list[tuple[Tensor, Tensor | None]]:
         """Views of keys and of values as [page, token, kv head, head_dim], each with its scales."""
         size = self.page_tokens * self.head_dim
         keys = torch.unflatten(pool[..., :size], 2, (self.head_dim, -1)).permute(0, 3, 1, 2)
-        values = torch.unflatten(pool[..., size : 2 * size], 2, (-1, self.head_dim)).transpose(1, 2)
+        parts = [keys]
+        if not self.latent_dim:
+            parts.append(torch.unflatten(pool[..., size : 2 * size], 2, (-1, self.head_dim)).transpose(1, 2))
         if not self.scaled:
-            return [(keys, None), (values, None)]
-        key_scales, value_scales = pool[..., 2 * size :].view(torch.float32).transpose(1, 2).chunk(2, 1)
-        return [(keys, key_scales), (values, value_scales)]
+            return [(part, None) for part in parts]
+        scales = pool[..., self.parts * size :].view(torch.float32).transpose(1, 2).chunk(self.parts, 1)
+        return list(zip(parts, scales, strict=True))

@@ -1,6 +1,6 @@
 """The plain torch backend: slow, short, and the oracle that the others are tested against."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +9,19 @@ from torch.nn import functional
 
 from fairlane.engine.backends import fp8
 from fairlane.engine.backends import sampling_buffers as sampling
-from fairlane.engine.backends.base import AttentionParams, Eager, MoEParams, NormParams, Projection, WeightFormat
+from fairlane.engine.backends.base import (
+    AttentionParams,
+    DeltaRuleParams,
+    Eager,
+    MoEParams,
+    NormParams,
+    Projection,
+    WeightFormat,
+)
 from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.head_costs import HeadCosts
-from fairlane.engine.backends.kv_layout import KvLayout
+from fairlane.engine.backends.reference_delta_rule import delta_rule
 from fairlane.engine.backends.scoring_buffers import NO_RANK, ScoringBuffers
 
 
@@ -20,6 +29,7 @@ from fairlane.engine.backends.scoring_buffers import NO_RANK, ScoringBuffers
 class Matrix:
     experts: list[list[Projection]]  # each a [projection] or a [gate, up]
     fp8_inputs: bool
+    gate: Gate
 
     @property
     def nbytes(self) -> int:
@@ -28,13 +38,14 @@ class Matrix:
     def apply(self, x: Tensor, expert: int = 0) -> Tensor:
         x = fp8.dequantize(*fp8.quantize(x)) if self.fp8_inputs else x
         *gates, y = (functional.linear(x, *part) for part in self.experts[expert])
-        return y * functional.silu(gates[0]) if gates else y
+        return _gate(y, gates[0], self.gate) if gates else y
 
 
 class ReferenceBackend:
     """Weights are rounded by their format, then kept and multiplied as float32."""
 
     name = "reference"
+    activation_dtype = torch.float32
     head_costs = HeadCosts()  # it prunes whatever it can
     weight_dtypes = (torch.float32, torch.bfloat16, torch.float16, torch.int8, fp8.CODES)
 
@@ -45,15 +56,16 @@ class ReferenceBackend:
         *,
         count: int = 1,
         float32_output: bool = False,
+        gate: Gate = SILU,
     ) -> Matrix:
         rounded = [[_rounded(part, weight_format) for part in parts] for parts in experts]
-        return Matrix(rounded, fp8_inputs=weight_format.dtype == fp8.CODES)
+        return Matrix(rounded, fp8_inputs=weight_format.dtype == fp8.CODES, gate=gate)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def allocate_kv_pool(self, layout: KvLayout, page_count: int) -> Tensor:
-        return torch.empty(layout.shape(page_count), dtype=layout.dtype)
+    def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
 
     def capture(self, batch: BatchLayout, function: Callable[[], Tensor]) -> Eager:
         return Eager(function)
@@ -70,44 +82,73 @@ class ReferenceBackend:
     def communicate(self, x: Tensor, collective: Callable[[Tensor], None]) -> None:
         collective(x)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, update_scale: float, norm: NormParams) -> Tensor:
+    def add_norm(
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        update_scale: float,
+        norm: NormParams | None,
+        sum_scale: float = 1.0,
+    ) -> Tensor:
         if update is not None:
             residual += update * update_scale
-        return _rms_norm(residual, norm)
+            residual *= sum_scale
+        return _rms_norm(residual.clone(), norm)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return matrix.apply(x)
 
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return torch.cat([matrix.apply(own, head) for head, own in enumerate(x.chunk(len(matrix.experts), 1))], 1)
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Gate) -> Tensor:
+        return _gate(x, gates, kind)
+
+    def join(self, parts: Sequence[tuple[Tensor, range]]) -> Tensor:
+        return torch.cat([x[:, columns.start : columns.stop] for x, columns in parts], 1)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return (logits / cap).tanh() * cap
+
     def rope_and_cache(self, batch: BatchLayout, qkv: Tensor, attention: AttentionParams) -> Tensor:
-        layout = attention.layout
+        layout, positions = attention.layout, batch.positions[: len(qkv)]
         heads = torch.unflatten(qkv, 1, (-1, layout.head_dim))
-        queries, keys, values = heads.split_with_sizes([attention.heads, layout.kv_heads, layout.kv_heads], 1)
-        cos_sin = attention.cos_sin_cache[batch.positions[: len(qkv)]]
-        keys = _rotate(_rms_norm(keys, attention.key_norm), cos_sin)
-        slots = batch.slots[: len(qkv)]
-        layout.write(attention.pages, slots // layout.page_tokens, slots % layout.page_tokens, keys, values)
-        return _rotate(_rms_norm(queries, attention.query_norm), cos_sin).flatten(1)
+        if attention.writes_cache:
+            keys, *values = heads[:, attention.heads :].chunk(layout.parts, 1)
+            keys = _rotate(_rms_norm(keys, attention.key_norm), positions, attention)
+            if attention.norms_values and attention.key_norm:
+                values = [_rms_norm(values[0], NormParams(torch.ones(layout.head_dim), attention.key_norm.eps))]
+            slots = batch.slots[attention.cache_group, : len(qkv)]
+            layout.write(attention.pages, slots // layout.page_tokens, slots % layout.page_tokens, keys, *values)
+        return _rotate(_rms_norm(heads[:, : attention.heads], attention.query_norm), positions, attention).flatten(1)
 
     def attend(self, batch: BatchLayout, queries: Tensor, attention: AttentionParams) -> Tensor:
-        out, layout = torch.empty_like(queries), attention.layout
+        layout = attention.layout
+        out = torch.empty(len(queries), attention.heads * layout.value_dim)
         token_rows = batch.token_rows[: len(queries)]
         for row in torch.unique(token_rows):
             tokens = (token_rows == row).nonzero()[:, 0]
             ends = batch.context_lens[tokens, None]
-            context = torch.arange(int(ends.max()))
-            pages = batch.page_tables[row, context // layout.page_tokens]
+            window = attention.window or int(ends.max())
+            context = torch.arange(max(0, int(ends.min()) - window), int(ends.max()))
+            pages = batch.page_tables[attention.cache_group, row, context // layout.page_tokens]
             keys, values = layout.read(attention.pages, pages, context % layout.page_tokens)
             grouped = torch.unflatten(queries[tokens], 1, (layout.kv_heads, -1, layout.head_dim))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * attention.scale
-            masked = (context >= ends) | (context < ends - (attention.window or len(context)))
-            probs = scores.masked_fill(masked, -torch.inf).softmax(-1)
+            masked = (context >= ends) | (context < ends - window)
+            scores = scores.masked_fill(masked, -torch.inf)
+            if attention.sinks is not None:
+                sinks = attention.sinks.view(layout.kv_heads, -1, 1, 1).expand(-1, -1, len(tokens), 1)
+                scores = torch.cat([scores, sinks], -1)
+            probs = scores.softmax(-1)[..., : len(context)]
             out[tokens] = torch.einsum("hgqk,khd->qhgd", probs, values).flatten(1)
         return out
 
+    def delta_rule(self, batch: BatchLayout, x: Tensor, layer: DeltaRuleParams) -> Tensor:
+        return delta_rule(batch, x, layer)
+
     def moe(self, x: Tensor, router_logits: Tensor, experts: MoEParams[Matrix]) -> Tensor:
-        weights, chosen = router_logits.softmax(-1).topk(experts.per_token)
-        if experts.renormalize:
-            weights = weights / weights.sum(-1, keepdim=True)
+        weights, chosen = _route(router_logits, experts)
         out = torch.zeros_like(x)
         for local, expert in enumerate(experts.local_experts):
             rows, picks = torch.where(chosen == expert)
@@ -168,13 +209,39 @@ def _rounded(projection: Projection, weight_format: WeightFormat) -> Projection:
 
 
 def _rms_norm(x: Tensor, norm: NormParams | None) -> Tensor:
-    return x if norm is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    if norm is None:
+        return x
+    runs = torch.unflatten(x, -1, (-1, len(norm.weight)))
+    return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + norm.eps) * norm.weight).flatten(-2)
 
 
-def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
-    cos, sin = cos_sin[:, None].unbind(2)
-    low, high = heads.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+def _gate(up: Tensor, gate: Tensor, kind: Gate) -> Tensor:
+    gate, up = gate.clamp(max=kind.limit), up.clamp(-kind.limit, kind.limit) + kind.up_offset
+    return up * (gate if kind.is_linear_unit else 1) * torch.sigmoid(kind.slope * gate + kind.cubic * gate**3)
+
+
+def _rotate(heads: Tensor, positions: Tensor, attention: AttentionParams) -> Tensor:
+    (first, pairs, distance), out = attention.rotation, heads.clone()
+    cos, sin = attention.cos_sin_cache[positions, None].unbind(2)
+    lows, highs = slice(first, first + pairs), slice(first + distance, first + distance + pairs)
+    out[..., lows] = heads[..., lows] * cos - heads[..., highs] * sin
+    out[..., highs] = heads[..., highs] * cos + heads[..., lows] * sin
+    return out
+
+
+def _route(logits: Tensor, experts: MoEParams[Matrix]) -> tuple[Tensor, Tensor]:
+    """Each token's weights, and its experts."""
+    weights = scores = logits.softmax(-1)
+    if grouped := experts.grouped:
+        weights = logits.sigmoid()
+        groups = torch.unflatten(weights + grouped.bias, 1, (grouped.groups, -1))
+        worst = groups.topk(2).values.sum(-1).topk(grouped.groups - grouped.top_groups, largest=False).indices
+        scores = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+    chosen = scores.topk(experts.per_token).indices
+    weights = weights.gather(1, chosen)
+    if experts.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights if experts.expert_scales is None else weights * experts.expert_scales[chosen], chosen
 
 
 def _legal_logits(

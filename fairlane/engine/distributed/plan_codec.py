@@ -4,11 +4,11 @@ from array import array
 
 import msgspec
 
-from fairlane.engine.step_plan import Chunk, NewRequestData, Scoring, StepPlan
+from fairlane.engine.step_plan import Chunk, NewRequestData, Scoring, StateSlots, StepPlan
 from fairlane.engine_api import SamplingParams
 
-# Row, start, length, pages, samples, is new, drafts, and the offset and number of the scored tokens.
-_WireChunk = tuple[int, int, int, bytes, bool, bool, int, int, int]
+# Row, start, length, pages, samples, is new, drafts, the offset and number of the scored tokens, and the state.
+_WireChunk = tuple[int, int, int, bytes, bool, bool, int, int, int, StateSlots | None]
 _DECODER = msgspec.msgpack.Decoder(list[_WireChunk])
 _NEW_ROW = NewRequestData(SamplingParams(max_tokens=1), (), ())
 
@@ -24,10 +24,12 @@ def decode(data: bytes) -> StepPlan:
 def _to_wire(c: Chunk) -> _WireChunk:
     pages = array("i", c.pages).tobytes()
     offset = c.scoring.offset if c.scoring else 0
-    return c.row, c.start, len(c.tokens), pages, c.samples, bool(c.new_request), c.drafts, offset, c.scored_tokens
+    is_new = bool(c.new_request)
+    return c.row, c.start, len(c.tokens), pages, c.samples, is_new, c.drafts, offset, c.scored_tokens, c.state
 
 
 def _from_wire(wire: _WireChunk) -> Chunk:
-    row, start, length, pages, samples, is_new, drafts, offset, scored_tokens = wire
+    row, start, length, pages, samples, is_new, drafts, offset, scored_tokens, state = wire
     scoring = Scoring(offset, [0] * scored_tokens, 0) if scored_tokens else None
-    return Chunk(row, start, [0] * length, array("i", pages), samples, _NEW_ROW if is_new else None, drafts, scoring)
+    new_request = _NEW_ROW if is_new else None
+    return Chunk(row, start, [0] * length, array("i", pages), samples, new_request, drafts, scoring, state)

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 from fairlane.engine.kv_cache.pool import PageOwner
+from fairlane.engine.step_plan import NO_PAGE, NO_STATE
 
 
 def hash_namespace(namespace: Iterable[str]) -> bytes:
@@ -27,11 +28,19 @@ class PageTable:
         """`tokens` is the sequence's own list, which grows."""
         self.owner = owner
         self.tokens = tokens
-        self.pages = array("i")  # replaced and never changed, as launched steps refer to it
+        # Block by block, a page for each cache group. To grow it is replaced, as planned steps refer to it.
+        self.pages = array("i")
+        self.reserved_pages: list[int] = []  # for the later blocks of its prompt
+        self.held_pages = 0  # of both, as those that have left a window are NO_PAGE
         self.slots = 0  # how many tokens the pages have room for
         self.computed_tokens = 0  # how many have keys and values in the pages, or will when the launched step ends
         self.times_freed = 0
         self.first_wanted_logits: int | None = None  # a position before the last whose logits are still needed
+        self.checkpoints: dict[int, int] = {}  # from a count of computed tokens, to the block's start that is cached
+        self.state = NO_STATE  # the slot that its next chunk reads
+        self.next_state = NO_STATE  # the one that it writes, if that is another
+        self.state_tokens = 0  # that the state covers, at most
+        self.snapshot_tokens = 0  # of its latest snapshot
         self._page_tokens = page_tokens
         self._namespace_hash = hash_namespace(namespace)
         self._block_hashes: list[bytes] = []
@@ -41,6 +50,9 @@ class PageTable:
         """How many of the first pages may come from a cache, which has no logits. The last token's are needed too."""
         wanted = len(self.tokens) - 1 if self.first_wanted_logits is None else self.first_wanted_logits
         return wanted // self._page_tokens
+
+    def all_pages(self) -> list[int]:
+        return [page for page in self.pages if page != NO_PAGE] + self.reserved_pages
 
     def copy_block_hashes(self, other: "PageTable") -> None:
         """From a table of the same namespace and tokens, so that a prompt's choices hash it once."""

@@ -60,6 +60,15 @@ class PagePool:
     def used_pages(self) -> int:
         return self.page_count - self.free_pages
 
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._page_by_hash
+
+    def is_used(self, page: int) -> bool:
+        return bool(self._ref_counts[page])
+
+    def is_cached(self, page: int) -> bool:
+        return bool(self._block_hashes[page])
+
     def find_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest run of `block_hashes`, from the first, that the pool has."""
         pages = []
@@ -92,11 +101,15 @@ class PagePool:
             self._expiries[page] = 0
         return [*shared, *pages]
 
-    def free(self, pages: Sequence[int], reused_tokens: int = 0) -> None:
-        """Drops one sequence's references. `reused_tokens` is how many of its tokens came from the cache."""
+    def free(self, pages: Sequence[int], reused_tokens: int = 0, tokens: int = 0, *, is_wanted: bool = True) -> None:
+        """Drops one sequence's references. `reused_tokens` is how many of its `tokens` came from the cache.
+
+        Pages that are not wanted are evicted first, unless another sequence has wanted them.
+        """
         if not pages:
             return
-        expiry = self._allocated_total + self.page_count * self._retention(len(pages) * self.page_tokens, reused_tokens)
+        retention = self._retention(tokens or len(pages) * self.page_tokens, reused_tokens)
+        expiry = self._allocated_total + self.page_count * retention if is_wanted else 0
         runs: list[tuple[PageOwner, float, list[int]]] = []
         # A tail is useless without its head, so no page expires before one that follows it, in any sequence.
         for page in reversed(pages):

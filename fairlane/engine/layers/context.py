@@ -1,5 +1,6 @@
 """What a layer is built from: the checkpoint's tensors under its name, the backend, and this rank's shard."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -9,7 +10,7 @@ from fairlane.engine.backends.base import Backend, PackedWeights
 from fairlane.engine.distributed.communicator import Collective, Communicator
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.layers.quantization.registry import WeightFormats
-from fairlane.engine.layers.rope import RopeConfig
+from fairlane.engine.layers.rope import RopeConfig, cos_sin_cache
 
 Activations = Any  # the backend's own handle, which layers only pass along
 
@@ -22,6 +23,28 @@ class NamedTensors(Protocol):
 
 
 @dataclass(frozen=True)
+class _SplitLayer:
+    """Shows one of a checkpoint's linear layers as several, each with some of its outputs."""
+
+    checkpoint: NamedTensors
+    whole: str
+    parts: Mapping[str, int]
+    turns: int
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.checkpoint
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        layer, _, kind = name.rpartition(".")
+        if layer not in self.parts:
+            return self.checkpoint.tensor(name, *shape)
+        whole = self.checkpoint.tensor(f"{self.whole}.{kind}", sum(self.parts.values()), *shape[1:])
+        sizes = [size // self.turns for size in self.parts.values()]
+        parts = torch.unflatten(whole, 0, (self.turns, -1)).split_with_sizes(sizes, 1)
+        return parts[list(self.parts).index(layer)].flatten(0, 1)
+
+
+@dataclass(frozen=True)
 class LayerContext:
     backend: Backend[Activations, Any]
     communicator: Communicator
@@ -30,10 +53,11 @@ class LayerContext:
     kv_dtype: torch.dtype
     page_tokens: int
     max_positions: int
+    norm_offset: float = 0.0  # added to the RMS norms' weights
     name: str = ""  # as in the checkpoint, such as model.layers.0.mlp
     # Shared by all of a model's contexts.
     matrices: dict[str, PackedWeights] = field(default_factory=dict)  # by layer name
-    cos_sin_caches: dict[tuple[RopeConfig, int], torch.Tensor] = field(default_factory=dict)  # by RoPE and head_dim
+    cos_sin_caches: dict[tuple[RopeConfig | None, int], torch.Tensor] = field(default_factory=dict)
 
     @property
     def shard(self) -> Shard:
@@ -48,6 +72,26 @@ class LayerContext:
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         return self.checkpoint.tensor(self._full_name(name), *shape)
+
+    def vector(self, name: str, *shape: int) -> torch.Tensor:
+        """A small tensor, as a float32 copy on the device."""
+        return self.backend.to_device(self.tensor(name, *shape).to(torch.float32, copy=True))
+
+    def scalar(self, name: str) -> float:
+        return float(self.tensor(name, 1))
+
+    def split(self, whole: str, parts: Mapping[str, int], turns: int = 1) -> "LayerContext":
+        """A context in which a fused layer's outputs have these names and sizes. They alternate `turns` times."""
+        named = {self._full_name(name): size for name, size in parts.items()}
+        return replace(self, checkpoint=_SplitLayer(self.checkpoint, self._full_name(whole), named, turns))
+
+    def cos_sin_cache(self, rope: RopeConfig | None, head_dim: int) -> torch.Tensor:
+        if (rope, head_dim) not in self.cos_sin_caches:
+            angles = (
+                cos_sin_cache(rope, head_dim, self.max_positions) if rope else torch.empty(self.max_positions, 2, 0)
+            )
+            self.cos_sin_caches[rope, head_dim] = self.backend.to_device(angles)
+        return self.cos_sin_caches[rope, head_dim]
 
     def communicate(self, x: Activations, collective: Collective | None) -> Activations:
         """Applies a collective to `x` in place, if this rank takes part in it."""

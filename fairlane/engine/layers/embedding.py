@@ -23,31 +23,36 @@ class Embedding:
 
 
 class LMHead:
-    def __init__(self, ctx: LayerContext, linear: Linear) -> None:
+    def __init__(self, ctx: LayerContext, linear: Linear, cap: float | None) -> None:
+        self._cap = cap
         self._backend = ctx.backend
         self._linear = linear
 
     def __call__(self, batch: BatchLayout, hidden: Activations) -> Activations:
-        return self._linear(batch, hidden)
+        return self._capped(self._linear(batch, hidden))
 
     def candidate_logits(self, hidden: Activations, buffers: SamplingBuffers) -> Activations:
         """The logits of just the few tokens that a grammar allows, for the outputs that are pruned."""
-        return self._backend.candidate_logits(hidden, self._linear.matrix, buffers)
+        return self._capped(self._backend.candidate_logits(hidden, self._linear.matrix, buffers))
+
+    def _capped(self, logits: Activations) -> Activations:
+        return self._backend.soft_cap(logits, self._cap) if self._cap else logits
+
+
+def load_table(ctx: LayerContext, weight: torch.Tensor) -> Linear:
+    return Linear(ctx, [(Projection(weight),)], ctx.formats.embedding, float32_output=True)
 
 
 def load_embedding_and_head(
-    ctx: LayerContext, vocab_size: int, hidden_size: int, *, tied: bool, embedding_scale: float
+    ctx: LayerContext, vocab_size: int, hidden_size: int, *, tied: bool, embedding_scale: float, logit_cap: float | None
 ) -> tuple[Embedding, LMHead]:
-    def pack(name: str, weight: torch.Tensor) -> Linear:
-        return Linear(ctx.at(name), [(Projection(weight),)], ctx.formats.embedding, float32_output=True)
-
     saved = [name for name in (EMBEDDING, LM_HEAD) if ctx.has(f"{name}.weight")]
     is_shared = tied and len(saved) < 2  # tied weights are saved under either name
     name = saved[0] if is_shared and saved else EMBEDDING
     weight = ctx.tensor(f"{name}.weight", vocab_size, hidden_size)
-    table = head = pack(EMBEDDING, weight)
+    table = head = load_table(ctx.at(EMBEDDING), weight)
     if not is_shared:
         head_weight = ctx.tensor(f"{LM_HEAD}.weight", vocab_size, hidden_size)
         if not torch.equal(head_weight, weight):
-            head = pack(LM_HEAD, head_weight)
-    return Embedding(ctx, table, embedding_scale), LMHead(ctx, head)
+            head = load_table(ctx.at(LM_HEAD), head_weight)
+    return Embedding(ctx, table, embedding_scale), LMHead(ctx, head, logit_cap)

@@ -6,6 +6,7 @@ import torch
 
 from fairlane.engine.backends.base import Projection, WeightFormat
 from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.layers.context import Activations, LayerContext
 from fairlane.errors import StartupError
 
@@ -21,6 +22,7 @@ class Linear:
         *,
         count: int = 1,
         float32_output: bool = False,
+        gate: Gate = SILU,
     ) -> None:
         if weight_format.dtype not in ctx.backend.weight_dtypes:
             raise StartupError(
@@ -29,7 +31,7 @@ class Linear:
             )
         self.name = ctx.name
         self.weight_format = weight_format
-        self.matrix = ctx.backend.pack(experts, weight_format, count=count, float32_output=float32_output)
+        self.matrix = ctx.backend.pack(experts, weight_format, count=count, float32_output=float32_output, gate=gate)
         self._ctx = ctx
         ctx.matrices[self.name] = self.matrix
 
@@ -40,7 +42,7 @@ class Linear:
 class ColumnParallelLinear(Linear):
     """Several of the checkpoint's projections of one input, fused. Each rank computes a slice of each one's outputs.
 
-    `outputs` has their names under `parent`, and their sizes. With `gated`, they are a gate and an up projection.
+    `outputs` has their names under `parent`, and their sizes. With a `gate`, they are a gate and an up projection.
     """
 
     def __init__(
@@ -51,10 +53,12 @@ class ColumnParallelLinear(Linear):
         outputs: Mapping[str, int],
         *,
         bias: bool,
-        gated: bool = False,
+        gate: Gate | None = None,
     ) -> None:
         parts = tuple(_output_slice(parent.at(part), size, inputs, bias) for part, size in outputs.items())
-        super().__init__(parent.at(name), [parts if gated else (_concatenate(parts),)], parent.formats.linear)
+        super().__init__(
+            parent.at(name), [parts if gate else (_concatenate(parts),)], parent.formats.linear, gate=gate or SILU
+        )
 
 
 class RowParallelLinear(Linear):
@@ -69,7 +73,15 @@ class RowParallelLinear(Linear):
         )
 
     def __call__(self, batch: BatchLayout, x: Activations) -> Activations:
-        return self._ctx.communicate(super().__call__(batch, x), self._ctx.communicator.all_reduce)
+        return self._ctx.communicate(self.partial_sum(batch, x), self._ctx.communicator.all_reduce)
+
+    def partial_sum(self, batch: BatchLayout, x: Activations) -> Activations:
+        return super().__call__(batch, x)
+
+
+def whole_linear(ctx: LayerContext, inputs: int, outputs: int, *, bias: bool = False) -> Linear:
+    """One that every rank computes in full."""
+    return Linear(ctx, [(read_projection(ctx, outputs, inputs, bias=bias),)], ctx.formats.linear)
 
 
 def read_projection(ctx: LayerContext, outputs: int, inputs: int, *, bias: bool = False) -> Projection:

@@ -1,8 +1,9 @@
-"""The gated feed-forward network (SwiGLU). Tensor parallelism splits its intermediate size."""
+"""The gated feed-forward network. Tensor parallelism splits its intermediate size."""
 
 from dataclasses import dataclass
 
 from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.layers.context import Activations, LayerContext
 from fairlane.engine.layers.linear import ColumnParallelLinear, RowParallelLinear
 
@@ -15,26 +16,51 @@ class MLPConfig:
     intermediate_size: int
     experts: int = 0
     experts_per_token: int = 1
+    shared_size: int = 0  # the intermediate size of an MLP beside the experts, which every token takes
+    gate: Gate = SILU
+
+    def with_experts(self, experts: int, per_token: int, size: int, shared_size: int = 0) -> "MLPConfig":
+        return MLPConfig(self.hidden_size, size, experts, per_token, shared_size, self.gate)
+
+    @property
+    def shared(self) -> "MLPConfig":
+        return MLPConfig(self.hidden_size, self.shared_size, gate=self.gate)
+
+    @property
+    def gate_up_sizes(self) -> dict[str, int]:
+        return dict.fromkeys(("gate_proj", "up_proj"), self.intermediate_size)
+
+    @property
+    def expert_parameters(self) -> int:
+        return 3 * self.hidden_size * self.intermediate_size * self.experts
 
     @property
     def parameters(self) -> int:
         """Without the router's."""
-        return 3 * self.hidden_size * self.intermediate_size * (self.experts or 1)
+        return 3 * self.hidden_size * (self.intermediate_size * (self.experts or 1) + self.shared_size)
 
     @property
     def active_parameters(self) -> int:
         """Those that one token is multiplied by."""
-        return 3 * self.hidden_size * self.intermediate_size * self.experts_per_token
+        return 3 * self.hidden_size * (self.intermediate_size * self.experts_per_token + self.shared_size)
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        """What tensor parallelism divides, by its name for an operator."""
+        if not self.experts:
+            return {f"intermediate size of {self.intermediate_size}": self.intermediate_size}
+        return {f"{self.experts} experts": self.experts} | (self.shared.split_sizes if self.shared_size else {})
 
 
 class MLP:
-    """down(silu(gate(x)) * up(x))"""
-
     def __init__(self, ctx: LayerContext, config: MLPConfig, *, bias: bool = False) -> None:
-        hidden, intermediate = config.hidden_size, config.intermediate_size
-        sizes = {"gate_proj": intermediate, "up_proj": intermediate}
-        self.gate_up_proj = ColumnParallelLinear(ctx, "gate_up_proj", hidden, sizes, bias=bias, gated=True)
-        self.down_proj = RowParallelLinear(ctx.at("down_proj"), intermediate, hidden, bias=bias)
+        hidden, sizes = config.hidden_size, config.gate_up_sizes
+        self.gate_up_proj = ColumnParallelLinear(ctx, "gate_up_proj", hidden, sizes, bias=bias, gate=config.gate)
+        self.down_proj = RowParallelLinear(ctx.at("down_proj"), config.intermediate_size, hidden, bias=bias)
 
     def __call__(self, batch: BatchLayout, x: Activations) -> Activations:
         return self.down_proj(batch, self.gate_up_proj(batch, x))
+
+    def partial_sum(self, batch: BatchLayout, x: Activations) -> Activations:
+        """This rank's, before the all-reduce."""
+        return self.down_proj.partial_sum(batch, self.gate_up_proj(batch, x))

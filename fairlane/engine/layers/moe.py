@@ -1,9 +1,11 @@
-"""Mixture of experts with softmax top-k routing. Tensor parallelism gives each rank whole experts."""
+"""Mixture of experts with top-k routing. Tensor parallelism gives each rank whole experts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from fairlane.engine.backends.base import MoEParams, Projection
+from torch import Tensor
+
+from fairlane.engine.backends.base import GroupedRouting, MoEParams, Projection
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.layers.context import Activations, LayerContext
 from fairlane.engine.layers.linear import Linear, read_projection
@@ -48,29 +50,72 @@ class StackedExperts(NamedTuple):
         return (tuple(map(Projection, gate_up[e].chunk(2))) for e in local), ((Projection(down[e]),) for e in local)
 
 
+class InterleavedExperts(NamedTuple):
+    """Like `StackedExperts`, but transposed, with biases, and with gates and ups in turn."""
+
+    gate_up: str  # [expert, hidden, 2 * intermediate]
+    down: str  # [expert, intermediate, hidden]
+
+    def is_in(self, ctx: LayerContext) -> bool:
+        return ctx.has(self.gate_up)
+
+    def read(self, ctx: LayerContext, config: MLPConfig, local: range) -> _Weights:
+        def each(name: str, inputs: int, outputs: int, parts: int) -> Iterator[tuple[Projection, ...]]:
+            weights = ctx.tensor(name, config.experts, inputs, parts * outputs)
+            biases = ctx.tensor(f"{name}_bias", config.experts, parts * outputs).clone()
+            for expert in local:
+                yield tuple(
+                    Projection(weights[expert, :, n::parts].T.contiguous(), biases[expert, n::parts])
+                    for n in range(parts)
+                )
+
+        hidden, intermediate = config.hidden_size, config.intermediate_size
+        return each(self.gate_up, hidden, intermediate, 2), each(self.down, intermediate, hidden, 1)
+
+
+COMMON_EXPERTS = (
+    SeparateExperts("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj"),
+    StackedExperts("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
+)
+
+
+def read_router(ctx: LayerContext, config: MLPConfig, *names: str, bias: bool = False) -> Linear:
+    """`names` are those under `ctx` that checkpoints use. The first one present is read."""
+    router = ctx.at(next((name for name in names if ctx.has(f"{name}.weight")), names[0]))
+    projection = read_projection(router, config.experts, config.hidden_size, bias=bias)
+    return Linear(router, [(projection,)], ctx.formats.unquantized, float32_output=True)
+
+
 class MoE:
     def __init__(
         self,
         ctx: LayerContext,
         config: MLPConfig,
+        router: Linear,
+        experts: Sequence[SeparateExperts | StackedExperts | InterleavedExperts],
         *,
-        routers: Sequence[str],
-        experts: Sequence[SeparateExperts | StackedExperts],
         renormalize: bool = True,
+        expert_scales: Tensor | None = None,
+        grouped: GroupedRouting | None = None,
+        shared: Callable[[BatchLayout, Activations], Activations] | None = None,
     ) -> None:
-        """`routers` and `experts` are the names under `ctx` that checkpoints use. The first one present is read."""
-        router = ctx.at(next((name for name in routers if ctx.has(f"{name}.weight")), routers[0]))
-        projection = read_projection(router, config.experts, config.hidden_size)
-        self.router = Linear(router, [(projection,)], ctx.formats.router, float32_output=True)
-        local = ctx.shard.part(config.experts)
+        """Of `experts`, the first form that the checkpoint has is read. `shared` gives this rank's partial sum."""
+        self.router = router
+        local, weight_format = ctx.shard.part(config.experts), ctx.formats.linear
         stored = next((names for names in experts if names.is_in(ctx)), experts[0])
         gate_ups, downs = stored.read(ctx, config, local)
-        self.gate_up_proj = Linear(ctx.at("experts.gate_up_proj"), gate_ups, ctx.formats.linear, count=len(local))
-        self.down_proj = Linear(ctx.at("experts.down_proj"), downs, ctx.formats.linear, count=len(local))
+        self.gate_up_proj = Linear(
+            ctx.at("experts.gate_up_proj"), gate_ups, weight_format, count=len(local), gate=config.gate
+        )
+        self.down_proj = Linear(ctx.at("experts.down_proj"), downs, weight_format, count=len(local))
         matrices = self.gate_up_proj.matrix, self.down_proj.matrix
-        self._params = MoEParams(*matrices, local, config.experts_per_token, renormalize)
+        self._params = MoEParams(*matrices, local, config.experts_per_token, renormalize, expert_scales, grouped)
+        self._shared = shared
         self._ctx = ctx
 
-    def __call__(self, batch: BatchLayout, x: Activations) -> Activations:
-        partial_sum = self._ctx.backend.moe(x, self.router(batch, x), self._params)
+    def __call__(self, batch: BatchLayout, x: Activations, router_input: Activations = None) -> Activations:
+        backend = self._ctx.backend
+        partial_sum = backend.moe(x, self.router(batch, x if router_input is None else router_input), self._params)
+        if self._shared:
+            partial_sum = backend.add_norm(partial_sum, self._shared(batch, x), 1.0, None)
         return self._ctx.communicate(partial_sum, self._ctx.communicator.all_reduce)

@@ -1,6 +1,7 @@
-"""Rotary position embeddings: plain, and with linear, llama3 or YaRN scaling."""
+"""Rotary position embeddings: plain, partial, and with linear, llama3, YaRN or LongRoPE scaling."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -8,7 +9,7 @@ import torch
 
 from fairlane.errors import StartupError
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -19,7 +20,7 @@ class RopeConfig(msgspec.Struct, frozen=True):
     rope_type: str
     original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=1)]
     rope_theta: Positive = 10_000.0
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
     factor: Positive = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
@@ -29,14 +30,51 @@ class RopeConfig(msgspec.Struct, frozen=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
 
     @property
     def scaled_context_tokens(self) -> int:
         """The context that YaRN reaches. Configs often leave max_position_embeddings at the unscaled length."""
         return int(self.original_max_position_embeddings * self.factor) if self.rope_type == "yarn" else 0
 
+    @property
+    def all_dims_scale(self) -> float:
+        """By which latent attention multiplies its queries and its keys."""
+        return 1.0 if self.rope_type == "default" else 1 + 0.1 * self.mscale_all_dim * math.log(max(self.factor, 1))
 
-def read_rope(config: dict[str, Any], context_tokens: int) -> RopeConfig:
+    def pairs(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor) // 2
+
+    def pair_distance(self, head_dim: int) -> int:
+        """Proportional RoPE turns the first pairs of a whole head's. The others turn a head's first dimensions."""
+        return head_dim // 2 if self.rope_type == "proportional" else self.pairs(head_dim)
+
+    def require_fit(self, head_dim: int) -> None:
+        if self.rope_type != "proportional" and int(head_dim * self.partial_rotary_factor) % 2:
+            raise StartupError(
+                f"partial_rotary_factor {self.partial_rotary_factor} must give an even share of {head_dim}"
+            )
+        if self.long_factor and {len(self.short_factor), len(self.long_factor)} != {self.pairs(head_dim)}:
+            raise StartupError(f"short_factor and long_factor must have {self.pairs(head_dim)} numbers each")
+
+
+def rope_of_layer_type(config: dict[str, Any], layer_type: str, older_key: str | None = None) -> dict[str, Any]:
+    """For a family whose `rope_parameters` has an object for each type of layer. Those of `older_key` override it."""
+    by_type = msgspec.convert(config.get("rope_parameters") or {}, dict[str, Any])
+    if not all(isinstance(own, dict | None) for own in by_type.values()):
+        raise StartupError("rope_parameters must have an object for each of layer_types")
+    older = msgspec.convert(config.get(older_key or "") or {}, dict[str, Any])
+    return {**(by_type.get(layer_type) or {}), **older}
+
+
+def read_rope(
+    config: dict[str, Any],
+    context_tokens: int,
+    *,
+    rotates_partly: bool = False,
+    aliases: Mapping[str, str] | None = None,
+) -> RopeConfig:
     """Reads both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`, which replaces it."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     scaling = config.get(key) or {}
@@ -45,16 +83,21 @@ def read_rope(config: dict[str, Any], context_tokens: int) -> RopeConfig:
     values: dict[str, Any] = {"original_max_position_embeddings": context_tokens}
     values |= _given(config, "rope_theta", "partial_rotary_factor") | _given(scaling, *scaling)
     values |= _given(config, "original_max_position_embeddings")  # the one key for which the top level wins
-    values["rope_type"] = scaling.get("rope_type") or scaling.get("type") or "default"
+    name = str(scaling.get("rope_type") or scaling.get("type") or "default")
+    values["rope_type"] = (aliases or {}).get(name, name)
     if values["rope_type"] not in _ROPE_TYPES:
         raise StartupError(
             f"{key} type {values['rope_type']!r} is not supported; supported types: {', '.join(_ROPE_TYPES)}"
         )
     rope = msgspec.convert(values, RopeConfig)
-    if rope.partial_rotary_factor != 1:
+    if rope.partial_rotary_factor != 1 and not rotates_partly and rope.rope_type != "proportional":
         raise StartupError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported; only 1 is")
-    if "factor" not in values and rope.rope_type != "default":
-        if rope.rope_type != "yarn" or "factor" not in scaling:
+    if rope.rope_type != "longrope":
+        rope = msgspec.structs.replace(rope, short_factor=(), long_factor=())
+    elif not (rope.short_factor and rope.long_factor):
+        raise StartupError(f"{key} type 'longrope' needs a short_factor and a long_factor")
+    if "factor" not in values and rope.rope_type not in ("default", "proportional"):
+        if rope.rope_type != "longrope" and (rope.rope_type != "yarn" or "factor" not in scaling):
             raise StartupError(f"{key} type {rope.rope_type!r} needs a factor")
         rope = msgspec.structs.replace(rope, factor=context_tokens / rope.original_max_position_embeddings)
     replaced = config.get("rope_parameters")
@@ -72,8 +115,15 @@ def _given(config: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def cos_sin_cache(rope: RopeConfig, head_dim: int, positions: int) -> torch.Tensor:
-    """[position, 2 (cos, sin), head_dim / 2]. Angles are float32, as they were in training."""
-    frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    """[position, 2 (cos, sin), pair]. Angles are float32, as they were in training.
+
+    LongRoPE takes one set of factors for all positions, as cached keys cannot change when a sequence grows long.
+    """
+    exponents = torch.arange(rope.pairs(head_dim), dtype=torch.float32) / max(1, rope.pair_distance(head_dim))
+    frequencies = 1 / rope.rope_theta**exponents
+    if rope.long_factor:
+        is_long = positions > rope.original_max_position_embeddings
+        frequencies /= torch.tensor(rope.long_factor if is_long else rope.short_factor)
     frequencies = torch.lerp(frequencies, frequencies / rope.factor, _interpolation_weights(rope, frequencies))
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     return torch.stack([angles.cos(), angles.sin()], 1) * _attention_factor(rope)
@@ -95,14 +145,16 @@ def _interpolation_weights(rope: RopeConfig, frequencies: torch.Tensor) -> torch
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * pairs - 1)
         return ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
-    return torch.full_like(frequencies, rope.rope_type == "linear")
+    return torch.full_like(frequencies, rope.rope_type in ("linear", "proportional"))
 
 
 def _attention_factor(rope: RopeConfig) -> float:
-    if rope.rope_type != "yarn":
+    if rope.rope_type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor
+    if rope.rope_type == "longrope":
+        return math.sqrt(1 + math.log(max(rope.factor, 1), max(2, rope.original_max_position_embeddings)))
     growth = 0.1 * math.log(max(rope.factor, 1))
     if rope.mscale and rope.mscale_all_dim:
         return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)

@@ -1,5 +1,6 @@
 """Sources of weights: safetensors files, or random numbers of the right shapes."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -80,7 +81,8 @@ class SafetensorsCheckpoint:
 
 
 def _full_name(stored: str) -> str:
-    """A checkpoint of the base model alone, with no LM head, leaves out the prefix."""
+    """A multimodal checkpoint nests its text model. One of the base model alone leaves out the prefix."""
+    stored = stored.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
     return f"model.{stored}" if stored.startswith(("embed_tokens.", "layers.", "norm.")) else stored
 
 
@@ -117,7 +119,7 @@ class DummyCheckpoint:
         return False
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        if name.endswith("norm.weight"):
+        if len(shape) == 1 and re.search(r"norm(_\d)?\.weight$|scal(e|ar)$", name):
             return torch.ones(shape)
         numbers = torch.empty(shape, dtype=self.dtype, device=self._random.device)
         return numbers.uniform_(-0.03, 0.03, generator=self._random)

@@ -1,76 +1,33 @@
-"""A model's configuration: config.json as a family reads it, and the shapes that the engine needs from that."""
+"""The shapes that the engine needs of a model, from its config.json."""
 
+import json
 import math
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Final, Generic, TypeVar
 
 import msgspec
 
 from fairlane.config import Settings
 from fairlane.engine.distributed.shard import WHOLE_MODEL, Shard
-from fairlane.engine.kv_cache.spec import CacheSpec
-from fairlane.engine.layers.attention import AttentionConfig
+from fairlane.engine.kv_cache.groups import CacheGroups
+from fairlane.engine.kv_cache.spec import CacheSpec, PagedSpec, RecurrentSpec
+from fairlane.engine.layers.mixer import MixerConfig
 from fairlane.engine.layers.mlp import MLPConfig
 from fairlane.engine.layers.quantization.registry import WeightFormats
-from fairlane.engine.layers.rope import RopeConfig, read_rope
+from fairlane.engine.models.hf_config import HFConfig
 from fairlane.errors import StartupError
 
-Positive = Annotated[int, msgspec.Meta(ge=1)]
+_MXFP4_BYTES: Final = 17 / 32  # for a weight: four bits, and a byte's scale for every 32
+_ONLY_VALUES: Final[dict[str, tuple[object, ...]]] = {"is_causal": (True,), "per_layer_config": ({},)}
+
+Attention = TypeVar("Attention", bound=MixerConfig, covariant=True)
 
 
 @dataclass(frozen=True)
-class LayerConfig:
-    attention: AttentionConfig
+class LayerConfig(Generic[Attention]):
+    attention: Attention
     mlp: MLPConfig
-
-
-class HFConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """The keys of config.json that every family has. A subclass adds its family's keys, with transformers' defaults.
-
-    Keys that a family does not declare are ignored, as transformers ignores them.
-    """
-
-    default_rope_theta: ClassVar[float] = 10_000.0
-
-    model_type: str
-    vocab_size: Positive
-    hidden_size: Positive
-    intermediate_size: Positive
-    num_hidden_layers: Positive
-    num_attention_heads: Positive
-    max_position_embeddings: Positive = 2048
-    num_key_value_heads: Positive | None = None
-    head_dim: Positive | None = None
-    hidden_act: str = "silu"
-    rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
-
-    def window(self, index: int) -> int | None:
-        """A layer's sliding window, or None for full attention."""
-        return None
-
-    def attention(self, index: int, rope: RopeConfig) -> AttentionConfig:
-        heads = self.num_attention_heads
-        kv_heads = self.num_key_value_heads or heads
-        head_dim = self.head_dim or self.hidden_size // heads
-        if heads % kv_heads:
-            raise StartupError(f"num_key_value_heads {kv_heads} must divide num_attention_heads {heads}")
-        if head_dim % 2 or not head_dim:
-            raise StartupError(f"head_dim {head_dim} must be a positive, even number")
-        return AttentionConfig(self.hidden_size, heads, kv_heads, head_dim, rope, self.window(index))
-
-    def mlp(self, index: int) -> MLPConfig:
-        return MLPConfig(self.hidden_size, self.intermediate_size)
-
-    def is_sliding(self, layer_types: list[str], index: int) -> bool:
-        """For a family that has the key `layer_types`."""
-        if len(layer_types) != self.num_hidden_layers:
-            raise StartupError(f"layer_types must have {self.num_hidden_layers} entries, one for each layer")
-        if layer_types[index] not in ("full_attention", "sliding_attention"):
-            raise StartupError(
-                f"layer_types has {layer_types[index]!r}; supported types: full_attention, sliding_attention"
-            )
-        return layer_types[index] == "sliding_attention"
 
 
 @dataclass(frozen=True)
@@ -82,23 +39,73 @@ class ModelConfig:
     hidden_size: int
     context_tokens: int
     tied_embeddings: bool
-    layers: tuple[LayerConfig, ...]
+    layers: tuple[LayerConfig[Any], ...]
+    short_context_tokens: int | None = None  # with LongRoPE, the longest context that takes its short factors
+    stored_quantization: str | None = None  # the checkpoint's method, which can be sized and not yet loaded
+    keeps_all_blocks: bool = False  # even those that have left a sliding window
 
     @classmethod
     def parse(cls, raw: dict[str, Any], hf_class: type[HFConfig]) -> "ModelConfig":
         hf = msgspec.convert(raw, hf_class)
         _refuse_unsupported(raw, hf)
-        rope = read_rope({"rope_theta": hf.default_rope_theta} | raw, hf.max_position_embeddings)
-        layers = tuple(LayerConfig(hf.attention(index, rope), hf.mlp(index)) for index in range(hf.num_hidden_layers))
+        ropes = [hf.rope(raw, index) for index in range(hf.num_hidden_layers)]
+        layers = tuple(LayerConfig(hf.mixer(index, rope), hf.mlp(index)) for index, rope in enumerate(ropes))
         for mlp in (layer.mlp for layer in layers):
             if mlp.experts and mlp.experts_per_token > mlp.experts:
                 raise StartupError(f"num_experts_per_tok {mlp.experts_per_token} exceeds the {mlp.experts} experts")
-        context_tokens = max(hf.max_position_embeddings, rope.scaled_context_tokens)
-        return cls(hf, hf.vocab_size, hf.hidden_size, context_tokens, hf.tie_word_embeddings, layers)
+        if not any(layer.attention.pair_parameters for layer in layers):
+            raise StartupError("layer_types must have at least one full_attention layer")
+        return cls(
+            hf,
+            hf.vocab_size,
+            hf.hidden_size,
+            max([hf.max_position_embeddings, *(rope.scaled_context_tokens for rope in ropes if rope)]),
+            hf.tie_word_embeddings,
+            layers,
+            next((rope.original_max_position_embeddings for rope in ropes if rope and rope.long_factor), None),
+            _stored_quantization(raw),
+        )
+
+    def served_with(self, settings: Settings) -> "ModelConfig":
+        """KV offload needs every layer's blocks. A draft model takes the page numbers of a layer that keeps them."""
+        has_offload = bool(settings.kv_host_memory or settings.kv_disk_space)
+        if has_offload and self.is_recurrent:
+            raise StartupError("--kv-host-memory and --kv-disk-space do not work with linear attention layers")
+        if has_offload or (settings.draft_model and None not in self.cache_groups.windows):
+            return replace(self, keeps_all_blocks=True)
+        return self
+
+    def as_draft(self) -> "ModelConfig":
+        if self.is_recurrent:
+            raise StartupError("--draft-model cannot have linear attention layers; --speculative ngram needs no model")
+        return replace(self, keeps_all_blocks=True)
 
     def cache_specs(self, shard: Shard = WHOLE_MODEL) -> list[CacheSpec]:
         """One for each of the shard's layers."""
         return [self.layers[index].attention.cache_spec(shard) for index in shard.layers(len(self.layers))]
+
+    @cached_property
+    def cache_groups(self) -> CacheGroups:
+        specs = self.cache_specs()
+        slides = any(spec.window and spec.window < self.context_tokens for spec in specs if isinstance(spec, PagedSpec))
+        if slides and not self.keeps_all_blocks:
+            return CacheGroups.freeing_windows(specs)
+        return CacheGroups.keeping_all(specs)
+
+    def cache_owner(self, index: int) -> int:
+        """The layer whose cache this one reads: itself, or else the last before it with the same window."""
+        specs, attention = self.cache_specs(), self.layers[index].attention
+        if specs[index]:
+            return index
+        return max(other for other in range(index) if specs[other] == attention.read_spec(WHOLE_MODEL))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(spec, RecurrentSpec) for spec in self.cache_specs())
+
+    @property
+    def default_context_tokens(self) -> int:
+        return min(self.context_tokens, self.short_context_tokens or self.context_tokens)
 
     @property
     def layer_parameters(self) -> int:
@@ -111,10 +118,14 @@ class ModelConfig:
         return sum(layer.attention.parameters + layer.mlp.active_parameters for layer in self.layers)
 
     @property
+    def pair_parameters(self) -> int:
+        """Multiply-adds for a token and one that it attends to."""
+        return sum(layer.attention.pair_parameters for layer in self.layers)
+
+    @property
     def attention_tokens(self) -> float:
         """The context length at which a token's attention takes as many FLOPs as its GEMMs."""
-        pair_parameters = sum(2 * layer.attention.heads * layer.attention.head_dim for layer in self.layers)
-        return self.active_parameters / pair_parameters
+        return self.active_parameters / self.pair_parameters
 
     @property
     def head_to_layers(self) -> float:
@@ -123,19 +134,34 @@ class ModelConfig:
 
     def weight_bytes(self, formats: WeightFormats, shard: Shard = WHOLE_MODEL) -> int:
         """Of the shard's matrices. Approximate for a pipeline stage whose layers differ from the others'."""
+        linear_bytes = 1 if self.stored_quantization == "fp8" else formats.linear.dtype.itemsize
+        expert_bytes = _MXFP4_BYTES if self.stored_quantization == "mxfp4" else linear_bytes
+        experts = sum(layer.mlp.expert_parameters for layer in self.layers)
         routers = self.hidden_size * sum(layer.mlp.experts for layer in self.layers)
-        layer_bytes = self.layer_parameters * formats.linear.dtype.itemsize + routers * formats.router.dtype.itemsize
-        tables = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        layer_bytes = (self.layer_parameters - experts) * linear_bytes + int(experts * expert_bytes)
+        layer_bytes += routers * formats.unquantized.dtype.itemsize
+        tables = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2) + self.hf.other_parameters
         table_bytes = tables * formats.embedding.dtype.itemsize if shard.rank == 0 else 0
         return layer_bytes // shard.ranks + table_bytes
 
 
+def require_loadable(config: ModelConfig) -> None:
+    if config.stored_quantization:
+        raise StartupError(
+            f"config.json has a quantization_config ({config.stored_quantization}), which is not supported; "
+            "use the model's unquantized checkpoint"
+        )
+
+
 def require_even_split(settings: Settings, config: ModelConfig) -> None:
     """Refuses parallel sizes that do not divide the model."""
-    counts = {f"{layer.attention.kv_heads} KV heads": layer.attention.kv_heads for layer in config.layers}
-    for mlp in (layer.mlp for layer in config.layers):
-        count = mlp.experts or mlp.intermediate_size
-        counts[f"{count} experts" if mlp.experts else f"intermediate size of {count}"] = count
+    if settings.ranks > 1 and (keys := config.hf.single_rank_keys):
+        raise StartupError(f"a model with {' or '.join(keys)} cannot use tensor or pipeline parallelism")
+    counts: dict[str, int] = {}
+    for layer in config.layers:
+        counts |= layer.attention.split_heads
+    for layer in config.layers:
+        counts |= layer.mlp.split_sizes
     layers = len(config.layers)
     for flag, size, divided in (
         ("--tensor-parallel-size", settings.tensor_parallel_size, counts),
@@ -146,12 +172,18 @@ def require_even_split(settings: Settings, config: ModelConfig) -> None:
             raise StartupError(f"{flag} {size} does not divide this model's {' and '.join(divided)}; these do: {sizes}")
 
 
-def _refuse_unsupported(raw: dict[str, Any], hf: HFConfig) -> None:
-    if raw.get("quantization_config"):
+def _stored_quantization(raw: dict[str, Any]) -> str | None:
+    if not (stored := raw.get("quantization_config")):
+        return None
+    method = stored.get("quant_method") if isinstance(stored, dict) else None
+    if method not in ("fp8", "mxfp4"):
         raise StartupError("quantization_config is not supported; use the model's unquantized checkpoint")
-    if raw.get("is_causal") is False:
-        raise StartupError("is_causal false is not supported; attention must be causal")
-    if raw.get("per_layer_config"):
-        raise StartupError("per_layer_config is not supported")
-    if hf.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {hf.hidden_act!r} is not supported; only silu is")
+    return str(method)
+
+
+def _refuse_unsupported(raw: dict[str, Any], hf: HFConfig) -> None:
+    undeclared = {key: values for key, values in _ONLY_VALUES.items() if key not in hf.__struct_fields__}
+    for key, values in (undeclared | hf.only_values).items():
+        if raw.get(key) not in (None, *values):
+            supported = " or ".join(map(json.dumps, values or [None]))
+            raise StartupError(f"{key} {json.dumps(raw[key])[:80]} is not supported; only {supported} is")

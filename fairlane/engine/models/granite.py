@@ -1,15 +1,16 @@
 """Granite: Llama with constant multipliers on the embedding, attention scores, residual updates and logits."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 
-from fairlane.engine.layers.attention import Attention
+from fairlane.engine.layers.attention import Attention, AttentionConfig
 from fairlane.engine.layers.context import LayerContext
 from fairlane.engine.layers.mlp import MLP, MLPConfig
 from fairlane.engine.layers.moe import MoE
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.config import LayerConfig, ModelConfig
+from fairlane.engine.models.hf_config import HFConfig
 from fairlane.engine.models.llama import LlamaConfig, LlamaDecoderLayer
 
 
@@ -21,7 +22,7 @@ class GraniteConfig(LlamaConfig, frozen=True):
 
 
 class GraniteForCausalLM(CausalLM):
-    hf_class = GraniteConfig
+    hf_class: ClassVar[type[HFConfig]] = GraniteConfig
     hf: GraniteConfig
 
     def __init__(self, ctx: LayerContext, config: ModelConfig) -> None:
@@ -29,7 +30,7 @@ class GraniteForCausalLM(CausalLM):
         assert isinstance(hf, GraniteConfig)
         super().__init__(ctx, config, embedding_scale=hf.embedding_multiplier, logit_scale=1 / hf.logits_scaling)
 
-    def build_layer(self, ctx: LayerContext, layer: LayerConfig) -> LlamaDecoderLayer:
+    def build_layer(self, ctx: LayerContext, layer: LayerConfig[AttentionConfig]) -> LlamaDecoderLayer:
         bias, scale = self.hf.attention_bias, self.hf.attention_multiplier
         attention = Attention(ctx.at("self_attn"), layer.attention, qkv_bias=bias, output_bias=bias, scale=scale)
         mlp = self.build_mlp(ctx, layer.mlp)

@@ -18,15 +18,19 @@ from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.models.registry import FAMILIES
 from fairlane.errors import StartupError
 from fairlane.files import read_json
+from fairlane.model_folder import text_config
 
 _LAYER_AND_EXPERT = re.compile(r"model\.layers\.(\d+)\.(?:.*\.experts\.(\d+)\.)?")
+_OTHER_MEDIA = re.compile(
+    r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+)
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     raw = read_json(path)
     try:
-        return ModelConfig.parse(raw, _find_family(raw).hf_class)
+        return ModelConfig.parse(text_config(raw), _find_family(raw).hf_class)
     except (msgspec.ValidationError, StartupError) as error:
         raise StartupError(f"{path}: {error}") from error
 
@@ -42,8 +46,10 @@ def load_model(
     page_tokens: int,
     max_positions: int,
 ) -> CausalLM:
-    """The model has no KV pool until `allocate_kv_cache`."""
-    ctx = LayerContext(backend, communicator, checkpoint, formats, kv_dtype, page_tokens, max_positions)
+    """The model has no KV pool until `cache.allocate`."""
+    ctx = LayerContext(
+        backend, communicator, checkpoint, formats, kv_dtype, page_tokens, max_positions, config.hf.norm_offset
+    )
     model = FAMILIES[config.hf.model_type](ctx, config)
     checkpoint.finish()
     return model
@@ -51,6 +57,8 @@ def load_model(
 
 def is_local_tensor(config: ModelConfig, shard: Shard, name: str) -> bool:
     """Whether the shard loads any part of a tensor. One that fits nowhere counts too, so that a rank reports it."""
+    if _OTHER_MEDIA.match(name) or config.hf.is_unused(name):
+        return False
     found = _LAYER_AND_EXPERT.match(name)
     if not found or (layer := int(found[1])) >= len(config.layers):
         return shard.rank == 0
@@ -61,13 +69,12 @@ def is_local_tensor(config: ModelConfig, shard: Shard, name: str) -> bool:
 
 def _find_family(raw: dict[str, Any]) -> type[CausalLM]:
     """`model_type` decides, as in transformers: trainers rename the architecture, as in FSDPLlamaForCausalLM."""
-    family = FAMILIES.get(str(raw.get("model_type")))
+    family = FAMILIES.get(str(text_config(raw).get("model_type")))
     named = msgspec.convert(raw.get("architectures") or [], list[str])
-    if family is None or any(re.search("For(?!CausalLM$)[A-Z]", name) for name in named):
-        supported = ", ".join(each.__name__ for each in FAMILIES.values())
+    if family is None or any(re.search("For(?!(CausalLM|ConditionalGeneration)$)[A-Z]", name) for name in named):
         raise StartupError(
             f"architecture {named or ''} with model_type {raw.get('model_type')!r} is not supported; "
-            f"supported architectures: {supported}"
+            f"supported are causal language models of model_type {', '.join(FAMILIES)}"
         )
     if named and family.__name__ not in named and "AutoModel" in str(raw.get("auto_map")):
         raise StartupError(f"architecture {named} is the model's own code, in auto_map, which this server does not run")

@@ -1,10 +1,11 @@
 """Mistral: Llama with sliding-window attention."""
 
-from fairlane.engine.layers.attention import Attention
+from fairlane.engine.layers.attention import Attention, AttentionConfig
 from fairlane.engine.layers.context import LayerContext
 from fairlane.engine.layers.mlp import MLP
 from fairlane.engine.models.base import CausalLM
-from fairlane.engine.models.config import HFConfig, LayerConfig, Positive
+from fairlane.engine.models.config import LayerConfig
+from fairlane.engine.models.hf_config import HFConfig, Positive
 from fairlane.engine.models.llama import LlamaDecoderLayer
 
 
@@ -23,6 +24,6 @@ class MistralForCausalLM(CausalLM):
     hf_class = MistralConfig
     hf: MistralConfig
 
-    def build_layer(self, ctx: LayerContext, layer: LayerConfig) -> LlamaDecoderLayer:
+    def build_layer(self, ctx: LayerContext, layer: LayerConfig[AttentionConfig]) -> LlamaDecoderLayer:
         attention = Attention(ctx.at("self_attn"), layer.attention)
         return LlamaDecoderLayer(ctx, self.hf, attention, MLP(ctx.at("mlp"), layer.mlp))

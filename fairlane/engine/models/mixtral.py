@@ -1,11 +1,14 @@
 """Mixtral: Mistral with a mixture of experts in every layer."""
 
-from fairlane.engine.layers.attention import Attention
+from typing import ClassVar
+
+from fairlane.engine.layers.attention import Attention, AttentionConfig
 from fairlane.engine.layers.context import LayerContext
 from fairlane.engine.layers.mlp import MLPConfig
-from fairlane.engine.layers.moe import MoE, SeparateExperts, StackedExperts
+from fairlane.engine.layers.moe import MoE, SeparateExperts, StackedExperts, read_router
 from fairlane.engine.models.base import CausalLM
-from fairlane.engine.models.config import HFConfig, LayerConfig, Positive
+from fairlane.engine.models.config import LayerConfig
+from fairlane.engine.models.hf_config import HFConfig, Positive
 from fairlane.engine.models.llama import LlamaDecoderLayer
 
 _ROUTERS = "block_sparse_moe.gate", "mlp.gate"
@@ -17,7 +20,7 @@ _EXPERTS = (
 
 
 class MixtralConfig(HFConfig, frozen=True):
-    default_rope_theta = 1e6
+    default_rope: ClassVar = {"rope_theta": 1e6}
 
     num_key_value_heads: Positive | None = 8
     max_position_embeddings: Positive = 131072
@@ -32,13 +35,14 @@ class MixtralConfig(HFConfig, frozen=True):
 
     def mlp(self, index: int) -> MLPConfig:
         experts = self.num_experts or self.num_local_experts
-        return MLPConfig(self.hidden_size, self.intermediate_size, experts, self.num_experts_per_tok)
+        return super().mlp(index).with_experts(experts, self.num_experts_per_tok, self.intermediate_size)
 
 
 class MixtralForCausalLM(CausalLM):
     hf_class = MixtralConfig
     hf: MixtralConfig
 
-    def build_layer(self, ctx: LayerContext, layer: LayerConfig) -> LlamaDecoderLayer:
+    def build_layer(self, ctx: LayerContext, layer: LayerConfig[AttentionConfig]) -> LlamaDecoderLayer:
         attention = Attention(ctx.at("self_attn"), layer.attention)
-        return LlamaDecoderLayer(ctx, self.hf, attention, MoE(ctx, layer.mlp, routers=_ROUTERS, experts=_EXPERTS))
+        moe = MoE(ctx, layer.mlp, read_router(ctx, layer.mlp, *_ROUTERS), _EXPERTS)
+        return LlamaDecoderLayer(ctx, self.hf, attention, moe)

@@ -1,10 +1,11 @@
 """Qwen2 and Qwen2.5: Llama with QKV biases, and an optional sliding window in the upper layers."""
 
-from fairlane.engine.layers.attention import Attention
+from fairlane.engine.layers.attention import Attention, AttentionConfig
 from fairlane.engine.layers.context import LayerContext
 from fairlane.engine.layers.mlp import MLP
 from fairlane.engine.models.base import CausalLM
-from fairlane.engine.models.config import HFConfig, LayerConfig, Positive
+from fairlane.engine.models.config import LayerConfig
+from fairlane.engine.models.hf_config import HFConfig, Positive
 from fairlane.engine.models.llama import LlamaDecoderLayer
 
 
@@ -27,6 +28,6 @@ class Qwen2ForCausalLM(CausalLM):
     hf_class = Qwen2Config
     hf: Qwen2Config
 
-    def build_layer(self, ctx: LayerContext, layer: LayerConfig) -> LlamaDecoderLayer:
+    def build_layer(self, ctx: LayerContext, layer: LayerConfig[AttentionConfig]) -> LlamaDecoderLayer:
         attention = Attention(ctx.at("self_attn"), layer.attention, qkv_bias=True)
         return LlamaDecoderLayer(ctx, self.hf, attention, MLP(ctx.at("mlp"), layer.mlp))

@@ -1,18 +1,13 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers."""
 
-from fairlane.engine.layers.attention import Attention
+from fairlane.engine.layers.attention import Attention, AttentionConfig
 from fairlane.engine.layers.context import LayerContext
 from fairlane.engine.layers.mlp import MLP, MLPConfig
-from fairlane.engine.layers.moe import MoE, SeparateExperts, StackedExperts
+from fairlane.engine.layers.moe import COMMON_EXPERTS, MoE, read_router
 from fairlane.engine.models.base import CausalLM
-from fairlane.engine.models.config import HFConfig, LayerConfig, Positive
+from fairlane.engine.models.config import LayerConfig
+from fairlane.engine.models.hf_config import HFConfig, Positive
 from fairlane.engine.models.llama import LlamaDecoderLayer
-
-_ROUTERS = ("mlp.gate",)
-_EXPERTS = (
-    SeparateExperts("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj"),
-    StackedExperts("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
-)
 
 
 class Qwen3MoeConfig(HFConfig, frozen=True):
@@ -37,17 +32,18 @@ class Qwen3MoeConfig(HFConfig, frozen=True):
         if experts <= 0 or (index + 1) % self.decoder_sparse_step or index in (self.mlp_only_layers or ()):
             return super().mlp(index)
         size = self.moe_intermediate_size or self.intermediate_size
-        return MLPConfig(self.hidden_size, size, experts, self.num_experts_per_tok)
+        return super().mlp(index).with_experts(experts, self.num_experts_per_tok, size)
 
 
 class Qwen3MoeForCausalLM(CausalLM):
     hf_class = Qwen3MoeConfig
     hf: Qwen3MoeConfig
 
-    def build_layer(self, ctx: LayerContext, layer: LayerConfig) -> LlamaDecoderLayer:
+    def build_layer(self, ctx: LayerContext, layer: LayerConfig[AttentionConfig]) -> LlamaDecoderLayer:
         bias, eps = self.hf.attention_bias, self.hf.rms_norm_eps
         attention = Attention(ctx.at("self_attn"), layer.attention, qkv_bias=bias, output_bias=bias, qk_norm_eps=eps)
         if not layer.mlp.experts:
             return LlamaDecoderLayer(ctx, self.hf, attention, MLP(ctx.at("mlp"), layer.mlp))
-        moe = MoE(ctx, layer.mlp, routers=_ROUTERS, experts=_EXPERTS, renormalize=self.hf.norm_topk_prob)
+        router = read_router(ctx, layer.mlp, "mlp.gate")
+        moe = MoE(ctx, layer.mlp, router, COMMON_EXPERTS, renormalize=self.hf.norm_topk_prob)
         return LlamaDecoderLayer(ctx, self.hf, attention, moe)

@@ -73,7 +73,8 @@ class DeviceBatch(BatchLayout):
             super().__init__(
                 max_tokens=host.max_tokens,
                 max_rows=host.max_rows,
-                max_pages=host.page_tables.shape[1],
+                max_pages=host.page_tables.shape[2],
+                groups=len(host.page_tables),
                 max_drafts=host.max_outputs - host.max_rows,
             )
         self.prefix_groups.fill_(-1)
@@ -89,7 +90,10 @@ class DeviceBatch(BatchLayout):
         for target, source, count, size, filler in (
             (self.tokens, host.tokens, host.token_count, shape.tokens, 0),
             (self.positions, host.positions, host.token_count, shape.tokens, 0),
-            (self.slots, host.slots, host.token_count, shape.tokens, -1),
+            *(
+                (own, given, host.token_count, shape.tokens, -1)
+                for own, given in zip(self.slots, host.slots, strict=True)
+            ),
             (self.context_lens, host.context_lens, host.token_count, shape.tokens, 0),
             (self.token_rows, host.token_rows, host.token_count, shape.tokens, 0),
             (self.chunk_starts, host.chunk_starts, host.chunk_count + 1, shape.chunks + 1, host.token_count),
@@ -98,8 +102,12 @@ class DeviceBatch(BatchLayout):
             self._staging.upload(target, padded(source.numpy()[:count], size, filler))
         page_tables = host.page_tables.numpy()
         for row, span in host.stale_pages.items():
-            self._staging.upload(self.page_tables[row, span], page_tables[row, span])
+            for group, tables in enumerate(page_tables):
+                self._staging.upload(self.page_tables[group, row, span], tables[row, span])
         host.stale_pages.clear()
+
+    def upload_states(self) -> None:
+        self._staging.upload(self.states, self._host.states.numpy()[: self._host.chunk_count])
 
     def upload_prefixes(self, shape: BatchShape, prefixes: SharedPrefixes) -> None:
         self._staging.upload(

@@ -162,6 +162,8 @@ class GpuRunner:
         A token's source indexes the previous step's sampled tokens, followed by this batch's own tokens.
         """
         self._batch.upload(shape)
+        if self.model.cache.layout.recurrent:
+            self._batch.upload_states()
         sources = np.arange(shape.tokens, dtype=np.int32) + self._host.max_rows
         for token, output in placeholders:
             sources[token] = output

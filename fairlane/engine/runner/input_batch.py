@@ -12,9 +12,19 @@ class InputBatch(BatchLayout):
     """A batch in host memory. This is the one place that derives a token's position, KV slot and context."""
 
     def __init__(
-        self, *, max_tokens: int, max_rows: int, max_pages: int, page_tokens: int, max_drafts: int = 0
+        self,
+        *,
+        max_tokens: int,
+        max_rows: int,
+        max_pages: int,
+        page_tokens: int,
+        max_drafts: int = 0,
+        groups: int = 1,
     ) -> None:
-        super().__init__(max_tokens=max_tokens, max_rows=max_rows, max_pages=max_pages, max_drafts=max_drafts)
+        super().__init__(
+            max_tokens=max_tokens, max_rows=max_rows, max_pages=max_pages, max_drafts=max_drafts, groups=groups
+        )
+        self._groups = groups
         self.stale_pages: dict[int, slice] = {}  # by row: page table entries that changed since the last upload
         self.last_outputs: dict[int, int] = {}  # by row. A row has one more output for each draft token, before this
         self.first_scored_outputs: dict[int, int] = {}  # by row. Its other scored tokens' outputs follow
@@ -31,10 +41,13 @@ class InputBatch(BatchLayout):
         self._full_outputs = self.full_outputs.numpy()
         self._sampled_outputs = self.sampled_outputs.numpy()
         self._page_tables = self.page_tables.numpy()
+        self._states = self.states.numpy()
 
     def fill(self, plan: StepPlan) -> None:
         self.token_count = self.output_count = 0
-        for chunk in plan.chunks:
+        for index, chunk in enumerate(plan.chunks):
+            if chunk.state:
+                self._states[index] = chunk.state
             self._extend_page_table(chunk)
             self._append_tokens(chunk)
             if chunk.scoring:
@@ -56,13 +69,14 @@ class InputBatch(BatchLayout):
 
     def _extend_page_table(self, chunk: Chunk) -> None:
         known = 0 if chunk.new_request else self._known_pages[chunk.row]
-        if known < len(chunk.pages):
-            self._page_tables[chunk.row, known : len(chunk.pages)] = chunk.pages[known:]
-            self._known_pages[chunk.row] = len(chunk.pages)
-            self.stale_pages[chunk.row] = slice(0 if chunk.row in self.stale_pages else known, len(chunk.pages))
+        if known < (blocks := len(chunk.pages) // self._groups):
+            pages = np.maximum(chunk.pages[known * self._groups :], 0)  # in place of NO_PAGE
+            self._page_tables[:, chunk.row, known:blocks] = pages.reshape(-1, self._groups).T
+            self._known_pages[chunk.row] = blocks
+            self.stale_pages[chunk.row] = slice(0 if chunk.row in self.stale_pages else known, blocks)
 
     def _append_tokens(self, chunk: Chunk) -> None:
-        """Causal attention over a cache that keeps every token: all three follow from the index in the sequence."""
+        """Causal attention: all three follow from the index in the sequence."""
         begin = self.token_count
         self.token_count = begin + len(chunk.tokens)
         if len(chunk.tokens) == 1:  # a decode: scalar writes take a fraction of the time of array ones
@@ -70,7 +84,8 @@ class InputBatch(BatchLayout):
             self._tokens[begin] = chunk.tokens[0]
             self._token_rows[begin] = chunk.row
             self._positions[begin] = chunk.start
-            self._slots[begin] = chunk.pages[page] * self.page_tokens + offset
+            for group in range(self._groups):
+                self._slots[group, begin] = chunk.pages[page * self._groups + group] * self.page_tokens + offset
             self._context_lens[begin] = chunk.start + 1
             return
         span = slice(begin, self.token_count)
@@ -79,7 +94,7 @@ class InputBatch(BatchLayout):
         self._tokens[span] = chunk.tokens
         self._token_rows[span] = chunk.row
         self._positions[span] = indices
-        self._slots[span] = self._page_tables[chunk.row, pages] * self.page_tokens + offsets
+        self._slots[:, span] = self._page_tables[:, chunk.row, pages] * self.page_tokens + offsets
         self._context_lens[span] = indices + 1
 
     def _append_scored_outputs(self, chunk: Chunk, offset: int) -> None:

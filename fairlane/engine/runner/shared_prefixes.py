@@ -25,7 +25,7 @@ def find_shared_prefixes(batch: InputBatch) -> SharedPrefixes | None:
     (chunks,) = np.nonzero((np.diff(starts) == 1) & (whole_pages >= min_pages))
     if len(chunks) < MIN_PREFIX_GROUP:
         return None
-    tables, rows = batch.page_tables.numpy(), batch.token_rows.numpy()[starts[:-1]]
+    tables, rows = batch.page_tables.numpy()[0], batch.token_rows.numpy()[starts[:-1]]
     groups, lens = [], np.zeros(batch.chunk_count, np.int32)
     for group in _likely_groups(tables, rows, chunks, min_pages, int(whole_pages[chunks].max())):
         own = tables[rows[group], : whole_pages[group].min()]
@@ -41,7 +41,7 @@ def _likely_groups(
 ) -> list[NDArray[np.intp]]:
     """Sorts by the pages at doubling depths, so that those which share the most are neighbours."""
     depths = [(min_pages << power) - 1 for power in range((max_pages // min_pages).bit_length())]
-    probes = tables[np.ix_(rows[chunks], depths)]
+    probes = tables[rows[chunks, None], depths]
     order = np.lexsort(probes.T[::-1])
     (changes,) = np.nonzero(np.diff(probes[order, 0]))
     runs = [run for run in np.split(chunks[order], changes + 1) if len(run) >= MIN_PREFIX_GROUP]

@@ -114,12 +114,15 @@ class Planner:
     def _add_simple_decodes(self, plan: PartialPlan, running: Collection[Sequence]) -> list[Sequence]:
         """Most rows are owed one token and have its slot, and are looked at only here. Returns the others."""
         others = []
+        has_states = self._kv_cache.states is not None
         for sequence in running:
             kv = sequence.kv
             last_token = sequence.tokens[-1]
             if sequence.row is None or (last_token == PLACEHOLDER and sequence.allowed_tokens <= 1):
                 continue  # the token that is being sampled will finish or park it
-            if kv.computed_tokens + 1 == len(sequence.tokens) <= kv.slots and not sequence.request.matcher:
+            if kv.computed_tokens + 1 == len(sequence.tokens) <= kv.slots and not (
+                sequence.request.matcher or has_states
+            ):
                 plan.decodes[sequence] = Chunk(sequence.row, kv.computed_tokens, (last_token,), kv.pages, True)
             else:
                 plan.decodes[sequence] = None
@@ -211,7 +214,7 @@ class Planner:
         if not (plan.free_tokens or row_victim in plan.decodes):
             return False
         hit = self._kv_cache.find_prefix(sequence.kv)
-        if hit.first_miss in self._incoming_hashes:
+        if not self._incoming_hashes.isdisjoint(hit.missing):
             return False  # this step computes that page for another sequence, so in the next step it is a hit
         return self._preemptor.admit(plan, sequence, hit, row_victim)
 

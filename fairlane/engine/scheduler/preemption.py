@@ -7,11 +7,12 @@ least as much service is a victim, so two flows cannot take turns at preempting 
 needs a page, the flow with the most pages for its weight pays, even if that is its own.
 """
 
+from collections import Counter
 from collections.abc import Container, Iterator
 from operator import itemgetter
 from typing import Final
 
-from fairlane.engine.kv_cache.manager import NO_HIT, PrefixHit
+from fairlane.engine.kv_cache.prefix import NO_HIT, PrefixHit
 from fairlane.engine.scheduler.fair_queue import Flow, Node, TierQueue
 from fairlane.engine.scheduler.partial_plan import PartialPlan
 from fairlane.engine.scheduler.sequence import Sequence, Status
@@ -47,7 +48,8 @@ class Preemptor:
     def admit(self, plan: PartialPlan, sequence: Sequence, hit: PrefixHit, row_victim: Sequence | None) -> bool:
         """Gives a waiting sequence pages and a row. False if it cannot have the pages."""
         while not self._allocate(plan, sequence, hit):
-            if (victim := self._page_victim(plan, sequence)) is None:
+            lacks_state = self._kv_cache.lacks_state(sequence.kv, hit)
+            if (victim := self._state_victim(sequence) if lacks_state else self._page_victim(plan, sequence)) is None:
                 self._sequences.mark_blocked(sequence, plan.step)
                 return False
             self._preempt(plan, victim)
@@ -93,9 +95,9 @@ class Preemptor:
 
     def _allocate(self, plan: PartialPlan, sequence: Sequence, hit: PrefixHit) -> bool:
         batch_tier = self._batch_tier
-        if sequence.flow.tier is batch_tier and batch_tier.pages > len(sequence.kv.pages):
+        if sequence.flow.tier is batch_tier and batch_tier.pages > sequence.kv.held_pages:
             held_pages = min(batch_tier.pages, self._kv_cache.pool.used_pages)  # shared ones count once
-            if held_pages + self._kv_cache.missing_pages(sequence.kv) - len(hit.pages) > self._usable_pages(plan):
+            if held_pages + self._kv_cache.missing_pages(sequence.kv, hit) > self._usable_pages(plan):
                 return False
         return self._sequences.allocate(sequence, hit)
 
@@ -108,14 +110,24 @@ class Preemptor:
         if victim := self._cheap_victim(plan):
             return victim
         if not self._sequences.running:  # so no page will ever be freed by waiting
-            idle = (other for other in reversed(self._sequences.idle_with_pages) if other is not sequence)
-            is_live = sequence.flow.tier is not self._batch_tier
-            return next((other for other in idle if is_live or other.flow.tier is self._batch_tier), None)
+            return next(self._idle_victims(sequence), None)
         missing_pages = self._kv_cache.missing_pages(sequence.kv)
         if victim := _victim_over_fair_share(plan, sequence.flow, missing_pages, self._usable_pages(plan)):
             return victim
         # A starving sequence may need more than its fair share, and takes from whoever is well ahead in service.
         return _time_slice_victim(plan, sequence.flow) if _is_starving(sequence, plan.step) else None
+
+    def _state_victim(self, sequence: Sequence) -> Sequence | None:
+        """There are more state slots than rows, so idle sequences hold the rest. The tenant with the most loses one."""
+        idle = list(self._idle_victims(sequence))
+        counts = Counter(other.flow for other in idle)
+        return max(idle, key=lambda other: counts[other.flow] / other.flow.weight, default=None)
+
+    def _idle_victims(self, sequence: Sequence) -> Iterator[Sequence]:
+        is_live = sequence.flow.tier is not self._batch_tier
+        for other in reversed(self._sequences.idle_with_pages):
+            if other is not sequence and (is_live or other.flow.tier is self._batch_tier):
+                yield other
 
     def _cheap_victim(self, plan: PartialPlan) -> Sequence | None:
         """Who loses pages before fair shares are looked at: the batch tier to the live tiers, and parked sequences."""
@@ -148,7 +160,7 @@ def _victim_over_fair_share(
         if _page_load(other) > share and _lead(other, own) >= 0:
             victim = next((s for s in _page_holders(largest, plan.prefills) if s.tokens_since_admission), None)
             # A tenant's only sequence keeps its pages for its time slice, or a long one would be recomputed each token.
-            if victim and (tier is not flow.tier or len(victim.kv.pages) < largest.pages):
+            if victim and (tier is not flow.tier or victim.kv.held_pages < largest.pages):
                 return victim
     return None
 

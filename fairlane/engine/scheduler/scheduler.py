@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Final, NamedTuple
 
+from msgspec.structs import replace
+
 from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_queue_time_s
@@ -68,7 +70,7 @@ class Scheduler:
         self.kv_cache = kv_cache
         self.budget = StepBudget(budget_tokens, most_budget_tokens, large_step_tokens)
         self.cost_model = cost_model or CostModel()
-        self._context_tokens = min(context_tokens, kv_cache.capacity_tokens)
+        self._context_tokens = kv_cache.longest_sequence(context_tokens)
         self._queue_depth = queue_depth
         self._clock = clock
         rows = min(rows, budget_tokens)  # so that every running sequence can decode
@@ -99,8 +101,8 @@ class Scheduler:
             batch_waiting=self._queue.batch.waiting,
             preemptions=self._preemptor.preemptions,
             displacements=self._preemptor.displacements,
-            kv_used_tokens=self.kv_cache.tokens_in(used_pages),
-            kv_live_tokens=self.kv_cache.tokens_in(min(used_pages, live_pages)),
+            kv_used_tokens=self.kv_cache.tokens_in(used_pages, self._context_tokens),
+            kv_live_tokens=self.kv_cache.tokens_in(min(used_pages, live_pages), self._context_tokens),
             restored_tokens=self.kv_cache.restored_tokens,
             grammar_stats=self._grammar_stats,
         )
@@ -179,7 +181,7 @@ class Scheduler:
                 and not sequence.has_placeholder
             ):
                 samples = len(sequence.tokens) == chunk.start + 1  # or else jump-forward tokens follow
-                chunks.append(Chunk(chunk.row, chunk.start, (sequence.tokens[chunk.start],), chunk.pages, samples))
+                chunks.append(replace(chunk, tokens=(sequence.tokens[chunk.start],), samples=samples))
         return StepPlan(chunks)
 
     def grammar_masks(self, plan: StepPlan) -> Masks:
@@ -238,7 +240,7 @@ class Scheduler:
         tokens = self._planner.add_drafts(sequence, tokens)
         if len(sequence.tokens) + tokens > sequence.kv.slots and not self._queue.live_waiting:
             self._sequences.allocate(sequence, extra_tokens=tokens)
-        return min(tokens, sequence.kv.slots - len(sequence.tokens))
+        return min(tokens, self.kv_cache.max_drafts(sequence.kv))
 
     def unverified_drafts(self, plan: StepPlan) -> StepPlan:
         """After a commit: the rest of each chunk whose new tokens, sampled or jumped over, all match its drafts."""

@@ -9,7 +9,8 @@ import math
 import time
 from collections.abc import Iterable
 
-from fairlane.engine.kv_cache.manager import NO_HIT, KVCacheManager, PrefixHit
+from fairlane.engine.kv_cache.manager import KVCacheManager
+from fairlane.engine.kv_cache.prefix import NO_HIT, PrefixHit
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_latency_s
 from fairlane.engine.scheduler.fair_queue import OUTPUT_COST, FairQueue
@@ -128,10 +129,10 @@ class SequenceTable:
     # Pages.
 
     def allocate(self, sequence: Sequence, hit: PrefixHit = NO_HIT, extra_tokens: int = 0) -> bool:
-        held_pages = len(sequence.kv.pages)
+        held_pages = sequence.kv.held_pages
         if not self.kv_cache.allocate(sequence.kv, hit, extra_tokens):
             return False
-        sequence.flow.add_pages(len(sequence.kv.pages) - held_pages)
+        sequence.flow.add_pages(sequence.kv.held_pages - held_pages)
         return True
 
     def mark_blocked(self, sequence: Sequence, step: int) -> None:
@@ -149,13 +150,14 @@ class SequenceTable:
         self.idle_with_pages.pop(sequence, None)
         self.parked_with_pages.pop(sequence, None)
         sequence.peak_computed_tokens = max(sequence.peak_computed_tokens, sequence.kv.computed_tokens)
-        sequence.flow.add_pages(-len(sequence.kv.pages))
+        sequence.flow.add_pages(-sequence.kv.held_pages)
         self.kv_cache.free(sequence.kv, sequence.cached_tokens)
 
     def audit(self) -> None:
-        page_tables = [sequence.kv.pages for sequence in self.by_id.values()]
-        self.kv_cache.pool.audit(page_tables)
-        if sum(map(len, page_tables)) != sum(flow.pages for tier in self.queue.tiers for flow in tier.flows):
+        page_tables = [sequence.kv for sequence in self.by_id.values()]
+        self.kv_cache.audit(page_tables)
+        counted = sum(flow.pages for tier in self.queue.tiers for flow in tier.flows)
+        if sum(table.held_pages for table in page_tables) != counted:
             raise RuntimeError("page audit failed: the fair queue's counts differ from the page tables")
 
     # Tokens, in the order of a step.
@@ -171,11 +173,11 @@ class SequenceTable:
             )
             sequence.needs_row_setup = False
         start = sequence.kv.computed_tokens
-        end = start + max_tokens
-        samples = end >= len(sequence.tokens)
+        end, state = self.kv_cache.plan_chunk(sequence.kv, max_tokens)
+        samples = end == len(sequence.tokens)
         tokens = sequence.tokens[start:end]
         scoring = _scoring(sequence, start, end)
-        return Chunk(sequence.row, start, tokens, sequence.kv.pages, samples, new_request, scoring=scoring)
+        return Chunk(sequence.row, start, tokens, sequence.kv.pages, samples, new_request, scoring=scoring, state=state)
 
     def forget_row_setup(self, sequence: Sequence) -> None:
         sequence.needs_row_setup = True
@@ -201,7 +203,10 @@ class SequenceTable:
     def launch(self, sequence: Sequence, chunk: Chunk, step: int) -> None:
         """Counts the chunk as computed, so that the next step can be scheduled before this one ends."""
         sequence.last_step = step
-        self.kv_cache.set_computed(sequence.kv, chunk.end)
+        held_pages = sequence.kv.held_pages
+        self.kv_cache.set_computed(sequence.kv, chunk.end, chunk.state)
+        if sequence.kv.held_pages != held_pages:
+            sequence.flow.add_pages(sequence.kv.held_pages - held_pages)
         if chunk.scoring:
             is_done = chunk.end >= len(sequence.request.prompt) - 1
             self.kv_cache.want_logits_from(sequence.kv, None if is_done else chunk.end)

@@ -1,10 +1,11 @@
 """Drafts with a smaller model, greedily.
 
-Its KV pool has the same page numbers as the target model's, so it needs no allocator of its own. It prefills a sequence
-only when a draft is wanted, a few tokens a step.
+Its KV pool has the page numbers of the target model's first cache group, so it needs no allocator of its own. It
+prefills a sequence only when a draft is wanted, a few tokens a step.
 """
 
 import time
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -30,8 +31,16 @@ class _DraftCache:
 
 class ModelDrafter:
     def __init__(
-        self, runner: ModelRunner, *, page_tokens: int, context_tokens: int, budget_tokens: int, step_s: float
+        self,
+        runner: ModelRunner,
+        *,
+        page_tokens: int,
+        context_tokens: int,
+        budget_tokens: int,
+        step_s: float,
+        target_groups: int = 1,
     ) -> None:
+        self._target_groups = target_groups
         self.step_s = step_s
         self._best_step_s = step_s
         self._runner = runner
@@ -75,7 +84,7 @@ class ModelDrafter:
                 budget -= len(tokens)
                 full = slice(cache.hashed_pages, cache.computed_tokens // self._page_tokens)
                 hashes = sequence.kv.block_hashes(full.start, full.stop)
-                self._block_hashes |= zip(sequence.kv.pages[full], hashes, strict=True)
+                self._block_hashes |= zip(self._pages(sequence)[full], hashes, strict=True)
                 cache.hashed_pages = full.stop
         return chunks
 
@@ -86,7 +95,7 @@ class ModelDrafter:
         if cache is None or cache.times_freed != sequence.kv.times_freed:
             cache = self._caches[sequence] = _DraftCache(sequence.kv.times_freed)
             hashes = sequence.kv.block_hashes(0, last // self._page_tokens)
-            for page, block_hash in zip(sequence.kv.pages, hashes, strict=False):
+            for page, block_hash in zip(self._pages(sequence), hashes, strict=False):
                 if self._block_hashes.get(page) != block_hash:
                     break
                 cache.computed_tokens += self._page_tokens
@@ -101,9 +110,13 @@ class ModelDrafter:
     def _chunk(self, sequence: Sequence, start: int, tokens: list[int]) -> Chunk:
         assert sequence.row is not None
         end = start + len(tokens)
-        for page in sequence.kv.pages[start // self._page_tokens : -(-end // self._page_tokens)]:
+        pages = self._pages(sequence)
+        for page in pages[start // self._page_tokens : -(-end // self._page_tokens)]:
             self._block_hashes.pop(page, None)
-        return Chunk(sequence.row, start, tokens, sequence.kv.pages, end >= len(sequence.tokens), _GREEDY)
+        return Chunk(sequence.row, start, tokens, pages, end >= len(sequence.tokens), _GREEDY)
+
+    def _pages(self, sequence: Sequence) -> "array[int]":
+        return sequence.kv.pages[:: self._target_groups]
 
     def _run(self, chunks: dict[Sequence, Chunk]) -> dict[Sequence, int]:
         if not chunks:

@@ -7,11 +7,13 @@ seeded or greedy; and grammar masks, penalties, stops and credit only ever see a
 
 import logging
 
+from msgspec.structs import replace
+
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.scheduler.sequence import Sequence
 from fairlane.engine.spec_decode.draft_lengths import DraftLengths
 from fairlane.engine.spec_decode.drafter import Drafter
-from fairlane.engine.step_plan import Chunk, StepPlan
+from fairlane.engine.step_plan import StepPlan
 from fairlane.engine_api import SpecDecodeStats
 
 logger = logging.getLogger(__name__)
@@ -69,7 +71,6 @@ class Speculator:
         for chunk in plan.chunks:
             if sequence := by_row.get(chunk.row):
                 draft = self._drafts[sequence]
-                tokens = [*chunk.tokens, *draft]
-                chunk = Chunk(chunk.row, chunk.start, tokens, sequence.kv.pages, True, chunk.new_request, len(draft))
+                chunk = replace(chunk, tokens=[*chunk.tokens, *draft], pages=sequence.kv.pages, drafts=len(draft))
             chunks.append(chunk)
         return StepPlan(chunks)

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 
 from fairlane.config import Settings
 from fairlane.engine.backends import fp8
+from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.distributed.torchrun import local_ranks
+from fairlane.engine.kv_cache.spec import PagedSpec
 from fairlane.engine.layers.quantization import registry as quantization
 from fairlane.engine.machine import usable_cores
 from fairlane.engine.models.config import ModelConfig
@@ -22,7 +24,7 @@ logger = logging.getLogger(__name__)
 _DEVICES = Path("/dev")
 _DEFAULT_MAX_NUM_SEQS = {"cpu": 32, "cuda": 256}
 _GPU_MEMORY_UTILIZATION = 0.9
-_MAX_GPU_HEAD_DIM = 256
+_MAX_GPU_HEAD_DIM = 512
 
 
 def is_interpreted() -> bool:
@@ -103,7 +105,9 @@ def fill_defaults(settings: Settings, config: ModelConfig, checkpoint_dtype: tor
     if (settings.max_model_len or 0) > config.context_tokens:
         raise StartupError(f"--max-model-len {settings.max_model_len} exceeds this model's {config.context_tokens}")
     on_gpu, dtype, kv_dtype = settings.device == "cuda", settings.dtype, settings.kv_cache_dtype
-    head_dim = max(layer.attention.head_dim for layer in config.layers)
+    head_dim = max(
+        KvLayout.of(spec, 1, fp8.CODES).value_dim for spec in config.cache_specs() if isinstance(spec, PagedSpec)
+    )
     if on_gpu and head_dim > _MAX_GPU_HEAD_DIM:
         raise StartupError(f"head_dim {head_dim} exceeds the GPU kernels' {_MAX_GPU_HEAD_DIM}; use --device cpu")
     chosen: dict[str, object] = {"dtype": str(checkpoint_dtype).removeprefix("torch.") if dtype == "auto" else dtype}
@@ -120,7 +124,7 @@ def fill_defaults(settings: Settings, config: ModelConfig, checkpoint_dtype: tor
     return replace(
         settings,
         threads=settings.threads or max(1, usable_cores() // local_ranks(settings)),
-        max_model_len=settings.max_model_len or config.context_tokens,
+        max_model_len=settings.max_model_len or config.default_context_tokens,
         max_num_seqs=settings.max_num_seqs or _DEFAULT_MAX_NUM_SEQS[settings.device],
         **chosen,
     )

@@ -14,13 +14,11 @@ from msgspec.structs import replace
 from fairlane import __version__
 from fairlane.config import Settings
 from fairlane.engine.backends.kv_layout import LAYOUT
-from fairlane.engine.kv_cache.eviction import recompute_cost
-from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.kv_cache.offload.copier import PoolCopier
 from fairlane.engine.kv_cache.offload.disk import DiskStore
 from fairlane.engine.kv_cache.offload.store import OffloadStore, PageCopier
-from fairlane.engine.kv_cache.pool import PagePool
 from fairlane.engine.machine import format_size, free_memory_bytes
+from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.config import ModelConfig, require_even_split
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.scheduler.scheduler import Scheduler
@@ -30,6 +28,7 @@ from fairlane.engine.spec_decode.drafter import Drafter
 from fairlane.engine.spec_decode.ngram import NgramDrafter
 from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.startup import auto_settings, memory_plan, token_budget
+from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence, new_kv_cache
 from fairlane.engine.startup.runners import (
     ModelSource,
     cpu_backend,
@@ -70,6 +69,7 @@ class EngineParts:
 
 def build_engine(settings: Settings, folder: Path, config: ModelConfig) -> EngineParts:
     require_even_split(settings, config)
+    config = config.served_with(settings)
     settings = auto_settings.select_device(settings)
     models = [open_model(settings, folder, config)]
     if settings.draft_model:
@@ -83,14 +83,14 @@ def build_engine(settings: Settings, folder: Path, config: ModelConfig) -> Engin
 
             group = resources.enter_context(closing(RankLauncher(settings, folder))).group
             models[0] = open_model(settings, folder, config, group)
-        runners, pages = start_runners(settings, models)
+        runners, size = start_runners(settings, models)
         if group:
             group.wait_until_loaded()
-        return _assemble(settings, folder, runners, pages, group, resources)
+        return _assemble(settings, folder, runners, size, group, resources)
 
 
-def start_runners(settings: Settings, sources: list[ModelSource]) -> tuple[Sequence[AnyRunner], int]:
-    """Returns a runner for each model, and the KV pages that each has. Only the backend in use is imported."""
+def start_runners(settings: Settings, sources: list[ModelSource]) -> tuple[Sequence[AnyRunner], CacheSize]:
+    """Returns a runner for each model, and the size of the cache that each has. Only the backend in use is imported."""
     torch.set_num_threads(settings.threads or 1)
     if settings.backend == "triton":
         from fairlane.engine.runner import device
@@ -98,44 +98,49 @@ def start_runners(settings: Settings, sources: list[ModelSource]) -> tuple[Seque
 
         if settings.device == "cuda":
             return gpu.start_on_gpu(settings, sources, device.CudaDevice())
-    page_bytes = sum(memory_plan.page_bytes(settings, each.config, each.communicator.shard) for each in sources)
-    pages = memory_plan.page_count(settings, settings.kv_cache_memory or 0, page_bytes)
-    pages = sources[0].communicator.all_reduce_min(pages)
-    limited = [(limit_context(settings, source.config, pages * settings.block_size), source) for source in sources]
+    size = _cache_costs(settings, sources).divide(settings, settings.kv_cache_memory or 0)
+    size = size.agreed_by(sources[0].communicator)
+    context_tokens = longest_sequence(settings, sources[0].config, size)
+    limited = [(limit_context(settings, source.config, context_tokens), source) for source in sources]
     if settings.backend == "triton":
         logger.warning("Triton's kernels are interpreted: this is for testing, and a step takes seconds or minutes")
-        return [gpu.load_gpu_runner(own, source, device.InterpretedDevice(), pages) for own, source in limited], pages
+        return [gpu.load_gpu_runner(own, source, device.InterpretedDevice(), size) for own, source in limited], size
     backend = cpu_backend(settings)
-    return [load_cpu_runner(own, source, backend, pages) for own, source in limited], pages
+    return [load_cpu_runner(own, source, backend, size) for own, source in limited], size
+
+
+def _cache_costs(settings: Settings, models: Sequence[ModelSource | CausalLM]) -> CacheCosts:
+    return CacheCosts.of(settings, *((model.config, model.communicator.shard) for model in models))
 
 
 def _assemble(
     settings: Settings,
     folder: Path,
     runners: Sequence[AnyRunner],
-    pages: int,
+    size: CacheSize,
     group: "GroupCommunicator | None",
     resources: ExitStack,
 ) -> EngineParts:
     runner = runners[0]
-    page_bytes = sum(each.model.page_bytes for each in runners)
+    costs = _cache_costs(settings, [each.model for each in runners])
     config = runner.model.config
-    pool = PagePool(pages, settings.block_size, recompute_cost(config.attention_tokens))
-    context_tokens = min(settings.max_model_len or config.context_tokens, capacity_tokens := pages * pool.page_tokens)
-    if context_tokens != settings.max_model_len:
-        logger.warning("The KV pool limits the context to %d tokens; raise --kv-cache-memory for more", context_tokens)
+    context_tokens = longest_sequence(settings, config, size)
+    tokens_per_page = config.cache_groups.tokens_per_page(context_tokens, settings.block_size)
+    _log_limits(settings, config, size, context_tokens)
+    rows = size.rows or settings.max_num_seqs or 1
     interpreted = settings.backend == "triton" and settings.device == "cpu"
     timing, *draft_timings = (
-        token_budget.Timing() if interpreted else _measure(each, pool, settings, context_tokens) for each in runners
+        token_budget.Timing() if interpreted else _measure(each, settings, context_tokens) for each in runners
     )
     budget_tokens = token_budget.step_budget(settings, timing, runner.max_tokens)
     most_budget_tokens, large_step_tokens = token_budget.growth(settings, timing, runner.max_tokens)
-    offload = open_offload_store(settings, folder, PoolCopier(runner.model.kv_pools, runner.synchronize))
-    if offload:
+    copier = PoolCopier(runner.model.cache.pools, runner.synchronize)
+    is_long = bool(config.short_context_tokens and runner.model.max_positions > config.short_context_tokens)
+    if offload := open_offload_store(settings, folder, copier, has_long_rope=is_long):
         resources.callback(offload.close)
     scheduler = Scheduler(
-        KVCacheManager(pool, runner.model.cache_specs, offload),
-        rows=settings.max_num_seqs or 1,
+        new_kv_cache(settings, config, size, offload),
+        rows=rows,
         budget_tokens=budget_tokens,
         most_budget_tokens=most_budget_tokens,
         large_step_tokens=large_step_tokens,
@@ -144,7 +149,7 @@ def _assemble(
         max_slowdown=settings.max_slowdown,
         cost_model=timing.cost_model(
             config.attention_tokens,
-            page_bytes / pool.page_tokens / runner.model.weight_bytes,
+            costs.page_bytes / tokens_per_page / runner.model.weight_bytes,
             config.head_to_layers * settings.tensor_parallel_size,  # the LM head is not sharded
         ),
     )
@@ -152,19 +157,38 @@ def _assemble(
     for draft_runner, draft_timing in zip(runners[1:], draft_timings, strict=True):
         drafter = ModelDrafter(
             draft_runner,
-            page_tokens=pool.page_tokens,
+            page_tokens=settings.block_size,
+            target_groups=len(config.cache_groups),
             context_tokens=min(context_tokens, draft_runner.model.config.context_tokens),
             budget_tokens=token_budget.draft_budget(settings, draft_timing, draft_runner.max_tokens),
             step_s=draft_timing.decode_s or 1,
         )
     step_loop = StepLoop(scheduler, runner, _speculator(settings, scheduler, runner, drafter), runner.timer)
     settings = replace(
-        settings, max_num_batched_tokens=budget_tokens, kv_cache_memory=settings.kv_cache_memory or pages * page_bytes
+        settings,
+        max_num_seqs=rows,
+        max_num_batched_tokens=budget_tokens,
+        kv_cache_memory=settings.kv_cache_memory or costs.bytes_of(size),
     )
-    capacity = Capacity(capacity_tokens, page_bytes / pool.page_tokens, sum(r.model.weight_bytes for r in runners))
+    capacity = Capacity(
+        int(size.pages * tokens_per_page),
+        costs.page_bytes / tokens_per_page,
+        sum(r.model.weight_bytes for r in runners),
+    )
     return EngineParts(
         step_loop, scheduler, runner, settings, capacity, context_tokens, interpreted, group, resources.pop_all()
     )
+
+
+def _log_limits(settings: Settings, config: ModelConfig, size: CacheSize, context_tokens: int) -> None:
+    if context_tokens != settings.max_model_len:
+        logger.warning("The KV pool limits the context to %d tokens; raise --kv-cache-memory for more", context_tokens)
+    elif context_tokens == config.default_context_tokens < config.context_tokens:
+        logger.info("The context is %d tokens; --max-model-len takes up to %d", context_tokens, config.context_tokens)
+    if 0 < size.rows < (settings.max_num_seqs or 1):
+        logger.warning(
+            "The KV cache holds the state of %d running sequences; raise --kv-cache-memory for more", size.rows
+        )
 
 
 def _speculator(settings: Settings, scheduler: Scheduler, runner: AnyRunner, drafter: Drafter) -> Speculator | None:
@@ -176,17 +200,21 @@ def _speculator(settings: Settings, scheduler: Scheduler, runner: AnyRunner, dra
     return Speculator(scheduler, drafter, lengths, max_outputs=runner.max_outputs)
 
 
-def _measure(runner: AnyRunner, pool: PagePool, settings: Settings, context_tokens: int) -> token_budget.Timing:
+def _measure(runner: AnyRunner, settings: Settings, context_tokens: int) -> token_budget.Timing:
     config = runner.model.config
     max_tokens = min(runner.max_tokens, context_tokens, config.context_tokens)
-    return token_budget.measure(runner, pool, settings, max_tokens=max_tokens, vocab_size=config.vocab_size)
+    return token_budget.measure(
+        runner, settings, max_tokens=max_tokens, vocab_size=config.vocab_size, groups=len(config.cache_groups)
+    )
 
 
 def kv_folder(settings: Settings) -> Path:
     return settings.data_folder / "kv"
 
 
-def open_offload_store(settings: Settings, model_folder: Path, copier: PageCopier) -> OffloadStore | None:
+def open_offload_store(
+    settings: Settings, model_folder: Path, copier: PageCopier, *, has_long_rope: bool = False
+) -> OffloadStore | None:
     host_bytes, disk_bytes = settings.kv_host_memory or 0, settings.kv_disk_space or 0
     for flag, size in (("--kv-host-memory", host_bytes), ("--kv-disk-space", disk_bytes)):
         if 0 < size < 2 * copier.page_bytes:
@@ -195,15 +223,18 @@ def open_offload_store(settings: Settings, model_folder: Path, copier: PageCopie
         raise StartupError(f"--kv-host-memory {format_size(host_bytes)} exceeds the free {format_size(free_bytes)}")
     disk = None
     if disk_bytes:
-        disk = DiskStore(kv_folder(settings), _kv_fingerprint(settings, model_folder), copier.page_bytes, disk_bytes)
+        fingerprint = _kv_fingerprint(settings, model_folder, has_long_rope=has_long_rope)
+        disk = DiskStore(kv_folder(settings), fingerprint, copier.page_bytes, disk_bytes)
     return OffloadStore(copier, host_bytes, disk) if host_bytes or disk else None
 
 
-def _kv_fingerprint(settings: Settings, folder: Path) -> bytes:
+def _kv_fingerprint(settings: Settings, folder: Path, *, has_long_rope: bool) -> bytes:
     """Hashes all that KV depends on besides tokens, including the weights: file names and times can be stale."""
     s = settings
     chosen = (__version__, LAYOUT, s.backend, s.dtype, s.quantization, s.kv_cache_dtype, s.block_size, s.load_format)
     identity = hashlib.sha256(repr((*chosen, s.cpu_activations)).encode())
+    if has_long_rope:
+        identity.update(b"long factors")
     logger.info("Hashing the weights, so that no other model's KV pages are read from disk")
     for path in [folder / "config.json", *([] if s.load_format == "dummy" else weight_files(folder))]:
         with path.open("rb") as file:

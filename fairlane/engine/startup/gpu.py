@@ -16,7 +16,8 @@ from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.runner.device import Device
 from fairlane.engine.runner.gpu import GpuRunner
 from fairlane.engine.startup import self_check
-from fairlane.engine.startup.memory_plan import GpuMemoryBudget, page_count, weight_bytes
+from fairlane.engine.startup.cache_size import CacheCosts, CacheSize
+from fairlane.engine.startup.memory_plan import GpuMemoryBudget, weight_bytes
 from fairlane.engine.startup.runners import ModelSource, limit_context, load_weights, new_input_batch
 from fairlane.engine.step_plan import RunnerLost
 from fairlane.errors import StartupError
@@ -24,20 +25,20 @@ from fairlane.errors import StartupError
 logger = logging.getLogger(__name__)
 
 
-def load_gpu_runner(settings: Settings, source: ModelSource, device: Device, pages: int) -> GpuRunner:
+def load_gpu_runner(settings: Settings, source: ModelSource, device: Device, size: CacheSize) -> GpuRunner:
     dtype = getattr(torch, settings.dtype)
     backend = TritonBackend(dtype, device.where, device.chip)
-    model = load_weights(settings, source, backend, pages)
-    return GpuRunner(model, new_input_batch(settings), device, dtype, pruning=settings.candidate_pruning)
+    model = load_weights(settings, source, backend, size)
+    return GpuRunner(model, new_input_batch(settings, source.config), device, dtype, pruning=settings.candidate_pruning)
 
 
 def check_kernels(settings: Settings, config: ModelConfig, device: Device) -> None:
     ensure_writable_triton_cache()
-    self_check.check_kernels(settings, config, lambda own, source, pages: load_gpu_runner(own, source, device, pages))
+    self_check.check_kernels(settings, config, lambda own, source, size: load_gpu_runner(own, source, device, size))
 
 
-def start_on_gpu(settings: Settings, sources: list[ModelSource], device: Device) -> tuple[list[GpuRunner], int]:
-    """Returns a warmed-up runner for each model, and the number of KV pages that each has."""
+def start_on_gpu(settings: Settings, sources: list[ModelSource], device: Device) -> tuple[list[GpuRunner], CacheSize]:
+    """Returns a warmed-up runner for each model, and the size of the cache that each has."""
     budget = GpuMemoryBudget(device.memory(), settings)
     shards = [(source.config, source.communicator.shard) for source in sources]
     weights = {"for weights": sum(weight_bytes(settings, *shard) for shard in shards)}
@@ -46,18 +47,19 @@ def start_on_gpu(settings: Settings, sources: list[ModelSource], device: Device)
     try:
         check_kernels(settings, sources[0].config, device)
         runners = [
-            load_gpu_runner(limit_context(settings, source.config), source, device, pages=1) for source in sources
+            load_gpu_runner(limit_context(settings, source.config), source, device, CacheSize(1, 1))
+            for source in sources
         ]
         activation_bytes = max(device.peak_bytes(runner.warm_up) for runner in runners)
-        page_bytes = sum(runner.model.page_bytes for runner in runners)
-        pages = page_count(settings, budget.pool_bytes(device.memory(), activation_bytes, page_bytes), page_bytes)
-        pages = sources[0].communicator.all_reduce_min(pages)
+        costs = CacheCosts.of(settings, *shards)
+        size = costs.divide(settings, budget.pool_bytes(device.memory(), activation_bytes, costs.min_bytes))
+        size = size.agreed_by(sources[0].communicator)
         for runner in runners:
-            runner.model.allocate_kv_cache(pages)
+            runner.model.cache.allocate(size.pages, size.state_slots)
             if settings.ranks == 1:  # steps with collectives run eagerly
                 runner.capture()
         if settings.ranks == 1:
-            self_check.SelfCheck(settings, sources[0].config, pages).check_graphs(runners[0])
+            self_check.SelfCheck(settings, sources[0].config, size).check_graphs(runners[0])
     except torch.OutOfMemoryError as error:
         free_bytes = device.memory().free_bytes
         raise budget.refusal(weights | {"and more for buffers and activations": free_bytes}) from error
@@ -72,7 +74,7 @@ def start_on_gpu(settings: Settings, sources: list[ModelSource], device: Device)
         raise StartupError(
             f"the GPU backend could not start: {cause}, and --device cpu serves without the GPU"
         ) from error
-    return runners, pages
+    return runners, size
 
 
 def ensure_writable_triton_cache() -> None:

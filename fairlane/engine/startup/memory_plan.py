@@ -11,7 +11,6 @@ import torch
 from msgspec.structs import replace
 
 from fairlane.config import Settings
-from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.distributed.torchrun import local_ranks, torchrun_rank
 from fairlane.engine.kv_cache.offload.disk import MAX_UNWRITTEN_BYTES
@@ -20,33 +19,20 @@ from fairlane.engine.models.config import ModelConfig, require_even_split
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import Memory
 from fairlane.engine.startup import auto_settings
+from fairlane.engine.startup.cache_size import CacheCosts, longest_sequence
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.errors import StartupError
 from fairlane.files import read_json
-from fairlane.model_folder import find_config
+from fairlane.model_folder import find_config, text_config
 
-_MAX_PAGES = 1 << 20  # keeps the page pool's bookkeeping small when the model is tiny
-_MAX_KV_SLOTS = 1 << 31  # kernels index slots with int32
 _MAX_DEFAULT_KV_BYTES = 4 << 30
 _CUDA_GRAPH_BYTES = 256 << 20  # for the graphs themselves and for fragmentation
 _CONTAINER_SPARE_BYTES = 32 << 20  # a container is also charged for the kernel's page tables and for health probes
 
 
-def page_bytes(settings: Settings, config: ModelConfig, shard: Shard) -> int:
-    """The size of one KV page, over all of the shard's layers."""
-    dtype = auto_settings.kv_cache_dtype(settings)
-    return sum(KvLayout.of(spec, settings.block_size, dtype).page_bytes for spec in config.cache_specs(shard))
-
-
-def page_count(settings: Settings, pool_bytes: int, page_bytes: int) -> int:
-    if pool_bytes < page_bytes:
-        raise StartupError(f"--kv-cache-memory {pool_bytes} bytes is less than one KV page, which takes {page_bytes}")
-    return min(pool_bytes // page_bytes, _MAX_PAGES, _MAX_KV_SLOTS // settings.block_size)
-
-
 def weight_bytes(settings: Settings, config: ModelConfig, shard: Shard) -> int:
     size_bytes = config.weight_bytes(auto_settings.weight_formats(settings), shard)
-    if settings.backend != "cpu":
+    if settings.backend != "cpu" or config.stored_quantization:
         return size_bytes
     from fairlane.engine.backends.cpu.instructions import linear_encoding
 
@@ -82,7 +68,7 @@ def fit_host_memory(
     if settings.kv_cache_memory:
         memory.require(needs | {"for --kv-cache-memory": ranks * settings.kv_cache_memory}, remedy)
         return settings.kv_cache_memory
-    one_page = page_bytes(settings, config, shards[0]) + sum(page_bytes(settings, draft, Shard()) for draft in drafts)
+    one_page = CacheCosts.of(settings, (config, shards[0]), *((draft, Shard()) for draft in drafts)).min_bytes
     memory.require(needs | {"for one KV page": ranks * one_page}, remedy)
     left_bytes = memory.free_bytes - sum(needs.values())  # half stays free for activations, requests and grammars
     return max(one_page, min(_MAX_DEFAULT_KV_BYTES, memory.free_bytes // 4, left_bytes // 2) // ranks)
@@ -166,11 +152,15 @@ class MemoryPlan:
     kv_capacity_tokens: int
     context_tokens: int
     concurrent_sequences: int  # of `context_tokens` each
+    longest_sequence_tokens: int  # `context_tokens`, or less if the pool cannot hold that
     max_num_seqs: int
+    state_bytes: int  # of linear attention, for a sequence or a snapshot
+    state_snapshots: int
+    stored_quantization: str | None  # if there is one, `serve` cannot load the checkpoint
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
-    config = read_json(folder / "config.json")
+    config = text_config(read_json(folder / "config.json"))
     name = config.get("dtype") or config.get("torch_dtype")
     return torch.float32 if name == "float32" else torch.float16 if name == "float16" else torch.bfloat16
 
@@ -178,11 +168,11 @@ def stored_dtype(folder: Path) -> torch.dtype:
 def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
     """Sizes a device of `memory_bytes` from config.json alone. With None, sizes this machine as `serve` would."""
     folder = find_config(settings.model, settings.revision)
-    config = read_config(folder)
+    config = read_config(folder).served_with(settings)
     settings = auto_settings.assume_device(settings)
     require_even_split(settings, config)
     settings = auto_settings.fill_defaults(settings, config, stored_dtype(folder))
-    drafts = [read_config(find_config(settings.draft_model))] if settings.draft_model else []
+    drafts = [read_config(find_config(settings.draft_model)).as_draft()] if settings.draft_model else []
     models = [(config, Shard.of(settings)), *((draft, Shard()) for draft in drafts)]
     weights = sum(weight_bytes(settings, *model) for model in models)
     overhead_bytes = _gpu_overhead_bytes(settings, config) if settings.device == "cuda" else process_bytes()
@@ -191,31 +181,37 @@ def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
     elif settings.device == "cpu":
         overhead_bytes += _CONTAINER_SPARE_BYTES + sum(_offload_needs(settings).values())
     pool_bytes = _pool_bytes(settings, memory_bytes, weights, overhead_bytes)
-    one_page = sum(page_bytes(settings, *model) for model in models)
-    pages = page_count(settings, pool_bytes, one_page)
-    assert settings.max_model_len
-    pages_per_sequence = max(
-        spec.pages_for(settings.max_model_len, settings.block_size) for spec in config.cache_specs()
-    )
+    costs, groups, context_tokens = CacheCosts.of(settings, *models), config.cache_groups, settings.max_model_len
+    size = costs.divide(settings, pool_bytes)
+    assert context_tokens
+    tokens_per_page = groups.tokens_per_page(longest_sequence(settings, config, size), settings.block_size)
+    # One of the sequences may be in its prefill, and hold a step's tokens beyond its windows.
+    spare_pages = size.pages - groups.pages_for(context_tokens, settings.block_size, max_budget_tokens(settings))
+    sequences = max(0, 1 + spare_pages // groups.pages_for(context_tokens, settings.block_size))
     return MemoryPlan(
         device=settings.device,
-        dtype=settings.quantization or settings.dtype,
+        dtype=config.stored_quantization or settings.quantization or settings.dtype,
         kv_cache_dtype=settings.kv_cache_dtype,
         weight_bytes=weights,
         overhead_bytes=overhead_bytes,
         kv_cache_memory=pool_bytes,
-        kv_bytes_per_token=one_page / settings.block_size,
-        kv_capacity_tokens=pages * settings.block_size,
-        max_num_seqs=settings.max_num_seqs or 1,
-        context_tokens=settings.max_model_len,
-        concurrent_sequences=pages // pages_per_sequence,
+        kv_bytes_per_token=costs.page_bytes / tokens_per_page,
+        kv_capacity_tokens=int(size.pages * tokens_per_page),
+        max_num_seqs=size.rows or settings.max_num_seqs or 1,
+        context_tokens=context_tokens,
+        concurrent_sequences=min(sequences, size.rows or sequences),
+        longest_sequence_tokens=longest_sequence(settings, config, size),
+        state_bytes=costs.state_bytes,
+        state_snapshots=size.snapshots,
+        stored_quantization=config.stored_quantization,
     )
 
 
 def _gpu_overhead_bytes(settings: Settings, config: ModelConfig) -> int:
     """An estimate: a layer's activations in the largest step, twice, and the logits and penalty counts of every row."""
-    intermediate = max(layer.mlp.intermediate_size * layer.mlp.experts_per_token for layer in config.layers)
-    step_bytes = max_budget_tokens(settings) * (16 * config.hidden_size + 6 * intermediate)
+    intermediate = max(layer.mlp.active_parameters // (3 * config.hidden_size) for layer in config.layers)
+    heads = max(layer.attention.pair_parameters for layer in config.layers) // settings.tensor_parallel_size
+    step_bytes = max_budget_tokens(settings) * (16 * config.hidden_size + max(6 * intermediate, 4 * heads))
     hidden_bytes = 2 * max_budget_tokens(settings) * config.hidden_size  # kept for the LM head
     return _CUDA_GRAPH_BYTES + 2 * step_bytes + hidden_bytes + 16 * (settings.max_num_seqs or 1) * config.vocab_size
 

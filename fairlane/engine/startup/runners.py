@@ -13,11 +13,12 @@ from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.distributed.communicator import SINGLE_PROCESS, Communicator
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
-from fairlane.engine.models.config import ModelConfig
+from fairlane.engine.models.config import ModelConfig, require_loadable
 from fairlane.engine.models.loader import is_local_tensor, load_model, read_config
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.runner.input_batch import InputBatch
 from fairlane.engine.startup import auto_settings
+from fairlane.engine.startup.cache_size import CacheSize
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.engine_api import MAX_DRAFT_TOKENS
 from fairlane.errors import StartupError
@@ -38,6 +39,7 @@ class ModelSource(NamedTuple):
 def open_model(
     settings: Settings, folder: Path, config: ModelConfig, communicator: Communicator = SINGLE_PROCESS
 ) -> ModelSource:
+    require_loadable(config)
     if settings.load_format == "dummy":
         return ModelSource(config, DummyCheckpoint(settings.device), communicator)
     checkpoint = SafetensorsCheckpoint(
@@ -50,7 +52,8 @@ def find_draft_model(settings: Settings, main_folder: Path, main_config: ModelCo
     """Finds the draft model, and checks that its token ids mean what the main model's do."""
     name = settings.draft_model or ""
     folder = find_model(name, weights=False)
-    config = read_config(folder)
+    config = read_config(folder).as_draft()
+    require_loadable(config)
     if _vocabulary(folder) != _vocabulary(main_folder):
         raise StartupError(f"--draft-model {name} has another tokenizer than the main model; choose one of its family")
     if config.vocab_size != main_config.vocab_size:
@@ -72,19 +75,20 @@ def limit_context(settings: Settings, config: ModelConfig, max_tokens: int | Non
     return replace(settings, max_model_len=min(filter(None, limits)))
 
 
-def new_input_batch(settings: Settings) -> InputBatch:
+def new_input_batch(settings: Settings, config: ModelConfig) -> InputBatch:
     assert settings.max_num_seqs
     assert settings.max_model_len
     return InputBatch(
         max_tokens=max_budget_tokens(settings),
         max_rows=settings.max_num_seqs,
         page_tokens=settings.block_size,
+        groups=len(config.cache_groups),
         max_drafts=2 * MAX_DRAFT_TOKENS,
         max_pages=-(-settings.max_model_len // settings.block_size),
     )
 
 
-def load_weights(settings: Settings, source: ModelSource, backend: Backend[Any, Any], pages: int) -> CausalLM:
+def load_weights(settings: Settings, source: ModelSource, backend: Backend[Any, Any], size: CacheSize) -> CausalLM:
     assert settings.max_model_len
     model = load_model(
         *source,
@@ -94,7 +98,7 @@ def load_weights(settings: Settings, source: ModelSource, backend: Backend[Any, 
         page_tokens=settings.block_size,
         max_positions=settings.max_model_len,
     )
-    model.allocate_kv_cache(pages)
+    model.cache.allocate(size.pages, size.state_slots)
     return model
 
 
@@ -108,6 +112,6 @@ def cpu_backend(settings: Settings) -> Backend[Any, Any]:
     return CpuBackend(settings.threads or 1, choose_activations(settings))
 
 
-def load_cpu_runner(settings: Settings, source: ModelSource, backend: Backend[Any, Any], pages: int) -> CpuRunner:
-    model = load_weights(settings, source, backend, pages)
-    return CpuRunner(model, new_input_batch(settings), pruning=settings.candidate_pruning)
+def load_cpu_runner(settings: Settings, source: ModelSource, backend: Backend[Any, Any], size: CacheSize) -> CpuRunner:
+    model = load_weights(settings, source, backend, size)
+    return CpuRunner(model, new_input_batch(settings, source.config), pruning=settings.candidate_pruning)

@@ -9,18 +9,19 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from fairlane.config import Settings
 from fairlane.engine.backends.reference import ReferenceBackend
-from fairlane.engine.kv_cache.manager import KVCacheManager
-from fairlane.engine.kv_cache.pool import PagePool
 from fairlane.engine.models.checkpoint import DummyCheckpoint
 from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.scheduler.scheduler import Scheduler
-from fairlane.engine.startup.runners import ModelSource, load_cpu_runner, new_input_batch
+from fairlane.engine.startup.cache_size import CacheSize, longest_sequence, new_kv_cache
+from fairlane.engine.startup.runners import ModelSource, load_cpu_runner
+from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.engine.step import StepLoop
 from fairlane.engine.step_plan import ModelRunner
 from fairlane.engine_api import EngineRequest, SamplingParams
@@ -45,21 +46,25 @@ def miniature(config: ModelConfig) -> ModelConfig:
     layers = []
     for layer in dict.fromkeys(config.layers):
         size = min(layer.mlp.intermediate_size, 64 if layer.mlp.experts else 1024)
-        layers.append(replace(layer, mlp=replace(layer.mlp, intermediate_size=size)))
+        layers.append(
+            replace(layer, mlp=replace(layer.mlp, intermediate_size=size, shared_size=min(layer.mlp.shared_size, 1024)))
+        )
     return replace(config, vocab_size=min(config.vocab_size, 5000), layers=(*layers, layers[0]))
 
 
 def check_kernels(
-    settings: Settings, config: ModelConfig, load: Callable[[Settings, ModelSource, int], ModelRunner]
+    settings: Settings, config: ModelConfig, load: Callable[[Settings, ModelSource, CacheSize], ModelRunner]
 ) -> None:
-    """`load` makes the runner under test, with the given number of KV pages."""
+    """`load` makes the runner under test, with a cache of the given size."""
     settings = structs.replace(settings, **_MINIATURE)
     config = replace(miniature(config), context_tokens=_MINIATURE["max_model_len"])
-    pages = 2 * -(-config.context_tokens // settings.block_size) + _MINIATURE["max_num_seqs"]
-    reference = load_cpu_runner(settings, ModelSource(config, DummyCheckpoint()), ReferenceBackend(), pages)
-    runner = load(settings, ModelSource(config, DummyCheckpoint()), pages)
+    rows = _MINIATURE["max_num_seqs"]
+    pages = len(config.cache_groups) * (2 * -(-config.context_tokens // settings.block_size) + rows)
+    size = CacheSize(pages, rows, rows) if config.is_recurrent else CacheSize(pages)
+    reference = load_cpu_runner(settings, ModelSource(config, DummyCheckpoint()), ReferenceBackend(), size)
+    runner = load(settings, ModelSource(config, DummyCheckpoint()), size)
     fp8 = "weights" if settings.quantization else "kv" if settings.kv_cache_dtype == "fp8" else "nothing"
-    SelfCheck(settings, config, pages).check_kernels(runner, reference, fp8=fp8)
+    SelfCheck(settings, config, size).check_kernels(runner, reference, fp8=fp8)
 
 
 class SelfCheck:
@@ -68,14 +73,13 @@ class SelfCheck:
     One more only has its prompt scored.
     """
 
-    def __init__(self, settings: Settings, config: ModelConfig, pages: int) -> None:
-        batch, vocab_size = new_input_batch(settings), config.vocab_size
-        rows = min(batch.max_rows, batch.max_tokens)
-        context_tokens = min(settings.max_model_len or config.context_tokens, pages * settings.block_size)
+    def __init__(self, settings: Settings, config: ModelConfig, size: CacheSize) -> None:
+        budget_tokens, vocab_size = max_budget_tokens(settings), config.vocab_size
+        rows = min(size.rows or settings.max_num_seqs or 1, budget_tokens)
+        context_tokens = longest_sequence(settings, config, size)
         self._on_gpu = settings.backend == "triton"
-        self._pool_shape = pages, settings.block_size
-        self._cache_specs = config.cache_specs()
-        self._limits = rows, batch.max_tokens, context_tokens
+        self._new_kv_cache = partial(new_kv_cache, settings, config, size)
+        self._limits = rows, budget_tokens, context_tokens
         rng = random.Random(0)
         self._requests = []
         for row in range(rows):
@@ -109,8 +113,7 @@ class SelfCheck:
     def _run(self, runner: ModelRunner) -> Logprobs:
         """By request: for each token, its logprob and then the top token's."""
         rows, budget, context = self._limits
-        kv_cache = KVCacheManager(PagePool(*self._pool_shape), self._cache_specs)
-        scheduler = Scheduler(kv_cache, rows=rows, budget_tokens=budget, context_tokens=context)
+        scheduler = Scheduler(self._new_kv_cache(), rows=rows, budget_tokens=budget, context_tokens=context)
         step_loop = StepLoop(scheduler, runner)
         logprobs = defaultdict[str, list[float]](list)
         deltas = [delta for request in self._requests for delta in scheduler.add(request)]

@@ -47,9 +47,10 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
                 "its parallel sizes or its device differ from rank 0's; give every machine the same flags"
             )
         folder = find_model(settings.model, settings.revision, weights=settings.load_format != "dummy")
+        config = read_config(folder).served_with(settings)
         if not gpu_index:  # the first rank on a machine other than rank 0's
-            fit_host_memory(settings, read_config(folder), (), memory)
-        (runner,), _ = start_runners(settings, [open_model(settings, folder, read_config(folder), group)])
+            fit_host_memory(settings, config, (), memory)
+        (runner,), _ = start_runners(settings, [open_model(settings, folder, config, group)])
         for stop_signal in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs this rank to drain
             signal.signal(stop_signal, signal.SIG_IGN)
         group.wait_until_loaded()

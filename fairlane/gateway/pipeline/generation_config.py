@@ -10,6 +10,7 @@ from fairlane.files import read_json
 from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.pipeline.request import Count, Penalty, Probability, RepetitionPenalty, Stops, TopK
 from fairlane.gateway.validation import convert, without_nulls
+from fairlane.model_folder import text_config
 
 # Keys that change transformers' text and that this server lacks, with the value at which each does nothing.
 _UNSUPPORTED_IN_SAMPLING: dict[str, object] = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
@@ -45,7 +46,7 @@ class Defaults(msgspec.Struct, frozen=True):
 
 def read_defaults(folder: Path, *, ignore: bool = False) -> Defaults:
     """With `ignore`, only the end tokens are taken. A model with no generation_config.json has them in config.json."""
-    config = read_json(folder / "config.json")
+    config = text_config(read_json(folder / "config.json"))
     path = folder / "generation_config.json"
     if path.exists():
         given = without_nulls({"eos_token_id": config.get("eos_token_id")}) | without_nulls(read_json(path))

@@ -44,7 +44,7 @@ def folder(request, tmp_path_factory):
 
 def poison(runner):
     """Fills every page with NaN, which must not reach a result from any slot that is not in use."""
-    for pool in runner.model.kv_pools:
+    for pool in runner.model.cache.pools:
         pool.fill_(0xFF if pool.dtype == fp8.CODES else torch.nan)
 
 
@@ -84,7 +84,7 @@ def test_cached_values_are_rounded_as_torch_rounds_them(tmp_path, dtype):
     for kv_dtype in ("float32", dtype):
         runner = build(tmp_path, kv_cache_dtype=kv_dtype).runner
         logits_at(runner, random_tokens(256), [256])
-        pages[kv_dtype] = runner.model.kv_pools[0][:16]
+        pages[kv_dtype] = runner.model.cache.pools[0][:16]
     assert torch.equal(pages["float32"].to(getattr(torch, dtype)), pages[dtype])
 
 
@@ -92,7 +92,9 @@ def fp8_layer(rows):
     """Runs `rows` of queries, keys and values, each alone at position 0, where rope changes nothing."""
     backend, layout = CpuBackend(2), KvLayout(16, 1, rows.shape[1] // 3, fp8.CODES)
     angles = cos_sin_cache(RopeConfig("default", 1), layout.head_dim, 1)
-    layer = AttentionParams(1, 0.1, None, angles, None, None, layout, backend.allocate_kv_pool(layout, len(rows)))
+    layer = AttentionParams(
+        1, 0.1, None, angles, None, None, layout, backend.allocate_cache(layout.shape(len(rows)), layout.dtype)
+    )
     batch, table = (
         InputBatch(max_tokens=len(rows), max_rows=len(rows), max_pages=1, page_tokens=16),
         backend.pack([(Projection(rows),)], Unquantized(torch.float32)),
@@ -127,7 +129,7 @@ def test_an_fp8_pool_holds_1_8_times_the_tokens(tmp_path, head_dim):
     save_tiny(tmp_path, "Llama", head_dim=head_dim)
     small, wide = (build(tmp_path, kv_cache_dtype=dtype) for dtype in ("fp8", "float16"))
     assert small.capacity.kv_tokens >= 1.8 * wide.capacity.kv_tokens
-    assert sum(pool.nbytes for pool in small.runner.model.kv_pools) <= 4 << 20
+    assert sum(pool.nbytes for pool in small.runner.model.cache.pools) <= 4 << 20
 
 
 @pytest.mark.parametrize(("kv_dtype", "threads"), [("float16", 2), ("float32", 1), ("bfloat16", 5), ("fp8", 2)])

@@ -14,17 +14,9 @@ import triton
 from fairlane.engine.backends.triton import kernels
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that one program may have
-KERNELS = {"_embed", "_add_norm", "_silu_and_mul", "_quantize", "_rope_and_cache", "_attend", "_merge", "_gemm"}
-KERNELS |= {
-    "_candidate_logits",
-    "_route",
-    "_list_pairs",
-    "_combine",
-    "_sample",
-    "_score",
-    "_sum_splits",
-    "attend_prefix",
-}
+KERNELS = {"_embed", "_add_norm", "_gate", "_quantize", "_rope_and_cache", "_attend", "_merge", "_gemm"}
+KERNELS |= {"_candidate_logits", "_route", "_list_pairs", "_combine", "_sample", "_score", "_sum_splits"}
+KERNELS |= {"attend_prefix", "_soft_cap", "_delta_rule", "_keep_inputs"}
 
 
 def compiles(test):
@@ -57,7 +49,10 @@ def test_every_kernel_compiles_within_shared_memory_and_with_native_fp8_only_whe
     assert {variant["name"] for variant in variants[capability]} == KERNELS
     attention = [v for v in variants[capability] if v["name"] == "_attend"]
     assert {(v["types"]["pool"], v["constants"]["HEAD"], "parts" in v["types"]) for v in attention} == {
-        (pool, head, short) for pool in ("*bf16", "*fp16", "*fp32", "*u8") for head in (64, 96, 128) for short in (0, 1)
+        (pool, head, short)
+        for pool in ("*bf16", "*fp16", "*fp32", "*u8")
+        for head in (64, 96, 128, *((256, 512) if pool in ("*bf16", "*u8") else ()))
+        for short in (0, 1)
     }
     for variant in variants[capability]:
         reads_codes = variant["name"] in ("_attend", "attend_prefix", "_gemm") and "*u8" in variant["types"].values()

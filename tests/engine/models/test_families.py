@@ -1,17 +1,34 @@
 """Every family's logits against transformers in float32, through prefill chunks and decode steps."""
 
+import dataclasses
 import json
+import re
+from copy import deepcopy
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.models.registry import FAMILIES
-from tests.support.tiny_models import EXPERTS, MULTIPLIERS, QWEN_EXPERTS, build, logits_at, random_tokens, save_tiny
+from fairlane.errors import StartupError
+from fairlane.gateway.pipeline.generation_config import read_defaults
+from tests.support.families import FAMILY_CASES, GEMMA, GROUPED, LATENT, LONG_ROPE, QWEN
+from tests.support.tiny_models import (
+    EXPERTS,
+    MULTIPLIERS,
+    QWEN_EXPERTS,
+    SHAPE,
+    build,
+    logits_at,
+    random_tokens,
+    randomized,
+    save_tiny,
+)
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -48,6 +65,21 @@ CASES = {
         QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
     ),
     "qwen3moe-sparse-step": ("Qwen3Moe", QWEN_EXPERTS | {"decoder_sparse_step": 2}),
+    **FAMILY_CASES,
+    "llama-gelu": ("Llama", {"hidden_act": "gelu_pytorch_tanh"}),
+    "granitemoehybrid-dense-without-rope": (
+        "GraniteMoeHybrid",
+        FAMILY_CASES["granitemoehybrid"][1] | {"num_local_experts": 0, "position_embedding_type": "nope"},
+    ),
+    "gemma3-capped-bfloat16": ("Gemma3", GEMMA | {"final_logit_softcapping": 2.0, "dtype": torch.bfloat16}),
+    "glm4_moe-stacked-one-group": ("Glm4Moe", GROUPED | STACKED | {"n_group": 1, "topk_group": 1, "head_dim": 8}),
+    "deepseek_v3-whole-queries": (
+        "DeepseekV3",
+        GROUPED
+        | LATENT
+        | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "attention_bias": True},
+    ),
+    "qwen3_5-wide-state": ("Qwen3_5", QWEN | {"linear_value_head_dim": 70, "linear_conv_kernel_dim": 2}),
 }
 TOKENS = random_tokens(120)
 ENDS = [1, 2, 19, 20, 21, 32, 33, 110, *range(111, 121)]
@@ -112,8 +144,9 @@ def test_a_config_means_what_it_means_to_transformers(tmp_path, change):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_keys_that_a_config_leaves_out_have_transformers_defaults(tmp_path, model_type):
-    sizes = {"vocab_size": 9, "hidden_size": 256, "intermediate_size": 8, "num_hidden_layers": 2}
+    sizes = {"vocab_size": 9, "hidden_size": 1024, "intermediate_size": 8, "num_hidden_layers": 2}
     given = sizes | {"model_type": model_type, "num_attention_heads": 64}
+    given |= {"layer_types": ["attention"] * 2} if model_type == "granitemoehybrid" else {"num_hidden_layers": 8}
     (tmp_path / "config.json").write_text(json.dumps(given))
     ours = read_config(tmp_path)
     AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)  # which writes every key
@@ -121,8 +154,107 @@ def test_keys_that_a_config_leaves_out_have_transformers_defaults(tmp_path, mode
     assert ours == theirs
     # These keys have several spellings, and are compared above as the layers' shapes.
     shapes = {"num_key_value_heads", "head_dim", "sliding_window", "layer_types", "num_experts", "mlp_only_layers"}
+    shapes |= {"per_layer_config", "no_rope_layers", "num_nextn_predict_layers"}
     for key in set(ours.hf.__struct_fields__) - shapes:
         assert getattr(ours.hf, key) == getattr(theirs.hf, key), key
+
+
+# Keys of transformers' configs that matter only to training, to its own runtime, or to the tokenizer.
+INERT_KEYS = re.compile(
+    r".*(dropout|pdrop|token_id)|initializer_range|use_cache|pretraining_tp|.*router_.*|rope_parameters"
+    r"|mamba_.*|time_step_limit|vocab_size_per_layer_input"  # Mamba is refused, and the last shows in a tensor's shape
+)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_key_that_transformers_knows_is_read_or_refused(model_type):
+    ours, fields = FAMILIES[model_type].hf_class, dataclasses.fields(CONFIG_MAPPING[model_type])
+    keys = {field.name for field in fields} - {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    assert "vocab_size" in keys
+    assert {key for key in keys if not INERT_KEYS.fullmatch(key)} <= {*ours.__struct_fields__, *ours.only_values}
+
+
+@pytest.mark.parametrize("max_model_len", [None, 200])
+def test_longrope_takes_its_long_factors_only_for_a_longer_max_model_len(tmp_path, max_model_len):
+    scaling = {"partial_rotary_factor": 0.6, "original_max_position_embeddings": 64}
+    model = save_tiny(tmp_path, "Phi3", rope_parameters=LONG_ROPE, **scaling)
+    parts, length = build(tmp_path, max_model_len=max_model_len), 120 if max_model_len else 64
+    assert parts.context_tokens == (max_model_len or 64)
+    with torch.no_grad():
+        expected = model(torch.tensor([TOKENS[:length]])).logits[0, [9, length - 1]]
+    torch.testing.assert_close(
+        logits_at(parts.runner, TOKENS, [10, length], range(-(-length // 16))), expected, atol=5e-5, rtol=0
+    )
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 60}
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize(
+    ("case", "vision"),
+    [
+        ("gemma3", VISION),
+        ("gemma4", VISION | {"num_key_value_heads": 2, "head_dim": 8}),
+        ("qwen3_5", QWEN_VISION),
+        ("qwen3_5_moe", QWEN_VISION),
+    ],
+)
+def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path, case, vision, original_format):
+    family, text = FAMILY_CASES[case]
+    model_class = getattr(transformers, f"{family}ForConditionalGeneration")
+    torch.manual_seed(0)
+    config = model_class.config_class(
+        text_config=deepcopy(SHAPE | text | {"pad_token_id": 0}), vision_config=dict(vision)
+    )
+    randomized(model_class(config)).save_pretrained(tmp_path, save_original_format=original_format)
+    assert_matches(model_class.from_pretrained(tmp_path, experts_implementation="eager"), tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    assert read_defaults(tmp_path).eos_token_id == 2
+
+
+@pytest.mark.parametrize(
+    ("case", "unused"),
+    [
+        ("glm4_moe", "model.layers.2.eh_proj.weight"),
+        ("qwen3_5", "mtp.fc.weight"),
+        ("gemma4-shared-kv", "model.layers.3.self_attn.k_proj.weight"),
+    ],
+)
+def test_tensors_that_generation_has_no_use_for_are_skipped_and_any_other_is_refused(tmp_path, case, unused):
+    model, path = save_tiny(tmp_path, FAMILY_CASES[case][0], **FAMILY_CASES[case][1]), tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | {unused: torch.ones(3)}
+    save_file(tensors, path)
+    assert_matches(model, tmp_path)
+    save_file(tensors | {"model.layers.1.self_attn.sinks": torch.ones(6)}, path)
+    with pytest.raises(StartupError, match=r"such as model\.layers\.1\.self_attn\.sinks"):
+        build(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "named"),
+    [
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba layers are not supported"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not supported; only null is"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention true"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "an object for each of layer_types"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention "all"'),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "sliding_window.*per_layer_config"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers leaves layer 1"),
+        ("phi3", {"rope_parameters": LONG_ROPE}, "long_factor must have 5 numbers"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func "softmax" is not supported; only "sigmoid" is'),
+        ("deepseek_v3", {"n_group": 5}, "n_group 5 must divide"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate false"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "at least one full_attention"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, r"quantization_config \(mxfp4\)"),
+    ],
+)
+def test_a_key_that_would_change_the_result_is_refused_by_name(tmp_path, case, change, named):
+    save_tiny(tmp_path, FAMILY_CASES[case][0], **FAMILY_CASES[case][1])
+    change_config(tmp_path, **{"partial_rotary_factor": None} | change)
+    with pytest.raises(StartupError, match=named):
+        build(tmp_path)
 
 
 def test_each_layer_declares_its_cache_spec_before_the_weights_are_loaded(tmp_path):
@@ -130,7 +262,7 @@ def test_each_layer_declares_its_cache_spec_before_the_weights_are_loaded(tmp_pa
     config = read_config(tmp_path)
     assert config.cache_specs() == [FullAttentionSpec(2, 10), SlidingWindowSpec(2, 10, window=11)]
     assert config.cache_specs(Shard(rank=3, tensor_size=2, stages=2)) == [SlidingWindowSpec(1, 10, window=11)]
-    assert build(tmp_path).runner.model.cache_specs == config.cache_specs()
+    assert [pool[0].numel() for pool in build(tmp_path).runner.model.cache.pools] == [2 * 2 * 10 * 16] * 2
 
 
 @pytest.mark.parametrize(

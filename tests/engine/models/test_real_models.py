@@ -11,10 +11,13 @@ from tests.support import GRANITE, SMOLLM
 from tests.support.fake_runner import make_request
 from tests.support.tiny_models import assert_scores, build, run_to_end, score
 
+LARGER = [GRANITE, "ibm-granite/granite-4.0-350m", "allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"]
 QUESTIONS = ["What is the capital of France?", "Write a Python function that reverses a list.", "Explain tides. 🌊"]
 
 
-@pytest.mark.parametrize("name", [SMOLLM, pytest.param(GRANITE, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize(
+    "name", [SMOLLM, *(pytest.param(name, marks=[pytest.mark.slow, pytest.mark.timeout(1800)]) for name in LARGER)]
+)
 def test_greedy_text_matches_transformers_with_float32_kv(name):
     folder = find_model(name, weights=True)
     tokenizer, model = (

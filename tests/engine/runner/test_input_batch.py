@@ -19,7 +19,7 @@ def test_a_plan_is_laid_out_with_a_position_a_slot_and_a_context_for_each_token(
     ]
     batch.fill(StepPlan(chunks))
     assert batch.positions.tolist() == [5, 3, 4, 0, 1, 2]
-    assert batch.slots.tolist() == [13, 23, 4, 8, 9, 10]
+    assert batch.slots.tolist() == [[13, 23, 4, 8, 9, 10]]
     assert batch.context_lens.tolist() == [6, 4, 5, 1, 2, 3]
     assert batch.output_indices[: batch.output_count].tolist() == [0, 4, 5]
 
@@ -56,7 +56,7 @@ def see_everything(batch):
 
 def see_everything_in_reversed_slots(batch):
     see_everything(batch)
-    batch.slots[: len(TOKENS)] = batch.slots[: len(TOKENS)].flip(0)
+    batch.slots[0, : len(TOKENS)] = batch.slots[0, : len(TOKENS)].flip(0)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

@@ -58,7 +58,7 @@ def test_no_more_logits_exist_at_once_than_the_sampler_can_have(folder, backend)
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_prompt_whose_logits_are_not_finite_fails_alone(folder, backend):
     runner, new_request = build(folder, backend=backend).runner, NewRequestData(SamplingParams(1), [1], ())
-    for pool in runner.model.kv_pools:
+    for pool in runner.model.cache.pools:
         pool[3].fill_(torch.nan)
     chunks = [
         Chunk(row, start, [7, 8], [page], False, new_request, scoring=Scoring(0, [8, 9], 2))

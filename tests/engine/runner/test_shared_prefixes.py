@@ -38,7 +38,7 @@ def test_a_group_shares_every_page_of_its_prefix_and_writes_to_none(seed):
     page_tokens = rng.choice([5, 16, 128])
     stems = [[next(fresh) for _ in range(1500 // page_tokens)] for _ in range(2)]
     for row in range(120):
-        pages = rng.choice(stems)[: rng.randrange(200, 1500) // page_tokens] + [next(fresh)]
+        pages = [*rng.choice(stems)[: rng.randrange(200, 1500) // page_tokens], next(fresh)]
         if rng.random() < 0.02:
             pages[rng.randrange(len(pages))] = next(fresh)
         tokens = [0] * rng.choice([1, 1, 1, 3])

@@ -3,14 +3,19 @@ from collections import Counter
 
 import pytest
 
+from fairlane.engine.kv_cache import states
 from fairlane.engine.scheduler import preemption
 from fairlane.engine_api import TIERS
 from tests.support.bench import (
+    GROUPED_STEPPED_BENCHES,
     Bench,
+    GroupedCache,
     OffloadBench,
     OffloadOverlapBench,
     OverlapBench,
+    RecurrentBench,
     SpeculativeBench,
+    WindowBench,
     alone,
     scored_alone,
 )
@@ -67,14 +72,18 @@ def random_mix(bench_class, seed):
     "bench_class",
     [
         *(Bench, OverlapBench, SpeculativeBench),
-        *(pytest.param(each, marks=pytest.mark.long) for each in (OffloadBench, OffloadOverlapBench)),
+        *(
+            pytest.param(each, marks=pytest.mark.long)
+            for each in (OffloadBench, OffloadOverlapBench, WindowBench, RecurrentBench, *GROUPED_STEPPED_BENCHES)
+        ),
     ],
 )
 def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_delta(monkeypatch, bench_class):
     for name in ("TIME_SLICE_TOKENS", "MIN_LEAD", "STARVATION_STEPS"):
         monkeypatch.setattr(preemption, name, 3)  # so that these short requests meet every rule
+    monkeypatch.setattr(states, "MIN_SNAPSHOT_BLOCKS", 1)
     seen = Counter()
-    for seed in range(200):
+    for seed in range(100 if issubclass(bench_class, GroupedCache) else 200):
         bench, requests, aborted = random_mix(bench_class, seed)
         assert bench.finishes.keys() == requests.keys(), f"seed {seed}"
         for name, request in requests.items():
@@ -96,7 +105,9 @@ def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_
         assert (load.running, load.waiting, load.parked, load.kv_used_tokens) == (0, 0, 0, 0)
         seen.update(preemption=load.preemptions, displacement=load.displacements, restored=load.restored_tokens)
     assert min(seen[kind] for kind in ("stop", "length", "abort", "hit", "preemption", "displacement")) > 100
-    assert (seen["restored"] > 1000) == issubclass(bench_class, OffloadBench)
+    assert (seen["restored"] > 1000) == (
+        issubclass(bench_class, OffloadBench) and not issubclass(bench_class, GroupedCache)
+    )
 
 
 def test_decodes_go_first_and_a_prefill_takes_the_rest_of_the_budget():

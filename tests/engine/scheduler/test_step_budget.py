@@ -70,7 +70,7 @@ def test_an_interrupted_forward_pass_computes_nothing_more(folder):
     assert parts.scheduler.budget.tokens < 1000
     parts.scheduler.add(make_request("long", random_tokens(2000)))
     parts.step_loop.step()
-    pool = parts.runner.model.kv_pools[0]
+    pool = parts.runner.model.cache.pools[0]
     before = pool.clone()
     parts.scheduler.budget.announce(prompt("own", 1))
     assert not parts.scheduler.budget.interrupt.is_set()

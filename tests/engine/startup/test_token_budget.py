@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from fairlane.config import Settings
-from fairlane.engine.kv_cache.pool import PagePool
 from fairlane.engine.startup import token_budget
 from fairlane.engine.step_plan import StepResult
 from tests.support.tiny_models import build, save_tiny
@@ -38,7 +37,7 @@ class Machine:
 def chosen(monkeypatch):
     def choose(machine, settings, context_tokens=2048):
         monkeypatch.setattr(token_budget, "time", SimpleNamespace(perf_counter=lambda: machine.now_s))
-        timing = token_budget.measure(machine, PagePool(128, 16), settings, max_tokens=context_tokens, vocab_size=100)
+        timing = token_budget.measure(machine, settings, max_tokens=context_tokens, vocab_size=100)
         return token_budget.step_budget(settings, timing, 2048)
 
     return choose

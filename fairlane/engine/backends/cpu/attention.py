@@ -31,8 +31,11 @@ from fairlane.engine.backends.cpu.paged_layer import PagedLayer, keys_at, paged_
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
 from fairlane.engine.backends.cpu.simd import (
+    as_bytes,
+    as_floats,
     as_ints,
     as_longs,
+    as_shorts,
     exp2,
     lane_max,
     lane_sum,
@@ -47,13 +50,37 @@ _LOG2_E: Final = math.log2(math.e)
 _LOWEST: Final = float(np.finfo(np.float32).min)
 _PIECE_KEYS: Final = 32  # values that a tile takes at a time while it prefetches, as a piece ends with its entry
 
-# A thread's scratch, in floats. The queries follow the sums.
+# A thread's scratch, in floats. The queries follow the sums, and a block of latent values follows them.
 _TABLE: Final = 2 * max(SCORE_STRIDE, kv_prefetch.QUEUE_SIZE)  # an int64 for each key of a block
 _RUN_STARTS, _RUN_COLUMNS, _VALUE_STARTS, _QUEUE, _KEY_SCALES = range(0, 5 * _TABLE, _TABLE)
 _VALUE_SCALES: Final = _KEY_SCALES + SCORE_STRIDE
 _SCORES: Final = _VALUE_SCALES + SCORE_STRIDE
 _TOKENS, _CONTEXTS, _PEAKS, _TOTALS = (_SCORES + TILE_ROWS * SCORE_STRIDE + nth * MAX_ROWS for nth in range(4))
 _SUMS: Final = _TOTALS + MAX_ROWS * LANES
+
+
+@native
+def _latent_values(a: Any, scratch: Any) -> Any:
+    return as_bytes(scratch + (_SUMS + MAX_ROWS * (a.sum_stride + a.head_dim)))
+
+
+@native
+def _transpose(keys: Any, page_tokens: int, low: int, high: int, value_dim: int, values: Any) -> None:
+    for offset in range(low, high):
+        for i in range(value_dim):
+            values[offset * value_dim + i] = keys[i * page_tokens + offset]
+
+
+@native
+def _copy_latents(a: Any, keys: int, low: int, high: int, values: int, scratch: Any) -> None:
+    """Latents are stored only as keys. This lays a page's out as values, once for all of a task's rows."""
+    source, target = a.pages + keys * a.element_bytes, _latent_values(a, scratch) + values * a.element_bytes
+    if a.element_bytes == 1:
+        _transpose(source, a.page_tokens, low, high, a.value_dim, target)
+    elif a.element_bytes == 2:
+        _transpose(as_shorts(source), a.page_tokens, low, high, a.value_dim, as_shorts(target))
+    else:
+        _transpose(as_floats(source), a.page_tokens, low, high, a.value_dim, as_floats(target))
 
 
 @native
@@ -67,15 +94,18 @@ def _find_block(a: Any, row: int, kv_head: int, base: int, begin: int, end: int,
         for offset in range(low, high, LANES):
             run_starts[runs], run_columns[runs] = keys + offset, first + offset - base
             runs += 1
-        starts, head_dim = as_longs(scratch + _VALUE_STARTS) + (first - base), a.head_dim
-        values = keys + a.page_tokens * head_dim
+        starts, value_dim = as_longs(scratch + _VALUE_STARTS) + (first - base), a.value_dim
+        values = keys + a.page_tokens * a.head_dim
+        if a.is_latent:
+            values = (first - base) * value_dim
+            _copy_latents(a, keys, low, high, values, scratch)
         for offset in range(low, high):
-            starts[offset] = values + offset * head_dim
+            starts[offset] = values + offset * value_dim
         if a.scaled:
             scales, own = scales_at(a, keys), scratch + (first - base)
             for offset in range(low, high):
                 own[_KEY_SCALES + offset] = scales[offset] * np.float32(CODE_UNIT)
-                own[_VALUE_SCALES + offset] = scales[a.page_tokens + offset] * np.float32(CODE_UNIT)
+                own[_VALUE_SCALES + offset] = scales[a.value_scales_start + offset] * np.float32(CODE_UNIT)
     for run in range(runs, runs + VECTORS):  # these fill the last tile, and their scores are never read
         run_starts[run], run_columns[run] = run_starts[runs - 1], BLOCK_KEYS
 
@@ -118,12 +148,12 @@ def _update_softmax(a: Any, r: int, scores: Any, begin: int, end: int, count: in
 @inlined
 def _sum_values(a: Any, first: int, height: int, begin: int, end: int, scratch: Any) -> None:
     """Adds a block's values, times their probabilities, to a tile's sums."""
-    piece = begin
+    piece, values = begin, _latent_values(a, scratch) if a.is_latent else a.pages
     while piece < end:
         count = end - piece if kv_prefetch.is_empty(as_longs(scratch + _QUEUE)) else min(_PIECE_KEYS, end - piece)
-        for column in range(0, a.head_dim, COLUMNS):
+        for column in range(0, a.value_dim, COLUMNS):
             value_tile(
-                height, scratch + (_SCORES + piece), count, a.pages, a.page_format,
+                height, scratch + (_SCORES + piece), count, values, a.page_format,
                 as_longs(scratch + _VALUE_STARTS) + piece, column, scratch + (_SUMS + first * a.sum_stride + column),
                 a.sum_stride, _ahead(a, count, scratch),
             )  # fmt: skip
@@ -216,9 +246,12 @@ def _attend_rows(a: Any, task: Any, kv_head: int, first: int, rows: int, followi
         _attend_keys(a, start, stop, kv_head, begin, end, after, scratch)
     group = a.heads // a.kv_heads
     for r in range(rows):
-        out = a.out + (tokens[r] * a.out_stride + (kv_head * group + (first + r) % group) * a.head_dim)
-        sums, scale = scratch + (_SUMS + r * a.sum_stride), 1 / lane_sum(load(scratch + (_TOTALS + r * LANES)))
-        for i in range(a.head_dim):
+        head, total = kv_head * group + (first + r) % group, lane_sum(load(scratch + (_TOTALS + r * LANES)))
+        if a.has_sinks:
+            total += np.exp2(a.sinks[head] * np.float32(_LOG2_E) - scratch[_PEAKS + r])
+        out = a.out + (tokens[r] * a.out_stride + head * a.value_dim)
+        sums, scale = scratch + (_SUMS + r * a.sum_stride), 1 / total
+        for i in range(a.value_dim):
             out[i] = sums[i] * np.float32(scale)
 
 
@@ -240,13 +273,14 @@ def _attend(arguments: Any, index: int, scratch: Any) -> None:
 def attend(
     program: Program, batch: BatchLayout, queries: Activations, layer: AttentionParams, tasks: torch.Tensor
 ) -> Activations:
-    arguments, out = paged_arguments(program, batch, queries, layer)
+    arguments, out = paged_arguments(program, batch, queries, layer, layer.layout.value_dim)
+    latent_floats = BLOCK_KEYS * layer.layout.latent_dim + COLUMNS
     program.launch(
         _attend,
         arguments._replace(tasks=tasks),
         Extent.TOKENS,
         tasks_across=arguments.kv_heads,
         count=tasks,
-        scratch_floats=_SUMS + MAX_ROWS * (arguments.sum_stride + arguments.head_dim),
+        scratch_floats=_SUMS + MAX_ROWS * (arguments.sum_stride + arguments.head_dim) + latent_floats,
     )
     return out

@@ -1,13 +1,21 @@
 """The CPU backend's operations. Each one records stages in the program being captured."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
-from fairlane.engine.backends.base import AttentionParams, MoEParams, NormParams, Projection, WeightFormat
+from fairlane.engine.backends.base import (
+    AttentionParams,
+    DeltaRuleParams,
+    MoEParams,
+    NormParams,
+    Projection,
+    WeightFormat,
+)
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu import attention as paged
-from fairlane.engine.backends.cpu import candidates, moe, norm_embedding, rope, sampler
+from fairlane.engine.backends.cpu import candidates, delta_rule, elementwise, moe, norm_embedding, rope, sampler
 from fairlane.engine.backends.cpu.attention_tasks import group_tokens
 from fairlane.engine.backends.cpu.encodings import PANEL, choose_encoding
 from fairlane.engine.backends.cpu.gemm import linear
@@ -15,8 +23,8 @@ from fairlane.engine.backends.cpu.packing import Packed, pack
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
 from fairlane.engine.backends.cpu.storage import KV_FORMATS, WEIGHT_FORMATS, allocate
 from fairlane.engine.backends.cpu.thread_pool import ThreadPool
+from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.head_costs import HeadCosts
-from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
 from fairlane.engine.backends.scoring_buffers import ScoringBuffers
 from fairlane.errors import StartupError
@@ -26,6 +34,7 @@ class CpuBackend:
     """Activations are float32. A GEMM first rounds them to `activations`, if its weights are no more precise."""
 
     name = "cpu"
+    activation_dtype = torch.float32
     weight_dtypes = WEIGHT_FORMATS
     head_costs = HeadCosts(candidate=1.5 * PANEL, free_rows=PANEL / 2, sampler=0.03)
 
@@ -42,22 +51,24 @@ class CpuBackend:
         *,
         count: int = 1,
         float32_output: bool = False,
+        gate: Gate = SILU,
     ) -> Packed:
-        return pack(experts, count, weight_format, choose_encoding(weight_format.dtype, self._activations))
+        encoding = choose_encoding(weight_format.dtype, self._activations)
+        return replace(pack(experts, count, weight_format, encoding), gate=gate)
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
+        return tensor.contiguous()
 
-    def allocate_kv_pool(self, layout: KvLayout, page_count: int) -> torch.Tensor:
-        if layout.dtype not in KV_FORMATS:
+    def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if dtype not in KV_FORMATS:
             raise StartupError(
                 "this processor cannot convert float16 or fp8; pass --kv-cache-dtype bfloat16 or float32"
             )
-        return allocate(layout.shape(page_count), layout.dtype)
+        return allocate(shape, dtype)
 
     def capture(self, batch: BatchLayout, function: Callable[[], Activations]) -> Program:
         program = self._program = Program(batch, self._pool)
-        self._attention_tasks: torch.Tensor | None = None
+        self._attention_tasks: dict[tuple[int, ...], torch.Tensor] = {}
         program.seal(function())
         del self._program
         return program
@@ -75,20 +86,41 @@ class CpuBackend:
         self._program.pause(x, collective)
 
     def add_norm(
-        self, residual: Activations, update: Activations | None, update_scale: float, norm: NormParams
+        self,
+        residual: Activations,
+        update: Activations | None,
+        update_scale: float,
+        norm: NormParams | None,
+        sum_scale: float = 1.0,
     ) -> Activations:
-        return norm_embedding.add_norm(self._program, residual, update, update_scale, norm)
+        return norm_embedding.add_norm(self._program, residual, update, update_scale, norm, sum_scale)
 
     def linear(self, x: Activations, matrix: Packed) -> Activations:
         return linear(self._program, x, matrix)
+
+    def linear_by_head(self, x: Activations, matrix: Packed) -> Activations:
+        return linear(self._program, x, matrix, heads=matrix.experts)
+
+    def gate(self, x: Activations, gates: Activations, kind: Gate) -> Activations:
+        return elementwise.gate(self._program, x, gates, kind)
+
+    def join(self, parts: Sequence[tuple[Activations, range]]) -> Activations:
+        return elementwise.join(self._program, parts)
+
+    def soft_cap(self, logits: Activations, cap: float) -> Activations:
+        return elementwise.soft_cap(self._program, logits, cap)
 
     def rope_and_cache(self, batch: BatchLayout, qkv: Activations, attention: AttentionParams) -> Activations:
         return rope.rope_and_cache(self._program, batch, qkv, attention)
 
     def attend(self, batch: BatchLayout, queries: Activations, attention: AttentionParams) -> Activations:
-        if self._attention_tasks is None:  # the same for every layer
-            self._attention_tasks = group_tokens(self._program, batch, attention, self._pool.size)
-        return paged.attend(self._program, batch, queries, attention, self._attention_tasks)
+        kind = attention.cache_group, attention.heads, attention.layout.kv_heads
+        if kind not in self._attention_tasks:
+            self._attention_tasks[kind] = group_tokens(self._program, batch, attention, self._pool.size)
+        return paged.attend(self._program, batch, queries, attention, self._attention_tasks[kind])
+
+    def delta_rule(self, batch: BatchLayout, x: Activations, layer: DeltaRuleParams) -> Activations:
+        return delta_rule.delta_rule(self._program, batch, x, layer)
 
     def moe(self, x: Activations, router_logits: Activations, experts: MoEParams[Packed]) -> Activations:
         return moe.moe(self._program, x, router_logits, experts)

@@ -7,13 +7,14 @@ import torch
 from fairlane.engine.backends.cpu import amx
 from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, inlined, kernel, native
 from fairlane.engine.backends.cpu.compression import expand
+from fairlane.engine.backends.cpu.elementwise import GateArguments, apply_gate
 from fairlane.engine.backends.cpu.encodings import AMX_ROWS, MAX_BLOCK_INPUTS, PANEL
 from fairlane.engine.backends.cpu.gemm_inputs import encode_row
 from fairlane.engine.backends.cpu.gemm_tiles import multiply_tile
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Program
-from fairlane.engine.backends.cpu.simd import as_bytes, as_ints, exp, load, prefetch, splat, store
+from fairlane.engine.backends.cpu.simd import as_bytes, as_ints, copy, load, prefetch, store
 
 GROUP_ROWS: Final = 96  # that are multiplied by each panel while it is in the cache
 # A list of groups is their number, and then for each its expert, its first row and its number of rows.
@@ -126,6 +127,9 @@ class _Gemm(NamedTuple):
     has_groups: int
     out: Floats
     out_stride: int
+    gate: GateArguments
+    heads: int  # if over 1, each has its own expert and its own columns
+    outputs: int  # of each
 
 
 @kernel(_Gemm)
@@ -138,31 +142,44 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
         entry = a.groups + (1 + group * GROUP_SIZE)
         expert, first, rows = entry[0], entry[1], entry[2]
     else:
-        groups = -(-a.span[1] // GROUP_ROWS)
-        expert, first = 0, a.span[1] * group // groups
-        rows = a.span[1] * (group + 1) // groups - first
-    encode_group(m, group, a.x + first * a.x_stride, a.x_stride, rows, scratch)
+        groups, (nth, expert) = -(-a.span[1] // GROUP_ROWS), divmod(group, a.heads)
+        first = a.span[1] * nth // groups
+        rows = a.span[1] * (nth + 1) // groups - first
+    head = expert if a.heads > 1 else 0
+    encode_group(m, group, a.x + (first * a.x_stride + head * m.inputs), a.x_stride, rows, scratch)
     sums, out = scratch + _SUMS, a.out + (first * a.out_stride + panel * (LANES if m.gated else PANEL))
-    target, stride = (sums, PANEL) if m.gated else (out, a.out_stride)
+    target, stride = (sums, PANEL) if m.gated or a.heads > 1 else (out, a.out_stride)
     _multiply_panel(m, expert * m.panels + panel, rows, target, stride, scratch)
     if m.gated:
         for r in range(rows):
             gate, up = load(sums + r * PANEL), load(sums + (r * PANEL + LANES))
-            store(out + r * a.out_stride, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+            store(out + r * a.out_stride, apply_gate(a.gate, gate, up))
+    elif a.heads > 1:  # a whole panel could run into the next head's columns
+        for r in range(rows):
+            copy(sums + r * PANEL, out + (r * a.out_stride + head * a.outputs), min(PANEL, a.outputs - panel * PANEL))
 
 
 def linear(
-    program: Program, x: Activations, matrix: Packed, groups: torch.Tensor | None = None, per_row: int = 1
+    program: Program,
+    x: Activations,
+    matrix: Packed,
+    groups: torch.Tensor | None = None,
+    per_row: int = 1,
+    *,
+    heads: int = 1,
 ) -> Activations:
     """With experts, x has `per_row` rows for each token, sorted by expert as `groups` says."""
-    out = program.buffer(matrix.outputs, x.extent, per_row)
-    span = program.span(x.extent)
+    out = program.buffer(heads * matrix.outputs, x.extent, per_row)
+    arguments = _Gemm(
+        matrix_arguments(matrix), x.data, x.stride, program.span(x.extent), groups, groups is not None,
+        out.data, out.stride, GateArguments(*matrix.gate), heads, matrix.outputs,
+    )  # fmt: skip
     program.launch(
         _gemm,
-        _Gemm(matrix_arguments(matrix), x.data, x.stride, span, groups, groups is not None, out.data, out.stride),
+        arguments,
         x.extent,
         rows_per_task=GROUP_ROWS,
-        tasks_across=matrix.panels,
+        tasks_across=heads * matrix.panels,
         count=groups,
         scratch_floats=scratch_floats(matrix, GROUP_ROWS),
         planes=matrix.planes if groups is None else None,

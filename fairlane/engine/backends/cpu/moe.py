@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fairlane.engine.backends.base import MoEParams
-from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel
+from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel, native
 from fairlane.engine.backends.cpu.gemm import GROUP_ROWS, GROUP_SIZE, linear
 from fairlane.engine.backends.cpu.norm_embedding import gather
 from fairlane.engine.backends.cpu.packing import Packed
@@ -19,6 +19,11 @@ class _Routing(NamedTuple):
     experts: int
     per_token: int
     renormalize: int
+    has_scales: int
+    expert_scales: Floats
+    expert_groups: int  # 0 for softmax routing
+    top_groups: int
+    bias: Floats
     logits: Floats
     logit_stride: int
     chosen: Ints  # [token][nth]: an expert
@@ -31,9 +36,39 @@ class _Routing(NamedTuple):
     groups: Ints  # of the local experts' rows, for the GEMM
 
 
+@native
+def _take_best(scores: Any, count: int) -> int:
+    best = 0
+    for index in range(1, count):
+        if scores[index] > scores[best]:
+            best = index
+    scores[best] = -np.inf
+    return best
+
+
+@native
+def _keep_top_groups(a: Any, scores: Any) -> None:
+    size, totals = a.experts // a.expert_groups, scores + a.experts
+    for group in range(a.expert_groups):
+        first = second = -np.inf
+        for expert in range(group * size, (group + 1) * size):
+            first, second = max(first, scores[expert]), max(second, min(first, scores[expert]))
+        totals[group] = first + second
+    for _ in range(a.top_groups):
+        _take_best(totals, a.expert_groups)
+    for expert in range(a.experts):
+        if totals[expert // size] > -np.inf:
+            scores[expert] = -1e30
+
+
+@native
+def _weight(a: Any, logit: Any, peak: Any) -> Any:
+    return np.float32(1 / (1 + np.exp(-logit)) if a.expert_groups else np.exp(logit - peak))
+
+
 @kernel(_Routing)
 def _route(arguments: Any, token: int, scratch: Any) -> None:
-    """One token's top-k experts and their softmax weights. Scalar code, and small beside the GEMMs."""
+    """One token's top-k experts and their weights. Scalar code, and small beside the GEMMs."""
     a = arguments[0]
     logits, chosen, expert_weights = (
         a.logits + token * a.logit_stride,
@@ -41,19 +76,26 @@ def _route(arguments: Any, token: int, scratch: Any) -> None:
         a.expert_weights + token * a.per_token,
     )
     for expert in range(a.experts):
+        score = _weight(a, logits[expert], 0) + a.bias[expert] if a.expert_groups else logits[expert]
         # Even a row of NaN must choose distinct experts, or it would corrupt the sorting of the other rows.
-        scratch[expert] = logits[expert] if logits[expert] > -1e30 else -1e30
+        scratch[expert] = score if score > -1e30 else -1e30
+    if a.top_groups < a.expert_groups:
+        _keep_top_groups(a, scratch)
     for nth in range(a.per_token):
-        best = 0
-        for expert in range(1, a.experts):
-            if scratch[expert] > scratch[best]:
-                best = expert
-        chosen[nth], scratch[best] = best, -np.inf
-    peak, total = logits[chosen[0]], np.float32(0)
-    for i in range(a.per_token if a.renormalize else a.experts):
-        total += np.exp(logits[chosen[i] if a.renormalize else i] - peak)
+        chosen[nth] = _take_best(scratch, a.experts)
+    peak, total = logits[chosen[0]], np.float32(1e-20)
+    if a.renormalize:
+        for nth in range(a.per_token):
+            total += _weight(a, logits[chosen[nth]], peak)
+    elif a.expert_groups:
+        total = np.float32(1)
+    else:
+        for expert in range(a.experts):
+            total += _weight(a, logits[expert], peak)
     for nth in range(a.per_token):
-        expert_weights[nth] = np.exp(logits[chosen[nth]] - peak) / total
+        expert_weights[nth] = _weight(a, logits[chosen[nth]], peak) / total
+        if a.has_scales:
+            expert_weights[nth] *= a.expert_scales[chosen[nth]]
 
 
 @kernel(_Routing)
@@ -110,11 +152,17 @@ def _combine(arguments: Any, token: int, scratch: Any) -> None:
 def moe(program: Program, x: Activations, router_logits: Activations, experts: MoEParams[Packed]) -> Activations:
     count, per_token, capacity = router_logits.width, experts.per_token, len(x.data)
     chosen, sorted_rows, sources = torch.empty(3, capacity * per_token, dtype=torch.int32)
+    grouped = experts.grouped
     routing = _Routing(
         span=program.span(x.extent),
         experts=count,
         per_token=per_token,
         renormalize=experts.renormalize,
+        has_scales=experts.expert_scales is not None,
+        expert_scales=experts.expert_scales,
+        expert_groups=grouped.groups if grouped else 0,
+        top_groups=grouped.top_groups if grouped else 0,
+        bias=grouped and grouped.bias,
         logits=router_logits.data,
         logit_stride=router_logits.stride,
         chosen=chosen,
@@ -126,7 +174,7 @@ def moe(program: Program, x: Activations, router_logits: Activations, experts: M
         local_experts=len(experts.local_experts),
         groups=torch.zeros(1 + (count + capacity * per_token // GROUP_ROWS) * GROUP_SIZE, dtype=torch.int32),
     )
-    program.launch(_route, routing, x.extent, scratch_floats=count)
+    program.launch(_route, routing, x.extent, scratch_floats=2 * count)
     program.launch(_sort_pairs, routing, x.extent, rows_per_task=capacity, scratch_floats=count)
     pairs, local_rows = (
         gather(program, x, sources, x.extent, per_token),

@@ -73,6 +73,8 @@ class _AddNorm(NamedTuple):
     has_update: int
     update: Floats
     update_scale: float
+    sum_scale: float
+    norm_width: int  # 0 for no norm
     weight: Floats
     eps: float
     out: Floats
@@ -88,12 +90,22 @@ def _add_norm(arguments: Any, row: int, scratch: Any) -> None:
     if a.has_update:
         update = a.update + row * a.stride
         for i in range(a.width):
-            residual[i] += update[i] * np.float32(a.update_scale)
-    rms_norm(residual, a.weight, a.eps, a.out + row * a.stride, a.width)
+            residual[i] = (residual[i] + update[i] * np.float32(a.update_scale)) * np.float32(a.sum_scale)
+    out = a.out + row * a.stride
+    if not a.norm_width:
+        copy(residual, out, a.width)
+        return
+    for first in range(0, a.width, a.norm_width):
+        rms_norm(residual + first, a.weight, a.eps, out + first, a.norm_width)
 
 
 def add_norm(
-    program: Program, residual: Activations, update: Activations | None, update_scale: float, norm: NormParams
+    program: Program,
+    residual: Activations,
+    update: Activations | None,
+    update_scale: float,
+    norm: NormParams | None,
+    sum_scale: float,
 ) -> Activations:
     out = program.buffer(residual.width, residual.extent)
     arguments = _AddNorm(
@@ -101,8 +113,10 @@ def add_norm(
         has_update=update is not None,
         update=update.data if update else None,
         update_scale=update_scale,
-        weight=norm.weight,
-        eps=norm.eps,
+        sum_scale=sum_scale,
+        norm_width=len(norm.weight) if norm else 0,
+        weight=norm and norm.weight,
+        eps=norm.eps if norm else 0.0,
         out=out.data,
         width=out.width,
         stride=out.stride,

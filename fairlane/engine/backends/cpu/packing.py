@@ -13,6 +13,7 @@ from fairlane.engine.backends.cpu.compression import MAX_COMPRESSED, compress
 from fairlane.engine.backends.cpu.encodings import ENCODINGS, MAX_INT16, MAX_WEIGHT_NORM, PANEL, PLANES, Encoding
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.storage import allocate
+from fairlane.engine.backends.gate import SILU, Gate
 
 _PACKING_WEIGHTS: Final = 1 << 19  # packed at a time, so that the copies made while loading stay in the cache
 
@@ -28,6 +29,7 @@ class Packed:
     inputs: int
     outputs: int
     gated: bool
+    gate: Gate = SILU
 
     @classmethod
     def empty(cls, experts: int, inputs: int, outputs: int, encoding: Encoding, *, gated: bool) -> Self:
@@ -54,6 +56,10 @@ class Packed:
     @property
     def plane_bytes(self) -> int:
         return self.planes[0].nbytes
+
+    @property
+    def experts(self) -> int:
+        return self.planes.shape[1]
 
     @property
     def panels(self) -> int:

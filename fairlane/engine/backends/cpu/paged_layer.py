@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from fairlane.engine.backends.base import AttentionParams
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu.attention_tiles import COLUMNS
@@ -24,14 +26,27 @@ class PagedLayer(NamedTuple):
     element_bytes: int
     page_tokens: int
     entry_size: int
+    page_stride: int
+    scales_start: int  # in an entry
+    value_scales_start: int  # after the keys' first
     scaled: int
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
+    is_latent: int
     scale: float
     window: int
     cos_sin_cache: Floats
+    first_rotated: int
+    pairs: int
+    pair_distance: int
+    writes_cache: int
+    has_sinks: int
+    sinks: Floats
     normed: int
+    norms_values: int
+    value_weight: Floats
     query_weight: Floats
     key_weight: Floats
     eps: float
@@ -46,7 +61,7 @@ class PagedLayer(NamedTuple):
 @native
 def entry_at(a: Any, page: int, kv_head: int) -> int:
     """Index in `a.pages` of a head's keys in a page. Its values follow them."""
-    index: int = (page * a.kv_heads + kv_head) * a.entry_size
+    index: int = page * a.page_stride + kv_head * a.entry_size
     return index
 
 
@@ -58,36 +73,50 @@ def keys_at(a: Any, row: int, page_index: int, kv_head: int) -> int:
 
 @native
 def scales_at(a: Any, keys: int) -> Any:
-    """In FP8: the scales of an entry's keys. Those of its values follow them."""
-    return as_floats(a.pages + (keys + 2 * a.head_dim * a.page_tokens))
+    """In FP8: the scales of an entry's keys."""
+    return as_floats(a.pages + (keys + a.scales_start))
 
 
 def paged_arguments(
-    program: Program, batch: BatchLayout, x: Activations, layer: AttentionParams
+    program: Program, batch: BatchLayout, x: Activations, layer: AttentionParams, out_dim: int
 ) -> tuple[PagedLayer, Activations]:
     layout = layer.layout
-    out = program.buffer(layer.heads * layout.head_dim, Extent.TOKENS)
-    context_tokens = batch.page_tables.shape[1] * layout.page_tokens
+    out = program.buffer(layer.heads * out_dim, Extent.TOKENS)
+    page_tables, (first_rotated, pairs, pair_distance) = batch.page_tables[layer.cache_group], layer.rotation
+    context_tokens = page_tables.shape[1] * layout.page_tokens
     arguments = PagedLayer(
         positions=batch.positions,
-        slots=batch.slots,
+        slots=batch.slots[layer.cache_group],
         context_lens=batch.context_lens,
         token_rows=batch.token_rows,
         token_span=program.span(Extent.TOKENS),
-        page_tables=batch.page_tables,
-        table_stride=batch.page_tables.stride(0),
+        page_tables=page_tables,
+        table_stride=page_tables.stride(0),
         pages=layer.pages,
         page_format=KV_FORMATS.index(layout.dtype),
         element_bytes=layout.dtype.itemsize,
         page_tokens=layout.page_tokens,
         entry_size=layout.entry_size,
+        page_stride=layer.pages.stride(0),
+        scales_start=layout.parts * layout.head_dim * layout.page_tokens,
+        value_scales_start=(layout.parts - 1) * layout.page_tokens,
         scaled=layout.scaled,
         heads=layer.heads,
         kv_heads=layout.kv_heads,
         head_dim=layout.head_dim,
+        value_dim=layout.value_dim,
+        is_latent=layout.latent_dim > 0,
         scale=layer.scale,
         window=layer.window or context_tokens,
         cos_sin_cache=layer.cos_sin_cache,
+        first_rotated=first_rotated,
+        pairs=pairs,
+        pair_distance=pair_distance,
+        writes_cache=layer.writes_cache,
+        has_sinks=layer.sinks is not None,
+        sinks=layer.sinks,
+        norms_values=layer.norms_values,
+        value_weight=torch.ones(layout.head_dim),
         normed=layer.query_norm is not None,
         query_weight=layer.query_norm and layer.query_norm.weight,
         key_weight=layer.key_norm and layer.key_norm.weight,
@@ -96,6 +125,6 @@ def paged_arguments(
         x_stride=x.stride,
         out=out.data,
         out_stride=out.stride,
-        sum_stride=-(-layout.head_dim // COLUMNS) * COLUMNS,
+        sum_stride=-(-layout.value_dim // COLUMNS) * COLUMNS,
     )
     return arguments, out

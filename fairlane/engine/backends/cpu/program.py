@@ -31,6 +31,7 @@ class Extent(IntEnum):
     OUTPUTS = 1
     FULL_OUTPUTS = 2
     SAMPLED_OUTPUTS = 3
+    CHUNKS = 4
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class _Launch(NamedTuple):
 
 
 def _counts(batch: BatchLayout) -> tuple[int, ...]:
-    return batch.token_count, batch.output_count, batch.full_count, batch.sampled_count
+    return batch.token_count, batch.output_count, batch.full_count, batch.sampled_count, batch.chunk_count
 
 
 class Program:

@@ -137,6 +137,12 @@ def maximum(builder: Builder, a: Value, b: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+@primitive(VECTOR(VECTOR, VECTOR))
+def minimum(builder: Builder, a: Value, b: Value) -> Value:
+    """Like `maximum`, it gives `b` if that is NaN."""
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
 @primitive(VECTOR(VECTOR, VECTOR, VECTOR))
 def where_at_least(builder: Builder, vector: Value, floor: Value, chosen: Value) -> Value:
     """`chosen` in the lanes where `vector >= floor`, and 0 in the others."""
@@ -228,6 +234,11 @@ def as_ints(builder: Builder, pointer: Value) -> Value:
 @primitive(FLOATS(BYTES))
 def as_floats(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, F32.as_pointer())
+
+
+@primitive(types.CPointer(types.int16)(BYTES))
+def as_shorts(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, I16.as_pointer())
 
 
 @primitive(BYTES(FLOATS))

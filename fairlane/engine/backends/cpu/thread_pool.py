@@ -100,7 +100,7 @@ def _await_count(address: int, count: int, ahead: int, ahead_end: int, plane_byt
     return ahead
 
 
-@entry_point(types.void(_INT[:, ::1], types.UniTuple(_INT, 4), _INT[:, :, ::1], _INT, _INT, _INT))
+@entry_point(types.void(_INT[:, ::1], types.UniTuple(_INT, 5), _INT[:, :, ::1], _INT, _INT, _INT))
 def _run_stages(stages: Any, rows: Any, counters: Any, interrupt: int, thread: int, scratch: int) -> None:
     """Each thread starts on its own consecutive tasks, which suits prefetching, then steals from the others."""
     size = counters.shape[1] - 1

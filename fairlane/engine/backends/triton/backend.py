@@ -1,9 +1,9 @@
 """The Triton backend's operations.
 
-Two operations are torch's by design: plain GEMMs with unquantized weights (cuBLAS), and selecting rows.
+Some are torch's by design: plain and per-head GEMMs with unquantized weights (cuBLAS), and selecting rows or columns.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,16 +11,25 @@ from torch import Tensor
 from torch.nn import functional
 
 from fairlane.engine.backends import fp8
-from fairlane.engine.backends.base import AttentionParams, Eager, MoEParams, NormParams, Projection, WeightFormat
+from fairlane.engine.backends.base import (
+    AttentionParams,
+    DeltaRuleParams,
+    Eager,
+    MoEParams,
+    NormParams,
+    Projection,
+    WeightFormat,
+)
 from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.head_costs import HeadCosts
-from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
 from fairlane.engine.backends.scoring_buffers import ScoringBuffers
 from fairlane.engine.backends.triton.kernels import attention as paged
 from fairlane.engine.backends.triton.kernels import gemm, norm_activation, pages, sampler
 from fairlane.engine.backends.triton.kernels import moe as routing
 from fairlane.engine.backends.triton.kernels.chip import Chip
+from fairlane.engine.backends.triton.kernels.delta_rule import Recurrence, delta_rule
 from fairlane.engine.backends.triton.kernels.norm_activation import Quantized
 from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes
 
@@ -28,7 +37,7 @@ from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes
 @dataclass(frozen=True)
 class Matrix:
     weights: gemm.Weights
-    gated: bool = False  # its outputs are the gates, then the ups
+    gate: Gate | None = None  # with one, its outputs are the gates, then the ups
     float32_output: bool = False
 
     @property
@@ -44,7 +53,7 @@ class TritonBackend:
 
     def __init__(self, dtype: torch.dtype, where: torch.device, chip: Chip) -> None:
         self.weight_dtypes = dtype, fp8.CODES
-        self._dtype = dtype
+        self.activation_dtype = self._dtype = dtype
         self._where = where
         self._chip = chip
         self._has_fp8_weights = False
@@ -58,6 +67,7 @@ class TritonBackend:
         *,
         count: int = 1,
         float32_output: bool = False,
+        gate: Gate = SILU,
     ) -> Matrix:
         """Each expert is quantized on the device before the next is read, which bounds the memory taken."""
         self._has_fp8_weights |= weight_format.dtype == fp8.CODES
@@ -69,13 +79,13 @@ class TritonBackend:
             gated = len(parts) == 2
         values, *rest = zip(*stored, strict=True)
         weights = gemm.Weights(torch.stack(values), *(None if each[0] is None else torch.stack(each) for each in rest))
-        return Matrix(weights, gated, float32_output)
+        return Matrix(weights, gate if gated else None, float32_output)
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._where)
+        return tensor.to(self._where).contiguous()
 
-    def allocate_kv_pool(self, layout: KvLayout, page_count: int) -> Tensor:
-        return torch.empty(layout.shape(page_count), dtype=layout.dtype, device=self._where)
+    def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._where)
 
     def capture(self, batch: BatchLayout, function: Callable[[], Tensor]) -> Eager:
         return Eager(function)
@@ -92,9 +102,19 @@ class TritonBackend:
     def communicate(self, x: Tensor, collective: Callable[[Tensor], None]) -> None:
         collective(x)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, update_scale: float, norm: NormParams) -> Tensor:
-        codes = Quantized.like(residual) if self._has_fp8_weights else None
-        out = norm_activation.add_norm(residual, update, update_scale, norm.weight, norm.eps, self._dtype, codes)
+    def add_norm(
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        update_scale: float,
+        norm: NormParams | None,
+        sum_scale: float = 1.0,
+    ) -> Tensor:
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
+        runs = residual if weight is None else residual.view(-1, len(weight))
+        codes = Quantized.like(runs) if self._has_fp8_weights and runs.shape == residual.shape else None
+        out = norm_activation.add_norm(runs, update, (update_scale, sum_scale), weight, eps, self._dtype, codes)
+        out = out.view(residual.shape)
         self._quantized = codes and (out, codes)
         return out
 
@@ -105,22 +125,40 @@ class TritonBackend:
             y = gemm.gemm(left, matrix.weights, torch.float32 if matrix.float32_output else x.dtype, self._chip, groups)
         else:
             y = functional.linear(x, numbers[0], None if bias is None else bias[0])
-        if not matrix.gated:
+        if not matrix.gate:
             return y
-        codes = None if scales is None else Quantized.like(y.chunk(2, 1)[0])
-        out = norm_activation.silu_and_mul(y, codes)
+        gates, ups = y.chunk(2, 1)
+        codes = None if scales is None else Quantized.like(ups)
+        out = norm_activation.gate(ups, gates, matrix.gate, codes)
         self._quantized = codes and (out, codes)
         return out
+
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        weights = matrix.weights.numbers
+        heads = torch.unflatten(x, 1, (len(weights), -1)).transpose(0, 1)
+        return torch.bmm(heads, weights.transpose(1, 2)).transpose(0, 1).contiguous().flatten(1)
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Gate) -> Tensor:
+        return norm_activation.gate(x, gates, kind)
+
+    def join(self, parts: Sequence[tuple[Tensor, range]]) -> Tensor:
+        return torch.cat([x[:, columns.start : columns.stop] for x, columns in parts], 1)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return norm_activation.soft_cap(logits, cap)
 
     def _take_codes(self, x: Tensor) -> Quantized:
         (source, codes), self._quantized = self._quantized or (None, None), None
         return codes if codes and source is x else norm_activation.quantize(x)
 
     def rope_and_cache(self, batch: BatchLayout, qkv: Tensor, attention: AttentionParams) -> Tensor:
-        queries, keys = attention.query_norm, attention.key_norm
-        norms = (queries.weight, keys.weight, keys.eps) if queries and keys else None
+        queries, norms = attention.query_norm, pages.HeadNorms()
+        if queries:
+            keys = attention.key_norm or queries  # without one, there are no keys
+            norms = pages.HeadNorms(queries.weight, keys.weight, queries.eps, attention.norms_values)
+        rotary, slots = pages.Rotary(attention.cos_sin_cache, *attention.rotation), batch.slots[attention.cache_group]
         return pages.rope_and_cache(
-            qkv, _pages(batch, attention), batch.slots, batch.positions, attention.cos_sin_cache, norms
+            qkv, attention.heads, _pages(batch, attention), slots, batch.positions, rotary, norms
         )
 
     def attend(self, batch: BatchLayout, queries: Tensor, attention: AttentionParams) -> Tensor:
@@ -128,12 +166,23 @@ class TritonBackend:
         groups = batch.prefix_groups[: batch.prefix_group_count]
         prefixes = Prefixes(groups, batch.prefix_lens) if len(groups) else None
         chunks = paged.Chunks(starts, batch.token_rows, batch.context_lens, batch.longest_chunk, prefixes)
-        out = paged.attend(queries, _pages(batch, attention), chunks, attention.scale, attention.window, self._chip)
+        out = paged.attend(
+            queries, _pages(batch, attention), chunks, attention.scale, attention.window, self._chip, attention.sinks
+        )
         return out.to(self._dtype)
+
+    def delta_rule(self, batch: BatchLayout, x: Tensor, layer: DeltaRuleParams) -> Tensor:
+        recurrence = Recurrence(layer.matrices, layer.inputs, layer.conv, layer.decay_rates, layer.decay_biases)
+        return delta_rule(x, batch.chunk_starts[: batch.chunk_count + 1], batch.context_lens, batch.states, recurrence)
 
     def moe(self, x: Tensor, router_logits: Tensor, experts: MoEParams[Matrix]) -> Tensor:
         groups, expert_weights = routing.route(
-            router_logits, experts.local_experts, experts.per_token, renormalize=experts.renormalize
+            router_logits,
+            experts.local_experts,
+            experts.per_token,
+            renormalize=experts.renormalize,
+            expert_scales=experts.expert_scales,
+            grouped=experts.grouped,
         )
         return routing.combine(
             self.linear(self.linear(x, experts.gate_up, groups), experts.down, groups), expert_weights
@@ -159,4 +208,5 @@ class TritonBackend:
 
 
 def _pages(batch: BatchLayout, attention: AttentionParams) -> pages.Pages:
-    return pages.Pages(attention.pages, batch.page_tables, attention.layout.page_tokens, attention.layout.head_dim)
+    layout, tables = attention.layout, batch.page_tables[attention.cache_group]
+    return pages.Pages(attention.pages, tables, layout.page_tokens, layout.head_dim, layout.latent_dim)

@@ -1,6 +1,7 @@
 """Copies pages out of the model's KV tensors as bytes, and back in."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ class PoolCopier:
         # On the CPU numpy copies, as torch's own threads would fight the kernels' for the cores.
         self._arrays = [pool.numpy() for pool in self._pools if pool.is_cpu]
         self._synchronize = synchronize
+        offsets = accumulate((pool.shape[1] for pool in self._pools), initial=0)
+        self._spans = [slice(*ends) for ends in pairwise(offsets)]  # of each layer, in a page's bytes
         self.page_bytes = sum(pool.shape[1] for pool in self._pools)
 
     def export(self, pages: Sequence[int]) -> list[bytes]:
@@ -29,13 +32,13 @@ class PoolCopier:
 
     def load(self, pages: Sequence[int], contents: Sequence[Page]) -> None:
         self._synchronize()
-        layers = [np.frombuffer(content, np.uint8).reshape(len(self._pools), -1) for content in contents]
+        rows = [np.frombuffer(content, np.uint8) for content in contents]
         if self._arrays:
-            for page, content in zip(pages, layers, strict=True):
-                for array, layer in zip(self._arrays, content, strict=True):
-                    array[page] = layer
+            for page, row in zip(pages, rows, strict=True):
+                for array, span in zip(self._arrays, self._spans, strict=True):
+                    array[page] = row[span]
         else:
             index = torch.as_tensor(list(pages), device=self._pools[0].device)
-            stacked = torch.as_tensor(np.stack(layers, 1), device=self._pools[0].device)
-            for pool, rows in zip(self._pools, stacked, strict=True):
-                pool[index] = rows
+            stacked = torch.as_tensor(np.stack(rows), device=self._pools[0].device)
+            for pool, span in zip(self._pools, self._spans, strict=True):
+                pool[index] = stacked[:, span]

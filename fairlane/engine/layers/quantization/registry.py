@@ -13,13 +13,13 @@ from fairlane.engine.layers.quantization.unquantized import Unquantized
 class WeightFormats(NamedTuple):
     linear: WeightFormat
     embedding: WeightFormat  # and the LM head, which may share its weights
-    router: WeightFormat  # never quantized: a small error would choose other experts
+    unquantized: WeightFormat  # for routers, where a small error would choose other experts, and per-head matrices
 
 
 def weight_formats(dtype: torch.dtype, quantization: str | None = None) -> WeightFormats:
     unquantized = Unquantized(dtype)
     return {
-        None: WeightFormats(linear=unquantized, embedding=unquantized, router=unquantized),
-        "int8": WeightFormats(linear=Int8(), embedding=Int8(), router=unquantized),
-        "fp8": WeightFormats(linear=Fp8(dtype), embedding=unquantized, router=unquantized),
+        None: WeightFormats(linear=unquantized, embedding=unquantized, unquantized=unquantized),
+        "int8": WeightFormats(linear=Int8(), embedding=Int8(), unquantized=unquantized),
+        "fp8": WeightFormats(linear=Fp8(dtype), embedding=unquantized, unquantized=unquantized),
     }[quantization]

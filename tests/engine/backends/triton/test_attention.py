@@ -32,7 +32,7 @@ class Case:
         layout, longest = KvLayout(page_tokens, kv_heads, head_dim, kv_dtype), max(map(sum, spans))
         each = -(-longest // page_tokens)
         pages = random.Random(0).sample(range(1, each * len(spans) + 1), each * len(spans))
-        pool = REFERENCE.allocate_kv_pool(layout, len(pages) + 1)
+        pool = REFERENCE.allocate_cache(layout.shape(len(pages) + 1), kv_dtype)
         pool.fill_(0xFF if layout.scaled else torch.nan)  # such bytes are NaN as codes and as scales
         chunks = []
         for row, (old, new) in enumerate(spans):
@@ -55,10 +55,14 @@ class Case:
         norms = {
             name: norm and NormParams(to_device(norm.weight), norm.eps)
             for name, norm in vars(layer).items()
-            if "_norm" in name
+            if name.endswith("_norm")
         }
         return batch_on_device(self.batch), replace(
-            layer, cos_sin_cache=to_device(layer.cos_sin_cache), pages=to_device(layer.pages), **norms
+            layer,
+            cos_sin_cache=to_device(layer.cos_sin_cache),
+            pages=to_device(layer.pages),
+            sinks=None if layer.sinks is None else to_device(layer.sinks),
+            **norms,
         )
 
     def check_attention(self):
@@ -101,6 +105,19 @@ def test_long_contexts_are_split_and_merged(kv_dtype, spans, window):
     Case(spans, kv_dtype, window=window).check_attention()
 
 
+def test_a_sink_is_counted_once_whether_or_not_the_context_is_split():
+    case = Case([(900, 1), (0, 1), (20, 30)], torch.float32, head_dim=16)
+    case.layer = replace(case.layer, sinks=torch.linspace(-2, 9, 6))
+    case.check_attention()
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, fp8.CODES])
+def test_pages_that_have_left_the_window_may_hold_anything(kv_dtype):
+    case = Case([(126, 1), (61, 20)], kv_dtype, window=5, page_tokens=4)
+    case.batch.page_tables[0, 0, :30] = case.batch.page_tables[0, 1, :14] = 0
+    case.check_attention()
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_splits_cover_any_mix_of_contexts_once(seed):
     rng = random.Random(seed)
@@ -121,8 +138,8 @@ def test_splits_cover_any_mix_of_contexts_once(seed):
 def test_decodes_that_share_a_prefix_match_the_reference(kv_dtype, shape):
     case = Case([*[(320, 1)] * 7, (700, 1), (330, 3), *[(290, 1)] * 9, (40, 20), (300, 1)], kv_dtype, **shape)
     batch, page_tokens = case.batch, case.layer.layout.page_tokens
-    batch.page_tables[:9, : 320 // page_tokens] = batch.page_tables[0, : 320 // page_tokens].clone()
-    batch.page_tables[9:18, : 275 // page_tokens] = batch.page_tables[9, : 275 // page_tokens].clone()
+    batch.page_tables[0, :9, : 320 // page_tokens] = batch.page_tables[0, 0, : 320 // page_tokens].clone()
+    batch.page_tables[0, 9:18, : 275 // page_tokens] = batch.page_tables[0, 9, : 275 // page_tokens].clone()
     groups, lens = find_shared_prefixes(batch)
     assert sorted(lens) == [0] * 3 + [256] * 9 + [320] * 8
     batch.prefix_groups[:], batch.prefix_lens[:] = torch.from_numpy(groups), torch.from_numpy(lens)

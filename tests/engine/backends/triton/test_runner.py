@@ -141,7 +141,7 @@ def test_prompt_logprobs_are_transformers_in_slices_with_graphs_and_overlap(tmp_
 
 def test_pages_are_copied_out_after_the_running_step_and_restored_to_other_pages(folder):
     runner, tokens = gpu_runner(folder, **LIMITS), random_tokens(9)
-    copier = PoolCopier(runner.model.kv_pools, runner.synchronize)
+    copier = PoolCopier(runner.model.cache.pools, runner.synchronize)
     copier._arrays = []  # as on a GPU
     runner.forward(StepPlan([Chunk(0, 0, tokens[:8], [3, 1], False, NewRequestData(SamplingParams(1), tokens, ()))]))
     copier.load([6, 8], copier.export([3, 1]))
@@ -189,12 +189,13 @@ def test_a_step_is_two_replays_and_the_host_waits_only_to_collect(folder):
 
 
 @pytest.mark.long
-def test_a_graph_for_shared_prefixes_gives_the_references_logits(folder):
-    limits = {"block_size": 64, "max_num_seqs": 9, "max_num_batched_tokens": 16, "max_model_len": 512}
-    runners = gpu_runner(folder, graphs=True, **limits), build(folder, backend="reference", **limits).runner
+def test_a_graph_for_shared_prefixes_gives_the_references_logits(tmp_path):
+    save_tiny(tmp_path, "Llama", **SMALL, max_position_embeddings=512, num_hidden_layers=1)
+    limits = {"block_size": 64, "max_num_seqs": 9, "max_num_batched_tokens": 9}
+    runners = gpu_runner(tmp_path, graphs=True, **limits), build(tmp_path, backend="reference", **limits).runner
     for runner in runners:
         torch.manual_seed(0)
-        for pool in runner.model.kv_pools:
+        for pool in runner.model.cache.pools:
             pool[:16] = torch.randn(16, *pool.shape[1:])
         run_plan(runner, StepPlan([chunk(row, 256 + row, 1, [0, 1, 2, 3 + row // 8, 5 + row]) for row in range(9)]))
     assert runners[0]._batch.prefix_lens.tolist() == [256] * 8 + [0]
@@ -203,7 +204,7 @@ def test_a_graph_for_shared_prefixes_gives_the_references_logits(folder):
 
 def test_a_row_that_turns_to_nan_fails_alone(folder):
     runner = gpu_runner(folder, **LIMITS)
-    for pool in runner.model.kv_pools:
+    for pool in runner.model.cache.pools:
         pool.fill_(torch.nan)
     scored = replace(chunk(2, 2, 1, [5]), samples=False, scoring=Scoring(0, [9], 1))
     result = run_plan(runner, StepPlan([chunk(0, 2, 1, [3]), chunk(1, 0, 1, [4]), scored]))

@@ -36,8 +36,8 @@ def short_self_check(monkeypatch):
 def start(folder, device, **settings):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory": 1 << 20}
     model = ModelSource(read_config(folder), SafetensorsCheckpoint(folder))
-    (runner,), pages = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device)
-    return runner, pages
+    (runner,), size = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device)
+    return runner, size.pages
 
 
 @needs_fake_device
@@ -46,7 +46,7 @@ def test_the_pool_is_what_the_profiling_pass_leaves_of_the_allowed_share(folder)
     readings = iter([Memory(4 * GIB, 3 * GIB), Memory(4 * GIB, 2 * GIB)])
     device = FakeDevice(lambda: next(readings), peak_bytes=(GIB - (256 << 20) - 10**6) // 2)
     runner, pages = start(folder, device, kv_cache_memory=None, gpu_memory_utilization=0.5)
-    assert pages == len(runner.model.kv_pools[0]) == 10**6 // (2 * 16 * 30 * 4)
+    assert pages == len(runner.model.cache.pools[0]) == 10**6 // (2 * 16 * 30 * 4)
     assert device.replays
 
 
@@ -54,12 +54,14 @@ def test_the_pool_is_what_the_profiling_pass_leaves_of_the_allowed_share(folder)
 def test_the_self_check_passes_with_fp8_and_experts(tmp_path):
     save_tiny(tmp_path, "Mixtral", **SMALL | EXPERTS)
     runner, pages = start(tmp_path, new_device(), dtype="float16", kv_cache_dtype="fp8", quantization="fp8")
-    assert pages == (1 << 20) // runner.model.page_bytes
+    assert pages == (1 << 20) // runner.model.cache.layout.page_bytes
 
 
 def test_a_kernel_that_is_wrong_is_refused(folder, monkeypatch):
     attend = backend.paged.attend
-    monkeypatch.setattr(backend.paged, "attend", lambda q, p, c, scale, window, chip: attend(q, p, c, scale, 2, chip))
+    monkeypatch.setattr(
+        backend.paged, "attend", lambda q, p, c, scale, window, chip, sinks: attend(q, p, c, scale, 2, chip)
+    )
     with pytest.raises(StartupError, match="the kernels and the reference differ by"):
         start(folder, new_device())
 

@@ -17,12 +17,14 @@ from torch import Tensor
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.backends.triton.kernels.pages import Pages
 from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes, attend_prefix
-from fairlane.engine.backends.triton.kernels.softmax import online_softmax
+from fairlane.engine.backends.triton.kernels.softmax import load_tails, online_softmax
 from fairlane.engine.backends.triton.kernels.split_kv import find_split, find_tile
 
 _MIN_SPAN_TOKENS = 128  # a shorter split costs more to merge than it saves
 _SPLITS_PER_SM = 16
 _MAX_PREFIX_SPLITS = 8
+_MAX_LATENT_GROUP = 16  # heads in one tile, whose sums are as wide as the latent
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Chunks(NamedTuple):
@@ -35,12 +37,13 @@ class Chunks(NamedTuple):
 
 @triton.jit(do_not_specialize=["chunks", "table_stride", "short_tokens", "wanted", "min_span", "window"])
 def _attend(
-    queries: tl.tensor, out: tl.tensor, pool: tl.tensor, tables: tl.tensor,
+    queries: tl.tensor, out: tl.tensor, pool: tl.tensor, tables: tl.tensor, sinks: tl.tensor,
     starts: tl.tensor, token_rows: tl.tensor, context_lens: tl.tensor,
     parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor, prefix_lens: tl.tensor,
     chunks: tl.tensor, table_stride: tl.tensor, short_tokens: tl.tensor, wanted: tl.tensor, min_span: tl.tensor,
     window: tl.tensor, scale: tl.tensor,
-    PAGE: tl.constexpr, HEAD: tl.constexpr, ENTRY: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    PAGE: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, ENTRY: tl.constexpr, STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SLIDES: tl.constexpr,
     NATIVE: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `parts` the grid is [KV head, split] of the short chunks, and without them [KV head, tile] of the long."""
@@ -61,37 +64,40 @@ def _attend(
 
     last_key = tl.load(context_lens + first_token) - 1  # of the tile's first token; each later token sees one more
     first_block, end = tl.maximum(last_key + 1 - window, 0) // KEYS, last_key + tokens
-    is_whole = splits == 1
     if prefix_lens is not None:
         first_block = tl.load(prefix_lens + chunk) // KEYS
-        is_whole &= first_block == 0
     blocks = tl.cdiv(end, KEYS) - first_block
     row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     inside = (row < tokens * GROUP)[:, None] & (dim < HEAD)
-    corner = (first_token.to(tl.int64) * KV_HEADS + kv_head) * (GROUP * HEAD)
-    offsets = (row // GROUP * (KV_HEADS * GROUP) + row % GROUP)[:, None] * HEAD + dim
+    first_head = (first_token.to(tl.int64) * KV_HEADS + kv_head) * GROUP
+    head = row // GROUP * (KV_HEADS * GROUP) + row % GROUP  # after the first
+    queries += first_head * (HEAD + TAIL)
     acc, totals = online_softmax(
-        tl.load(queries + corner + offsets, inside, 0.0), last_key + row // GROUP,
+        tl.load(queries + (head[:, None] * (HEAD + TAIL) + dim), inside, 0.0),
+        load_tails(queries, head, row < tokens * GROUP, HEAD, TAIL) if TAIL > 0 else None, last_key + row // GROUP,
         pool + kv_head * ENTRY, tables + tl.load(token_rows + first_token).to(tl.int64) * table_stride,
         (first_block + blocks * split // splits) * KEYS,
         tl.minimum((first_block + blocks * (split + 1) // splits) * KEYS, end),
-        window, scale, PAGE, HEAD, KV_HEADS * ENTRY, NATIVE, KEYS, STAGES,
+        window, scale, PAGE, HEAD, TAIL, STRIDE, NATIVE, SLIDES, KEYS, STAGES,
     )  # fmt: skip
     if parts is not None:
         if (kv_head == 0) & (split == 0):
             tl.store(part_ranges + 2 * chunk, nth)
             tl.store(part_ranges + 2 * chunk + 1, nth + splits)
-        if not is_whole:
+        if splits > 1 if prefix_lens is None else (splits > 1) | (first_block > 0):
             part = (nth * KV_HEADS + kv_head).to(tl.int64) * ROWS
             tl.store(parts + part * HEAD + (row[:, None] * HEAD + dim), acc, inside)
             tl.store(part_totals + part + row, totals, row < tokens * GROUP)
             return
-    tl.store(out + corner + offsets, acc, inside)
+    if sinks is not None:
+        acc *= (1 / (1 + tl.exp2(tl.load(sinks + kv_head * GROUP + row % GROUP) * _LOG2_E - totals)))[:, None]
+    tl.store(out + first_head * HEAD + (head[:, None] * HEAD + dim), acc, inside)
 
 
 @triton.jit(do_not_specialize=["heads", "group", "rows", "first_prefix_part", "prefix_splits"])
 def _merge(
-    out: tl.tensor, starts: tl.tensor, parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor,
+    out: tl.tensor, sinks: tl.tensor, starts: tl.tensor,
+    parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor,
     prefix_lens: tl.tensor, first_prefix_part: tl.tensor, prefix_splits: tl.tensor,
     heads: tl.tensor, group: tl.tensor, rows: tl.tensor, HEAD: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -109,6 +115,8 @@ def _merge(
     for each in range(tl.program_id(1), tokens * heads, tl.num_programs(1)):
         token, head = each // heads, each % heads
         peak, total, acc = -1e37, 0.0, tl.zeros([DIMS], tl.float32)
+        if sinks is not None:
+            peak, total = tl.load(sinks + head) * _LOG2_E, 1.0
         for first in range(begin, end, SPLITS):
             nth = first + tl.arange(0, SPLITS)
             split = nth
@@ -124,13 +132,17 @@ def _merge(
         tl.store(out + (first_token.to(tl.int64) * heads + each) * HEAD + dim, acc / total, dim < HEAD)
 
 
-def _decode_tile(rows: int, dims: int, pages: Pages) -> dict[str, int]:
+def _decode_tile(rows: int, dims: int, pages: Pages, *, skips_keys: bool) -> dict[str, int]:
     """One warp where its registers hold the tile, as warps that share a softmax spend their time synchronising."""
+    if dims * pages.dtype.itemsize > 512:
+        return _wide_tile(rows, pages)
     if dims * pages.dtype.itemsize > 256 or pages.dtype.itemsize == 4 or rows > 16:
         limit = {"maxnreg": 255} if _needs_more_registers() else {}  # or ptxas spills to stay at 168
         return {"ROWS": rows, "KEYS": 32, "STAGES": 3, "num_warps": 4, **limit}
     # Left to itself, Triton 3.6's ptxas spills narrow heads to save registers that one warp has to spare.
     limit = {"maxnreg": 255} if dims <= 64 and triton.__version__.startswith("3.6.") else {}
+    if skips_keys and dims > 64 and pages.pool.itemsize == 1:
+        limit = {"maxnreg": 168}  # ptxas chooses as many by itself, but then spills
     return {"ROWS": rows, "KEYS": 32, "STAGES": 5 if pages.pool.itemsize == 1 else 3, "num_warps": 1, **limit}
 
 
@@ -138,12 +150,19 @@ def _prefill_tile(rows: int, dims: int, pages: Pages) -> dict[str, int]:
     # A full-sized one would not fit in shared memory. Narrow heads must keep under 64 rows, and so off Hopper's
     # wgmma: there ptxas 12.8 loses the address of values that are staged where the keys were.
     itemsize = pages.dtype.itemsize
+    if dims * itemsize > 512:
+        return _wide_tile(rows, pages)
     if dims * itemsize > 256 or itemsize == 4 or dims < 64:
         min_rows = 16 if itemsize == 4 and dims > 64 else 32  # wide float32 heads spill with more
         return {"ROWS": max(rows, min_rows), "KEYS": 32, "STAGES": 3, "num_warps": 8}
     # Heads of 128 fill every register of four warps, so FP8's scales need eight.
     spills = dims > 64 and (pages.pool.itemsize == 1 or _needs_more_registers())
     return {"ROWS": max(rows, 128), "KEYS": 32, "STAGES": 5, "num_warps": 8 if spills else 4}
+
+
+def _wide_tile(rows: int, pages: Pages) -> dict[str, int]:
+    """For heads whose keys and values would not otherwise fit in shared memory."""
+    return {"ROWS": rows, "KEYS": 16, "STAGES": 1 if pages.dtype.itemsize == 4 else 3, "num_warps": 8, "maxnreg": 255}
 
 
 def _needs_more_registers() -> bool:
@@ -165,31 +184,41 @@ def _prefix_splits(count: int, heads: int, tile_rows: int, chip: Chip) -> int:
     return min(_MAX_PREFIX_SPLITS, triton.cdiv(chip.multiprocessors * tile_rows, count * heads))
 
 
-def attend(queries: Tensor, pages: Pages, chunks: Chunks, scale: float, window: int | None, chip: Chip) -> Tensor:
+def attend(
+    queries: Tensor,
+    pages: Pages,
+    chunks: Chunks,
+    scale: float,
+    window: int | None,
+    chip: Chip,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Rows of tokens that are in no chunk are left unwritten. A layer with a window shares no prefix."""
-    out, count = torch.empty_like(queries), len(chunks.starts) - 1
-    heads, dims = queries.shape[1] // pages.head_dim, max(16, triton.next_power_of_2(pages.head_dim))
+    heads, dims = queries.shape[1] // pages.head_dim, max(16, triton.next_power_of_2(pages.value_dim))
+    out, count = queries.new_empty(len(queries), heads * pages.value_dim), len(chunks.starts) - 1
+    if pages.latent_dim:  # as several KV heads that are all the same memory
+        pages = pages._replace(pool=pages.pool.expand(-1, heads // math.gcd(heads, _MAX_LATENT_GROUP), -1))
     groups, prefix_lens = chunks.prefixes if chunks.prefixes and window is None else (None, None)
     context_tokens = pages.tables.shape[1] * pages.page_tokens
     group, window = heads // pages.kv_heads, min(window or context_tokens, context_tokens)
     decode_rows, scale = max(16, triton.next_power_of_2(group)), scale * math.log2(math.e)
-    prefill_tile = _prefill_tile(decode_rows, dims, pages)
+    prefill_tile, slides = _prefill_tile(decode_rows, dims, pages), window < context_tokens
     wanted = triton.cdiv(_SPLITS_PER_SM * chip.multiprocessors, pages.kv_heads)
     native = chip.native_fp8 and pages.pool.dtype == torch.uint8
     constants = pages.constants | {"KV_HEADS": pages.kv_heads, "GROUP": group, "NATIVE": native, "DIMS": dims}
 
     def launch(programs: int, parts: tuple[Tensor | None, ...], tile: dict[str, int]) -> None:
         _attend[pages.kv_heads, programs](
-            queries, out, pages.pool, pages.tables, chunks.starts, chunks.token_rows, chunks.context_lens, *parts,
-            count, pages.tables.stride(0), decode_rows // group, wanted, _MIN_SPAN_TOKENS, window, scale,
-            **constants, **tile,
+            queries, out, pages.pool, pages.tables, sinks, chunks.starts, chunks.token_rows, chunks.context_lens,
+            *parts, count, pages.tables.stride(0), decode_rows // group, wanted, _MIN_SPAN_TOKENS, window, scale,
+            **constants, SLIDES=slides, **tile,
         )  # fmt: skip
 
     max_splits = min(wanted + count, count * triton.cdiv(window, _MIN_SPAN_TOKENS))
     prefix_splits = 0 if groups is None else _prefix_splits(count, heads, prefill_tile["ROWS"], chip)
     totals = out.new_empty(max_splits + count * prefix_splits, pages.kv_heads, decode_rows, dtype=torch.float32)
-    parts = totals.new_empty(*totals.shape, pages.head_dim), totals, chunks.starts.new_empty(count, 2), prefix_lens
-    launch(max_splits, parts, _decode_tile(decode_rows, dims, pages))
+    parts = totals.new_empty(*totals.shape, pages.value_dim), totals, chunks.starts.new_empty(count, 2), prefix_lens
+    launch(max_splits, parts, _decode_tile(decode_rows, dims, pages, skips_keys=slides or groups is not None))
     if groups is not None:
         tiles = triton.cdiv(groups.shape[1] * group, prefill_tile["ROWS"])
         attend_prefix[pages.kv_heads, tiles * prefix_splits, len(groups)](
@@ -200,8 +229,8 @@ def attend(queries: Tensor, pages: Pages, chunks: Chunks, scale: float, window: 
     if len(totals) > count:
         programs, tile = _merge_tile(count, heads)
         _merge[count, programs](
-            out, chunks.starts, *parts, max_splits, prefix_splits, heads, group, decode_rows,
-            HEAD=pages.head_dim, DIMS=dims, **tile,
+            out, sinks, chunks.starts, *parts, max_splits, prefix_splits, heads, group, decode_rows,
+            HEAD=pages.value_dim, DIMS=dims, **tile,
         )  # fmt: skip
     if chunks.longest * group > decode_rows:
         launch(len(queries) // (prefill_tile["ROWS"] // group) + count, (None,) * len(parts), prefill_tile)

@@ -9,28 +9,59 @@ from fairlane.engine.backends.triton.kernels.gemm import Groups
 from fairlane.engine.backends.triton.kernels.norm_activation import tile, tiling
 
 
+@triton.jit
+def _first_best(scores: tl.tensor, expert: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.min(tl.where(scores == tl.max(scores, 1, keep_dims=True), expert, WIDTH), 1, keep_dims=True)
+
+
+@triton.jit
+def _in_top_groups(
+    scores: tl.tensor, expert: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Whether each expert is in one of the groups whose best two scores add up to most."""
+    group, totals = expert // (WIDTH // GROUPS), tl.full(scores.shape, float("-inf"), tl.float32)
+    for each in range(GROUPS):
+        own = tl.where(group == each, scores, float("-inf"))
+        second = tl.max(tl.where(expert == _first_best(own, expert, WIDTH), float("-inf"), own), 1, keep_dims=True)
+        totals = tl.where(group == each, tl.max(own, 1, keep_dims=True) + second, totals)
+    for _ in range(TOP_GROUPS):
+        totals = tl.where(group == _first_best(totals, expert, WIDTH) // (WIDTH // GROUPS), float("-inf"), totals)
+    return totals == float("-inf")
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _route(
     logits: tl.tensor, chosen: tl.tensor, expert_weights: tl.tensor, rows: tl.tensor,
+    expert_scales: tl.tensor, bias: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     PER_TOKEN: tl.constexpr, PICKS: tl.constexpr, RENORMALIZE: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each token's top-k experts and their softmax weights, as [token, nth]."""
+    """Each token's top-k experts and their weights, as [token, nth]: sigmoids with a bias, or else a softmax."""
     row, expert, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     given = tl.load(logits + row * WIDTH + expert, inside, float("-inf"))
-    weights = tl.exp(given - tl.max(given, 1, keep_dims=True))
+    if bias is None:
+        weights = tl.exp(given - tl.max(given, 1, keep_dims=True))
+        weights /= tl.sum(weights, 1, keep_dims=True)
+    else:
+        weights = 1 / (1 + tl.exp(-given))
+        given = weights + tl.load(bias + expert, expert < WIDTH, 0.0)
     # Even a row of NaN must choose distinct experts, or it would overrun their lists.
     left = tl.where(expert < WIDTH, tl.where(given > -1e30, given, -1e30), float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        left = tl.where(_in_top_groups(left, expert, GROUPS, TOP_GROUPS, WIDTH), left, -1e30)
     nth = tl.arange(0, PICKS)[None, :]
     picks, picked = tl.zeros([ROWS, PICKS], tl.int32), tl.zeros([ROWS, PICKS], tl.float32)
     for turn in range(PER_TOKEN):
-        best = tl.min(tl.where(left == tl.max(left, 1, keep_dims=True), expert, WIDTH), 1, keep_dims=True)
+        best = _first_best(left, expert, WIDTH)
         picks = tl.where(nth == turn, best, picks)
         picked = tl.where(nth == turn, tl.sum(tl.where(expert == best, weights, 0.0), 1, keep_dims=True), picked)
         left = tl.where(expert == best, float("-inf"), left)
-    total = tl.sum(picked if RENORMALIZE else weights, 1, keep_dims=True)
+    if RENORMALIZE:
+        picked /= tl.sum(picked, 1, keep_dims=True) + 1e-20
+    if expert_scales is not None:
+        picked *= tl.load(expert_scales + picks)
     tl.store(chosen + row * PER_TOKEN + nth, picks, (row < rows) & (nth < PER_TOKEN))
-    tl.store(expert_weights + row * PER_TOKEN + nth, picked / total, (row < rows) & (nth < PER_TOKEN))
+    tl.store(expert_weights + row * PER_TOKEN + nth, picked, (row < rows) & (nth < PER_TOKEN))
 
 
 @triton.jit(do_not_specialize=["pair_count", "pair_stride"])
@@ -48,14 +79,31 @@ def _list_pairs(
     tl.store(counts + expert, count)
 
 
-def route(logits: Tensor, local_experts: range, per_token: int, *, renormalize: bool) -> tuple[Groups, Tensor]:
+def route(
+    logits: Tensor,
+    local_experts: range,
+    per_token: int,
+    *,
+    renormalize: bool,
+    expert_scales: Tensor | None,
+    grouped: tuple[Tensor, int, int] | None,
+) -> tuple[Groups, Tensor]:
     """Returns the local experts' pairs, and each pair's weight, which is 0 for another rank's expert."""
     tokens, experts = logits.shape
     chosen, expert_weights = logits.new_empty(tokens, per_token, dtype=torch.int32), logits.new_empty(tokens, per_token)
     grid, constants = tiling(tokens, experts, whole_rows=True)
     picks = triton.next_power_of_2(per_token)
     _route[grid](
-        logits, chosen, expert_weights, tokens, PER_TOKEN=per_token, PICKS=picks, RENORMALIZE=renormalize, **constants
+        logits,
+        chosen,
+        expert_weights,
+        tokens,
+        expert_scales,
+        *grouped or (None, 1, 1),
+        PER_TOKEN=per_token,
+        PICKS=picks,
+        RENORMALIZE=renormalize,
+        **constants,
     )
     if len(local_experts) < experts:
         chosen -= local_experts.start

@@ -3,6 +3,7 @@
 Memory bandwidth bounds them all, and launch latency does in small steps.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -43,6 +44,12 @@ def tile(
 
 
 @triton.jit
+def saturate(x: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """Clamps like a minimum would, but keeps NaN."""
+    return tl.where(x > largest, largest, tl.where(x < -largest, -largest, x))
+
+
+@triton.jit
 def _store_codes(
     numbers: tl.tensor, codes: tl.tensor, scales: tl.tensor, row: tl.tensor, rows: tl.tensor, inside: tl.tensor
 ) -> None:
@@ -74,56 +81,86 @@ def embed(tokens: Tensor, table: Tensor, scale: float) -> Tensor:
 @triton.jit(do_not_specialize=["rows"])
 def _add_norm(
     residual: tl.tensor, update: tl.tensor, weight: tl.tensor, out: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    rows: tl.tensor, update_scale: tl.tensor, eps: tl.tensor,
+    rows: tl.tensor, update_scale: tl.tensor, sum_scale: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
     at = row * WIDTH + column
-    x = tl.load(residual + at, inside, 0.0)
+    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if update is not None:
-        x += tl.load(update + at, inside, 0.0).to(tl.float32) * update_scale
+        x = (x + tl.load(update + at, inside, 0.0).to(tl.float32) * update_scale) * sum_scale
         tl.store(residual + at, x, inside)
-    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
-    normed = (x * tl.load(weight + column, column < WIDTH, 0.0)).to(out.dtype.element_ty)
+    if weight is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+        x *= tl.load(weight + column, column < WIDTH, 0.0)
+    normed = x.to(out.dtype.element_ty)
     tl.store(out + at, normed, inside)
     if codes is not None:
         _store_codes(normed, codes + at, scales, row, rows, inside)
 
 
 def add_norm(
-    residual: Tensor, update: Tensor | None, update_scale: float, weight: Tensor, eps: float, dtype: torch.dtype,
-    quantized: Quantized | None = None,
+    residual: Tensor, update: Tensor | None, scales: tuple[float, float], weight: Tensor | None, eps: float,
+    dtype: torch.dtype, quantized: Quantized | None = None,
 ) -> Tensor:  # fmt: skip
-    """It also fills `quantized`, if that is given."""
+    """`scales` are the update's and the sum's. It also fills `quantized`, if that is given."""
     out = torch.empty_like(residual, dtype=dtype)
     grid, constants = tiling(*out.shape, whole_rows=True)
-    codes, scales = quantized or (None, None)
     _add_norm[grid](
-        residual, update, weight, out, codes, scales, len(out), float(update_scale), float(eps), **constants
+        residual, update, weight, out, *quantized or (None, None), len(out), *map(float, (*scales, eps)), **constants
     )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _silu_and_mul(
-    x: tl.tensor, out: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor,
+def _gate(
+    gates: tl.tensor, ups: tl.tensor, out: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr, LINEAR_UNIT: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, GATE_STEP: tl.constexpr, UP_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
-    gates, at = x + row * (2 * WIDTH) + column, row * WIDTH + column
-    gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    product = (gate / (1 + tl.exp(-gate)) * up).to(out.dtype.element_ty)
+    gate = tl.load(gates + row * GATE_STRIDE + column * GATE_STEP, inside, 0.0).to(tl.float32)
+    up, at = tl.load(ups + row * UP_STRIDE + column, inside, 0.0).to(tl.float32), row * WIDTH + column
+    if LIMIT is not None:
+        gate, up = tl.where(gate > LIMIT, LIMIT, gate), saturate(up, LIMIT)
+    exponent = gate * (SLOPE + CUBIC * gate * gate) if CUBIC != 0 else gate * SLOPE
+    product = ((gate if LINEAR_UNIT else 1.0) / (1 + tl.exp(-exponent)) * (up + UP_OFFSET)).to(out.dtype.element_ty)
     tl.store(out + at, product, inside)
     if codes is not None:
         _store_codes(product, codes + at, scales, row, rows, inside)
 
 
-def silu_and_mul(x: Tensor, quantized: Quantized | None = None) -> Tensor:
-    """silu(gate) * up, for rows that hold their gates and then their ups. It also fills `quantized`, if given."""
-    out = x.new_empty(len(x), x.shape[1] // 2)
+def gate(
+    ups: Tensor, gates: Tensor, kind: tuple[float, float, float, float, bool], quantized: Quantized | None = None
+) -> Tensor:
+    """`kind` is a `Gate`, and `gates` may have one column. It also fills `quantized`, if that is given."""
+    out, (slope, cubic, limit, up_offset, is_linear_unit) = ups.new_empty(ups.shape), kind
     grid, constants = tiling(*out.shape, whole_rows=quantized is not None)
-    _silu_and_mul[grid](x, out, *quantized or (None, None), len(out), **constants)
+    _gate[grid](
+        gates, ups, out, *quantized or (None, None), len(out),
+        slope, cubic, None if math.isinf(limit) else float(limit), up_offset, is_linear_unit,
+        gates.stride(0), min(1, gates.shape[1] - 1), ups.stride(0), **constants,
+    )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _soft_cap(
+    logits: tl.tensor, rows: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, column, inside = tile(rows, WIDTH, ROWS, COLUMNS)
+    at = logits + row * WIDTH + column
+    power = tl.exp(saturate(tl.load(at, inside, 0.0) * (2 / cap), 80.0))
+    tl.store(at, (power - 1) / (power + 1) * cap, inside)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """In place."""
+    grid, constants = tiling(*logits.shape, whole_rows=False)
+    if len(logits):
+        _soft_cap[grid](logits, len(logits), float(cap), **constants)
+    return logits
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -1,7 +1,7 @@
 """A layer's KV pool as kernels see it, and the fused QK norm, RoPE and KV cache write.
 
 The pool is [page][KV head][entry]: keys as [head_dim][token], values as [token][head_dim], and in FP8 the keys' and
-then the values' float32 scales.
+then the values' float32 scales. A latent entry has only the keys and their scales.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fairlane.engine.backends.triton.kernels.fp8_codec import encode, scaling
+from fairlane.engine.backends.triton.kernels.norm_activation import saturate
 
-_TOKENS = 16
+_MAX_TOKENS = 16
+_TILE_NUMBERS = 1024
 
 
 class Pages(NamedTuple):
@@ -21,10 +23,15 @@ class Pages(NamedTuple):
     tables: Tensor  # [row, nth page]
     page_tokens: int
     head_dim: int
+    latent_dim: int = 0  # if not 0, a token's value is this many of its key's first numbers
 
     @property
     def kv_heads(self) -> int:
         return self.pool.shape[1]
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,84 +40,93 @@ class Pages(NamedTuple):
 
     @property
     def constants(self) -> dict[str, int]:
-        return {"PAGE": self.page_tokens, "HEAD": self.head_dim, "ENTRY": self.pool.shape[2]}
+        """A key has HEAD + TAIL numbers, and a value HEAD. Only a latent has a TAIL."""
+        sizes = {"PAGE": self.page_tokens, "HEAD": self.value_dim, "TAIL": self.head_dim - self.value_dim}
+        return sizes | {"ENTRY": self.pool.stride(1), "STRIDE": self.pool.stride(0)}
+
+
+class Rotary(NamedTuple):
+    cos_sin_cache: Tensor
+    first: int
+    pairs: int
+    distance: int
+
+
+class HeadNorms(NamedTuple):
+    queries: Tensor | None = None
+    keys: Tensor | None = None
+    eps: float = 0.0
+    has_values: bool = False
 
 
 @triton.jit
-def scales_of(entries: tl.tensor, PAGE: tl.constexpr, HEAD: tl.constexpr) -> tl.tensor:
-    return (entries + 2 * PAGE * HEAD).to(tl.pointer_type(tl.float32))
-
-
-@triton.jit
-def _saturate(x: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """Clamps like a minimum would, but keeps NaN."""
-    return tl.where(x > largest, largest, tl.where(x < -largest, -largest, x))
+def scales_of(entries: tl.tensor, PAGE: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
+    return (entries + PAGE * (HEAD + TAIL if TAIL > 0 else 2 * HEAD)).to(tl.pointer_type(tl.float32))
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
 def _rope_and_cache(
     qkv: tl.tensor, queries: tl.tensor, pool: tl.tensor, slots: tl.tensor,
     positions: tl.tensor, cos_sin_cache: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
-    tokens: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor,
-    eps: tl.tensor, largest: tl.tensor,
-    PAGE: tl.constexpr, HEAD: tl.constexpr, ENTRY: tl.constexpr, TOKENS: tl.constexpr, HALF: tl.constexpr,
+    tokens: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor, eps: tl.tensor, largest: tl.tensor,
+    FIRST: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr, NORMS_VALUES: tl.constexpr,
+    PAGE: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, ENTRY: tl.constexpr, STRIDE: tl.constexpr,
+    TOKENS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One query, key or value head of a few tokens, as its two halves. Bound by the scattered writes of keys."""
+    """One query, key or value head of a few tokens. Bound by the scattered writes of keys."""
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    head, dim = tl.program_id(1), tl.arange(0, HALF)[None, :]
+    head, dim = tl.program_id(1), tl.arange(0, DIMS)[None, :]
     slot = tl.load(slots + token, token < tokens, -1)
-    position = tl.load(positions + token, slot >= 0, 0)
-    inside = (slot >= 0) & (dim < HEAD // 2)
-    source = qkv + (token * (heads + 2 * kv_heads) + head) * HEAD + dim
-    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HEAD // 2, inside, 0.0).to(tl.float32)
+    inside = (slot >= 0) & (dim < HEAD + TAIL)
+    source = qkv + (token * tl.num_programs(1) + head) * (HEAD + TAIL)
+    x = tl.load(source + dim, inside, 0.0).to(tl.float32)
     is_value = head >= heads + kv_heads
 
-    if not is_value:
+    if query_norm is not None:
+        inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / (HEAD + TAIL) + eps)
+        weight = query_norm if head < heads else key_norm
+        if not is_value:
+            x *= inverse * tl.load(weight + dim, dim < HEAD + TAIL, 0.0)
+        elif NORMS_VALUES:
+            x *= inverse
+    if PAIRS > 0:
+        is_low = dim < FIRST + DISTANCE
+        pair, partner = dim - tl.where(is_low, FIRST, FIRST + DISTANCE), dim + tl.where(is_low, DISTANCE, -DISTANCE)
+        is_paired = (pair >= 0) & (pair < PAIRS)
+        rotates = inside & is_paired & (head < heads + kv_heads)
+        other = tl.load(source + partner, rotates, 0.0).to(tl.float32)
         if query_norm is not None:
-            weight = (query_norm if head < heads else key_norm) + dim
-            inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD + eps)
-            low *= inverse * tl.load(weight, dim < HEAD // 2, 0.0)
-            high *= inverse * tl.load(weight + HEAD // 2, dim < HEAD // 2, 0.0)
-        angles = cos_sin_cache + position * HEAD + dim
-        cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HEAD // 2, inside, 0.0)
-        low, high = low * cos - high * sin, high * cos + low * sin
+            other *= inverse * tl.load(weight + partner, is_paired, 0.0)
+        angles = cos_sin_cache + tl.load(positions + token, slot >= 0, 0).to(tl.int64) * (2 * PAIRS) + pair
+        rotated = x * tl.load(angles, rotates, 1.0) + tl.where(is_low, -other, other) * tl.load(
+            angles + PAIRS, rotates, 0.0
+        )
+        x = tl.where(rotates, rotated, x)
 
     if head < heads:
-        query = queries + (token * heads + head) * HEAD + dim
-        tl.store(query, _saturate(low, largest), inside)
-        tl.store(query + HEAD // 2, _saturate(high, largest), inside)
+        tl.store(queries + (token * heads + head) * (HEAD + TAIL) + dim, saturate(x, largest), inside)
     else:
-        page = (slot // PAGE).to(tl.int64)
-        entry, offset = pool + (page * kv_heads + (head - heads) % kv_heads) * ENTRY, slot % PAGE
-        step = tl.where(is_value, 1, PAGE)
-        target = entry + tl.where(is_value, (PAGE + offset) * HEAD, offset) + dim * step
+        entry, offset = pool + (slot // PAGE).to(tl.int64) * STRIDE + (head - heads) % kv_heads * ENTRY, slot % PAGE
+        target = entry + tl.where(is_value, (PAGE + offset) * HEAD, offset) + dim * tl.where(is_value, 1, PAGE)
         if pool.dtype.element_ty == tl.uint8:
-            factor, scale = scaling(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True))
-            tl.store(scales_of(entry, PAGE, HEAD) + tl.where(is_value, PAGE + offset, offset), scale, slot >= 0)
-            tl.store(target, encode(low * factor), inside)
-            tl.store(target + HEAD // 2 * step, encode(high * factor), inside)
+            factor, scale = scaling(tl.max(tl.abs(x), 1, keep_dims=True))
+            tl.store(scales_of(entry, PAGE, HEAD, TAIL) + tl.where(is_value, PAGE + offset, offset), scale, slot >= 0)
+            tl.store(target, encode(x * factor), inside)
         else:
-            tl.store(target, _saturate(low, largest), inside)
-            tl.store(target + HEAD // 2 * step, _saturate(high, largest), inside)
+            tl.store(target, saturate(x, largest), inside)
 
 
 def rope_and_cache(
-    qkv: Tensor,
-    pages: Pages,
-    slots: Tensor,
-    positions: Tensor,
-    cos_sin_cache: Tensor,
-    norms: tuple[Tensor, Tensor, float] | None,
+    qkv: Tensor, heads: int, pages: Pages, slots: Tensor, positions: Tensor, rotary: Rotary, norms: HeadNorms
 ) -> Tensor:
-    """Returns the queries. A token whose slot is -1 is padding. `norms` is the queries' weight, the keys', and eps."""
-    all_heads = qkv.shape[1] // pages.head_dim
-    heads, (query_norm, key_norm, eps) = all_heads - 2 * pages.kv_heads, norms or (None, None, 0)
+    """Returns the queries, and writes whichever heads follow them. A token whose slot is -1 is padding."""
     queries = qkv.new_empty(len(qkv), heads * pages.head_dim, dtype=pages.dtype)
-    half = triton.next_power_of_2(pages.head_dim // 2)
-    limit = {"maxnreg": 128} if 2 * half > pages.head_dim else {}  # or ptxas spills masks to stay at 64
-    _rope_and_cache[triton.cdiv(len(qkv), _TOKENS), all_heads](
-        qkv, queries, pages.pool, slots, positions, cos_sin_cache, query_norm, key_norm,
-        len(qkv), heads, pages.kv_heads, float(eps), torch.finfo(pages.dtype).max,
-        **pages.constants, TOKENS=_TOKENS, HALF=half, **limit,
+    dims = triton.next_power_of_2(pages.head_dim)
+    tokens = max(1, min(_MAX_TOKENS, _TILE_NUMBERS // dims))
+    _rope_and_cache[triton.cdiv(len(qkv), tokens), qkv.shape[1] // pages.head_dim](
+        qkv, queries, pages.pool, slots, positions, rotary.cos_sin_cache if rotary.pairs else None,
+        norms.queries, norms.keys, len(qkv), heads, pages.kv_heads, float(norms.eps), torch.finfo(pages.dtype).max,
+        *rotary[1:], norms.has_values, **pages.constants, TOKENS=tokens, DIMS=dims,
+        maxnreg=128,  # or ptxas spills masks to stay at 64
     )  # fmt: skip
     return queries

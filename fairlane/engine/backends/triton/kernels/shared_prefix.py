@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fairlane.engine.backends.triton.kernels.softmax import online_softmax
+from fairlane.engine.backends.triton.kernels.softmax import load_tails, online_softmax
 
 
 class Prefixes(NamedTuple):
@@ -23,7 +23,8 @@ def attend_prefix(
     queries: tl.tensor, pool: tl.tensor, tables: tl.tensor, starts: tl.tensor, token_rows: tl.tensor,
     groups: tl.tensor, prefix_lens: tl.tensor, parts: tl.tensor, part_totals: tl.tensor,
     table_stride: tl.tensor, first_part: tl.tensor, splits: tl.tensor, part_rows: tl.tensor, scale: tl.tensor,
-    PAGE: tl.constexpr, HEAD: tl.constexpr, ENTRY: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    PAGE: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, ENTRY: tl.constexpr, STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     MEMBERS: tl.constexpr, NATIVE: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -39,10 +40,12 @@ def attend_prefix(
     inside = (chunk >= 0)[:, None] & (dim < HEAD)
     head = (tl.load(starts + chunk, chunk >= 0, 0) * KV_HEADS + kv_head) * GROUP + row % GROUP
     acc, totals = online_softmax(
-        tl.load(queries + head[:, None] * HEAD + dim, inside, 0.0), tl.zeros([ROWS], tl.int32) + (length - 1),
+        tl.load(queries + head[:, None] * (HEAD + TAIL) + dim, inside, 0.0),
+        load_tails(queries, head, chunk >= 0, HEAD, TAIL) if TAIL > 0 else None,
+        tl.zeros([ROWS], tl.int32) + (length - 1),
         pool + kv_head * ENTRY, tables + tl.load(token_rows + tl.load(starts + leader)).to(tl.int64) * table_stride,
         length // KEYS * split // splits * KEYS, length // KEYS * (split + 1) // splits * KEYS,
-        length, scale, PAGE, HEAD, KV_HEADS * ENTRY, NATIVE, KEYS, STAGES,
+        length, scale, PAGE, HEAD, TAIL, STRIDE, NATIVE, False, KEYS, STAGES,
     )  # fmt: skip
     chunk = tl.load(members + row // GROUP, row < MEMBERS * GROUP, -1, volatile=True)  # again, to spare registers
     part = ((first_part + chunk * splits + split) * KV_HEADS + kv_head) * part_rows + row % GROUP

@@ -8,15 +8,25 @@ from fairlane.engine.backends.triton.kernels.pages import scales_of
 
 
 @triton.jit
+def load_tails(
+    queries: tl.tensor, heads: tl.tensor, is_live: tl.tensor, HEAD: tl.constexpr, TAIL: tl.constexpr
+) -> tl.tensor:
+    """`heads` is each row's index among the queries' heads."""
+    dim = tl.arange(0, max(16, triton.next_power_of_2(TAIL)))[None, :]
+    return tl.load(queries + heads[:, None] * (HEAD + TAIL) + HEAD + dim, is_live[:, None] & (dim < TAIL), 0.0)
+
+
+@triton.jit
 def online_softmax(
-    queries: tl.tensor, last_keys: tl.tensor, pool: tl.tensor, table: tl.tensor,
+    queries: tl.tensor, tails: tl.tensor, last_keys: tl.tensor, pool: tl.tensor, table: tl.tensor,
     begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
-    PAGE: tl.constexpr, HEAD: tl.constexpr, STRIDE: tl.constexpr,
-    NATIVE: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
+    PAGE: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, STRIDE: tl.constexpr,
+    NATIVE: tl.constexpr, SLIDES: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Attention over keys `begin`, a multiple of KEYS, up to `end`; and the log2 of each row's softmax total.
 
-    `pool` is the KV head's entry in page 0, and STRIDE leads to the next page's.
+    `pool` is the KV head's entry in page 0, and STRIDE leads to the next page's. With a latent, `tails` is
+    the queries' last TAIL numbers.
     """
     dim, within = tl.arange(0, queries.shape[1]), tl.arange(0, KEYS)
     peaks = tl.full([queries.shape[0]], -1e30, tl.float32)
@@ -37,27 +47,42 @@ def online_softmax(
         entries = pool + page * STRIDE
         # Keys are loaded a whole page wide, with no mask by token. What unused slots give is dropped from the scores.
         keys = tl.load((entries + offset)[None, :] + dim[:, None] * PAGE, dim[:, None] < HEAD, 0)
+        is_written = at < end
+        if SLIDES:  # a page before the window may be another sequence's by now
+            is_written &= at >= seen_to - window
         if pool.dtype.element_ty == tl.uint8:
-            scales = scales_of(entries, PAGE, HEAD) + offset
-            scores = tl.dot(queries, widen(keys, NATIVE)) * tl.load(scales)[None, :]
-        else:
-            scores = tl.dot(queries, keys, input_precision="tf32x3")
+            keys = widen(keys, NATIVE)
+        if TAIL > 0:
+            keys = tl.where(is_written[None, :], keys, 0.0)
+        scores = tl.dot(queries, keys, input_precision="tf32x3")
+        if TAIL > 0:
+            tail_dim = tl.arange(0, tails.shape[1])[:, None]
+            key_tails = tl.load((entries + offset)[None, :] + (HEAD + tail_dim) * PAGE, tail_dim < TAIL, 0)
+            if pool.dtype.element_ty == tl.uint8:
+                key_tails = widen(key_tails, NATIVE)
+            scores = tl.dot(tails, key_tails, scores, input_precision="tf32x3")
+        if pool.dtype.element_ty == tl.uint8:
+            scales = scales_of(entries, PAGE, HEAD, TAIL) + offset
+            scores *= tl.load(scales)[None, :]
         if (first < seen_from) | (first + KEYS > seen_to):
             back = last_keys[:, None] - at[None, :]
             scores = tl.where((back >= 0) & (back < window), scores, float("-inf"))
         new_peaks = tl.maximum(peaks, tl.max(scores, 1) * scale)
         probs, rescale = tl.exp2(scores * scale - new_peaks[:, None]), tl.exp2(peaks - new_peaks)
         peaks, totals = new_peaks, totals * rescale + tl.sum(probs, 1)
-        values = (entries + (PAGE + offset) * HEAD)[:, None] + dim[None, :]
-        values = tl.load(values, (at < end)[:, None] & (dim[None, :] < HEAD), 0)
+        if TAIL > 0:
+            values = tl.trans(keys)
+        else:
+            values = (entries + (PAGE + offset) * HEAD)[:, None] + dim[None, :]
+            values = tl.load(values, is_written[:, None] & (dim[None, :] < HEAD), 0)
         if pool.dtype.element_ty == tl.uint8:
             # A probability times its scale could be too small for float16, so scales are taken relative to the largest.
-            value_scales = tl.load(scales + PAGE, at < end, 0.0)
+            value_scales = tl.load(scales + (0 if TAIL > 0 else PAGE), is_written, 0.0)
             new_unit = tl.maximum(unit, tl.max(value_scales))
             probs *= (value_scales * (1 / new_unit))[None, :]
             rescale *= unit / new_unit
             unit = new_unit
-            acc = tl.dot(probs.to(tl.float16), widen(values, NATIVE), acc * rescale[:, None])
+            acc = tl.dot(probs.to(tl.float16), values if TAIL > 0 else widen(values, NATIVE), acc * rescale[:, None])
         else:
             acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None], input_precision="tf32x3")
     totals = tl.maximum(totals, 1e-30)  # a row may see nothing in this range

@@ -1,0 +1,84 @@
+"""Where each of a shard's layers keeps its pages or its state."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Final, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fairlane.engine.backends.base import Backend
+from fairlane.engine.backends.kv_layout import KvLayout
+from fairlane.engine.backends.state_layout import StateLayout
+from fairlane.engine.distributed.shard import Shard
+from fairlane.engine.kv_cache.spec import RecurrentSpec
+from fairlane.engine.layers.mixer import LayerCache, Mixer
+from fairlane.engine.models.config import ModelConfig
+
+_ALIGNMENT_BYTES: Final = 64
+
+
+class _Placement(NamedTuple):
+    layout: KvLayout
+    group: int
+    offset_bytes: int  # in a page
+
+
+class CacheLayout:
+    """With one cache group, each layer has a pool of its own. Several share one, whose pages hold a group's layers."""
+
+    def __init__(
+        self, config: ModelConfig, shard: Shard, page_tokens: int, kv_dtype: torch.dtype, activation_dtype: torch.dtype
+    ) -> None:
+        self.paged: dict[int, _Placement] = {}  # by layer
+        self.recurrent: dict[int, StateLayout] = {}
+        self.has_one_pool = len(config.cache_groups) > 1
+        alignment = _ALIGNMENT_BYTES if self.has_one_pool else 1
+        group_bytes = Counter[int]()
+        for index, spec in zip(shard.layers(len(config.layers)), config.cache_specs(shard), strict=True):
+            if isinstance(spec, RecurrentSpec):
+                self.recurrent[index] = StateLayout(spec, page_tokens, activation_dtype)
+            elif spec and (group := config.cache_groups.of_layers[index]) is not None:
+                layout = KvLayout.of(spec, page_tokens, kv_dtype)
+                self.paged[index] = _Placement(layout, group, group_bytes[group])
+                group_bytes[group] += -(-layout.page_bytes // alignment) * alignment
+        self.page_bytes = max(group_bytes.values(), default=0)
+        self.state_bytes = sum(layout.slot_bytes for layout in self.recurrent.values())
+
+
+class ModelCache:
+    def __init__(
+        self, backend: Backend[Any, Any], config: ModelConfig, layout: CacheLayout, mixers: Mapping[int, Mixer]
+    ) -> None:
+        self.layout = layout
+        self.pools: list[Tensor] = []  # of each layer that has pages
+        self.state_slots = 0
+        self._backend = backend
+        self._config = config
+        self._mixers = mixers
+
+    def allocate(self, pages: int, state_slots: int) -> None:
+        """Gives every layer new, uninitialized memory. Call it before any capture."""
+        caches = self._allocate_pages(pages)
+        self.pools = [cache.tensors[0] for cache in caches.values()]
+        self.state_slots = state_slots
+        for index, layout in self.layout.recurrent.items():
+            matrices = self._backend.allocate_cache((state_slots, *layout.matrices_shape), torch.float32)
+            inputs = self._backend.allocate_cache((state_slots, *layout.inputs_shape), layout.inputs_dtype)
+            caches[index] = LayerCache((matrices, inputs))
+        for index, mixer in self._mixers.items():
+            mixer.use_cache(caches[self._config.cache_owner(index)])
+
+    def _allocate_pages(self, pages: int) -> dict[int, LayerCache]:
+        caches, shared = {}, None
+        for index, (layout, group, offset_bytes) in self.layout.paged.items():
+            shape, itemsize = layout.shape(pages), layout.dtype.itemsize
+            if not self.layout.has_one_pool:
+                caches[index] = LayerCache((self._backend.allocate_cache(shape, layout.dtype),))
+                continue
+            if shared is None:
+                shared = self._backend.allocate_cache((pages, self.layout.page_bytes // itemsize), layout.dtype)
+            own = shared.narrow(1, offset_bytes // itemsize, math.prod(shape[1:]))
+            caches[index] = LayerCache((own.as_strided(shape, (shared.stride(0), shape[2], 1)),), group)
+        return caches
