@@ -56,8 +56,10 @@ def commit_of(model: str, folder: Path) -> str | None:
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """config.json's keys for the text model. A multimodal checkpoint keeps most of them in `text_config`."""
     model_type, text = str(config.get("model_type")), config.get("text_config")
-    if model_type not in _MULTIMODAL or not isinstance(text, dict):
+    if model_type not in _MULTIMODAL:
         return config
+    if not isinstance(text, dict):
+        raise StartupError(f"model_type {model_type!r} needs the object text_config")
     outer = {
         key: config[key] for key in ("dtype", "torch_dtype", "eos_token_id", "quantization_config") if config.get(key)
     }

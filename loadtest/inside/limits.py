@@ -12,6 +12,7 @@ import torch
 
 from fairlane.engine.backends.cpu.compiler import Floats, Kernel, kernel, primitive
 from fairlane.engine.backends.cpu.processor import LANES
+from fairlane.engine.backends.cpu.program import Extent
 from fairlane.engine.backends.cpu.simd import (
     F32_LANES,
     I32_LANES,
@@ -115,7 +116,7 @@ class Probes:
         arguments = np.frombuffer(work.pack(_Numbers(self._numbers)), np.int64)
         stages = np.array([[work.address, arguments.ctypes.data, 0, 1, tasks, 0, 0, 0]])
         began_s = time.perf_counter()
-        self._pool.run(Work(stages, [row.data_ptr() for row in self._scratch]), (1, 1, 1, 1))
+        self._pool.run(Work(stages, [row.data_ptr() for row in self._scratch]), (1,) * len(Extent))
         return time.perf_counter() - began_s
 
 

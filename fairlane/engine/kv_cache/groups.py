@@ -61,7 +61,7 @@ ONE_GROUP: Final = CacheGroups()
 
 
 def _group_counts(layers: Counter[PagedSpec]) -> dict[PagedSpec, int]:
-    """For each kind of layer. Few groups are less work, and even ones waste less of their pages."""
+    """For each kind of layer. Short sequences pay for every group's padding, and long ones for the full groups'."""
 
     def page_size(spec: PagedSpec, groups: int) -> int:
         return -(-layers[spec] // groups) * spec.numbers
@@ -72,5 +72,10 @@ def _group_counts(layers: Counter[PagedSpec]) -> dict[PagedSpec, int]:
         for size in sorted(sizes)
         if all(size >= spec.numbers for spec in layers)
     }
-    totals = {size: sum(counts.values()) for size, counts in choices.items()}
-    return choices[min(totals, key=lambda size: size * totals[size] * (1 + _GROUP_COST * totals[size]))]
+
+    def cost(size: int) -> float:
+        groups = sum(choices[size].values())
+        full_groups = sum(count for spec, count in choices[size].items() if not spec.window)
+        return size * groups * (size * full_groups or 1) * (1 + _GROUP_COST * groups)
+
+    return choices[min(choices, key=cost)]

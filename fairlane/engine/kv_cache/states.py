@@ -17,7 +17,7 @@ from fairlane.engine.step_plan import NO_STATE, StateSlots
 
 MAX_IN_PLACE_TOKENS: Final = 8  # of a chunk, with its drafts
 PROMPT_TAIL_TOKENS: Final = 8  # that the next turn may not repeat, such as an opened reasoning block
-MIN_SNAPSHOT_BLOCKS: Final = 4  # past a sequence's last. Fewer are recomputed sooner than they would repay a slot
+MIN_SNAPSHOT_TOKENS: Final = 64  # past a sequence's last. Fewer are recomputed sooner than they would repay a slot
 
 
 def kept_inputs(page_tokens: int, conv_taps: int) -> int:
@@ -82,7 +82,7 @@ class StateCache:
         self.pool.audit([slot for slot in (t.state, t.next_state) if slot != NO_STATE] for t in tables)
 
     def _is_far_enough(self, table: PageTable, tokens: int) -> bool:
-        return tokens >= table.snapshot_tokens + MIN_SNAPSHOT_BLOCKS * self._page_tokens
+        return tokens >= table.snapshot_tokens + MIN_SNAPSHOT_TOKENS
 
     def _cache(self, table: PageTable, tokens: int) -> None:
         blocks = tokens // self._page_tokens

@@ -10,6 +10,12 @@ import torch
 from fairlane.errors import StartupError
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+_INERT_KEYS = (
+    "type",
+    "finetuned",
+    "mrope_section",
+    "mrope_interleaved",
+)  # text has one position on all of M-RoPE's axes
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -61,10 +67,11 @@ class RopeConfig(msgspec.Struct, frozen=True):
 
 def rope_of_layer_type(config: dict[str, Any], layer_type: str, older_key: str | None = None) -> dict[str, Any]:
     """For a family whose `rope_parameters` has an object for each type of layer. Those of `older_key` override it."""
-    by_type = msgspec.convert(config.get("rope_parameters") or {}, dict[str, Any])
-    if not all(isinstance(own, dict | None) for own in by_type.values()):
+    by_type, older = config.get("rope_parameters") or {}, config.get(older_key or "") or {}
+    if not isinstance(older, dict):
+        raise StartupError(f"{older_key} must be an object")
+    if not isinstance(by_type, dict) or not all(isinstance(own, dict | None) for own in by_type.values()):
         raise StartupError("rope_parameters must have an object for each of layer_types")
-    older = msgspec.convert(config.get(older_key or "") or {}, dict[str, Any])
     return {**(by_type.get(layer_type) or {}), **older}
 
 
@@ -89,6 +96,8 @@ def read_rope(
         raise StartupError(
             f"{key} type {values['rope_type']!r} is not supported; supported types: {', '.join(_ROPE_TYPES)}"
         )
+    if unknown := sorted(values.keys() - {*RopeConfig.__struct_fields__, *_INERT_KEYS}):
+        raise StartupError(f"{key} has {', '.join(unknown)}, which this server does not apply")
     rope = msgspec.convert(values, RopeConfig)
     if rope.partial_rotary_factor != 1 and not rotates_partly and rope.rope_type != "proportional":
         raise StartupError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported; only 1 is")

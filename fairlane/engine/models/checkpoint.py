@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from fairlane.engine.layers.context import NamedTensors
 from fairlane.engine.layers.embedding import EMBEDDING, LM_HEAD
+from fairlane.engine.models.hf_config import HFConfig
 from fairlane.errors import StartupError
 from fairlane.model_folder import WEIGHTS_FILE, weight_files
 
@@ -70,8 +71,8 @@ class SafetensorsCheckpoint:
             self._progress.close()
         if self._unread:
             raise StartupError(
-                f"{self._folder} has {len(self._unread)} tensors that its config.json does not account for, "
-                f"such as {min(self._unread)}"
+                f"{self._folder} has tensors that its config.json does not account for, such as {min(self._unread)} "
+                f"({len(self._unread)} in all)"
             )
 
     def _locate(self, name: str) -> tuple[Path, str]:
@@ -112,7 +113,8 @@ class DummyCheckpoint:
 
     dtype = torch.bfloat16
 
-    def __init__(self, device: str = "cpu") -> None:
+    def __init__(self, hf: HFConfig, device: str = "cpu") -> None:
+        self._hf = hf
         self._random = torch.Generator(device).manual_seed(0)
 
     def __contains__(self, name: str) -> bool:
@@ -120,7 +122,7 @@ class DummyCheckpoint:
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         if len(shape) == 1 and re.search(r"norm(_\d)?\.weight$|scal(e|ar)$", name):
-            return torch.ones(shape)
+            return torch.full(shape, self._hf.dummy_norm_weight(name, shape[0]))
         numbers = torch.empty(shape, dtype=self.dtype, device=self._random.device)
         return numbers.uniform_(-0.03, 0.03, generator=self._random)
 

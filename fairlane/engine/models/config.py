@@ -149,7 +149,7 @@ def require_loadable(config: ModelConfig) -> None:
     if config.stored_quantization:
         raise StartupError(
             f"config.json has a quantization_config ({config.stored_quantization}), which is not supported; "
-            "use the model's unquantized checkpoint"
+            "use a bfloat16 copy of the model, whose config.json has none"
         )
 
 
@@ -182,6 +182,8 @@ def _stored_quantization(raw: dict[str, Any]) -> str | None:
 
 
 def _refuse_unsupported(raw: dict[str, Any], hf: HFConfig) -> None:
+    if hf.rms_norm_eps < 0:
+        raise StartupError(f"rms_norm_eps {hf.rms_norm_eps} must not be negative")
     undeclared = {key: values for key, values in _ONLY_VALUES.items() if key not in hf.__struct_fields__}
     for key, values in (undeclared | hf.only_values).items():
         if raw.get(key) not in (None, *values):

@@ -32,7 +32,7 @@ class _HeadShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Gemma4TextConfig(GemmaConfig, frozen=True, kw_only=True):
-    only_values: ClassVar = {"use_bidirectional_attention": ("vision",)}
+    only_values: ClassVar = {"use_bidirectional_attention": ("vision",), "attn_logit_softcapping": ()}
 
     vocab_size: Positive = 262144
     num_hidden_layers: Positive = 30
@@ -63,6 +63,9 @@ class Gemma4TextConfig(GemmaConfig, frozen=True, kw_only=True):
         found = re.match(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", tensor_name)
         return bool(found and self.shares_kv(int(found[1])))
 
+    def dummy_norm_weight(self, tensor_name: str, size: int) -> float:
+        return size**-0.5 if ".k_norm." in tensor_name else 1.0
+
     def shares_kv(self, index: int) -> bool:
         return self.num_hidden_layers - self.num_kv_shared_layers <= index < self.num_hidden_layers
 
@@ -88,6 +91,10 @@ class Gemma4TextConfig(GemmaConfig, frozen=True, kw_only=True):
             shape = {key.lstrip("0") or "0": own for key, own in self.per_layer_config.items()}.get(str(index), shape)
         elif not self.window(index):
             shape = _HeadShape(self.global_head_dim, self.num_global_key_value_heads if self.attention_k_eq_v else None)
+        if self.num_attention_heads % (shape.num_key_value_heads or 1):
+            raise StartupError(
+                "num_global_key_value_heads, or those of per_layer_config, must divide num_attention_heads"
+            )
         given = {key: value for key, value in msgspec.structs.asdict(shape).items() if value}
         return msgspec.structs.replace(self, **given).attention(index, rope)
 
@@ -98,6 +105,8 @@ class Gemma4TextConfig(GemmaConfig, frozen=True, kw_only=True):
             return dense
         if not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
             raise StartupError("enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size")
+        if self.top_k_experts > self.num_experts:
+            raise StartupError(f"top_k_experts {self.top_k_experts} exceeds the {self.num_experts} experts")
         return dense.with_experts(self.num_experts, self.top_k_experts, self.moe_intermediate_size, size)
 
 

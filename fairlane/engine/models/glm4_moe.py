@@ -20,7 +20,12 @@ from fairlane.errors import StartupError
 class GroupedMoeConfig(HFConfig, frozen=True):
     """The keys that GLM has from DeepSeek-V3, with GLM's defaults."""
 
-    only_values: ClassVar = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
+    only_values: ClassVar = {
+        "scoring_func": ("sigmoid",),
+        "topk_method": ("noaux_tc",),
+        "moe_layer_freq": (1,),
+        "index_topk": (),
+    }
 
     attention_bias: bool = False
     first_k_dense_replace: Count = 1

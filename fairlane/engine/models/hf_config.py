@@ -63,6 +63,10 @@ class HFConfig(msgspec.Struct, frozen=True, kw_only=True):
         """For a checkpoint's tensor that text generation has no need of."""
         return False
 
+    def dummy_norm_weight(self, tensor_name: str, size: int) -> float:
+        """For random weights. Sharper attention than a trained model's would magnify rounding in the self-check."""
+        return 1 - self.norm_offset
+
     def window(self, index: int) -> int | None:
         """A layer's sliding window, or None for full attention."""
         return None

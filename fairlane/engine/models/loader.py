@@ -73,7 +73,7 @@ def _find_family(raw: dict[str, Any]) -> type[CausalLM]:
     named = msgspec.convert(raw.get("architectures") or [], list[str])
     if family is None or any(re.search("For(?!(CausalLM|ConditionalGeneration)$)[A-Z]", name) for name in named):
         raise StartupError(
-            f"architecture {named or ''} with model_type {raw.get('model_type')!r} is not supported; "
+            f"model_type {raw.get('model_type')!r}{f' with architecture {named}' if named else ''} is not supported; "
             f"supported are causal language models of model_type {', '.join(FAMILIES)}"
         )
     if named and family.__name__ not in named and "AutoModel" in str(raw.get("auto_map")):

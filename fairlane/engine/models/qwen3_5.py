@@ -1,7 +1,4 @@
-"""Qwen3.5's text model: three layers of linear attention to one of gated full attention.
-
-For text, its three RoPE axes have the same position, so `mrope_section` changes nothing.
-"""
+"""Qwen3.5's text model: three layers of linear attention to one of gated full attention."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -46,6 +43,9 @@ class Qwen3_5TextConfig(HFConfig, frozen=True):
 
     def is_unused(self, tensor_name: str) -> bool:
         return tensor_name.startswith("mtp.")
+
+    def dummy_norm_weight(self, tensor_name: str, size: int) -> float:
+        return 1.0 if ".linear_attn." in tensor_name else 0.0
 
     def mixer(self, index: int, rope: RopeConfig | None) -> AttentionConfig | LinearAttentionConfig:
         if self.layer_types is None:

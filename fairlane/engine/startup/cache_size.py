@@ -65,14 +65,23 @@ class CacheCosts(NamedTuple):
         size = self._states(settings, pool_bytes) if self.has_states else CacheSize(0)
         left_bytes = pool_bytes - self.bytes_of(size)
         if left_bytes < self.block_pages * self.page_bytes:
-            states = f", beside {size.state_slots} states of {format_size(self.state_bytes)}" if self.has_states else ""
-            remedy = "; lower --state-snapshot-memory" if size.snapshots > _MIN_SNAPSHOTS else ""
-            raise StartupError(
-                f"--kv-cache-memory {pool_bytes} bytes is less than one KV page, which takes "
-                f"{self.block_pages * self.page_bytes}{states}{remedy}"
-            )
+            raise self._refusal(pool_bytes)
         pages = left_bytes // self.page_bytes if self.page_bytes else _MAX_PAGES
         return size._replace(pages=min(pages, _MAX_PAGES, _MAX_KV_SLOTS // settings.block_size))
+
+    def _refusal(self, pool_bytes: int) -> StartupError:
+        if not self.state_bytes:
+            return StartupError(
+                f"--kv-cache-memory {pool_bytes} bytes is less than one KV page, which takes {self.min_bytes}"
+            )
+        if pool_bytes < self.min_bytes:
+            return StartupError(
+                f"this model needs a KV cache of over {format_size(self.min_bytes)}, for {1 + _MIN_SNAPSHOTS} states "
+                f"of its linear attention, and has {format_size(pool_bytes)}; raise --kv-cache-memory"
+            )
+        return StartupError(
+            f"--state-snapshot-memory leaves too little of the {format_size(pool_bytes)} KV cache; lower it"
+        )
 
     def _states(self, settings: Settings, pool_bytes: int) -> CacheSize:
         assert settings.max_num_seqs

@@ -41,7 +41,7 @@ def open_model(
 ) -> ModelSource:
     require_loadable(config)
     if settings.load_format == "dummy":
-        return ModelSource(config, DummyCheckpoint(settings.device), communicator)
+        return ModelSource(config, DummyCheckpoint(config.hf, settings.device), communicator)
     checkpoint = SafetensorsCheckpoint(
         folder, partial(is_local_tensor, config, communicator.shard), quiet=bool(communicator.shard.rank)
     )

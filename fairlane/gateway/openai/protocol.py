@@ -248,7 +248,9 @@ def _normalize_message(message: dict[str, Any], index: int) -> dict[str, Any]:
         if isinstance(part, dict) and part.get("type", "text") != "text":
             param = f"{path}content[{number}].type"
             raise invalid(
-                param, f"{param} {shorten(str(part['type']))!r} is not supported. Use 'text'.", "unsupported_parameter"
+                param,
+                f"{param} {shorten(str(part['type']))!r} is not supported. This server reads only text: use 'text'.",
+                "unsupported_parameter",
             )
         if isinstance(part, dict):
             message["content"][number] = without_nulls(part)

@@ -216,8 +216,7 @@ def test_seeded_tokens_and_logprobs_survive_load_cache_hits_and_preemption(folde
     expected = {}
     for request in requests:
         expected |= run_to_end(quiet.scheduler, quiet.runner, [replace(request, cache_namespace=(request.id,))])
-    bytes_a_token = (4 << 20) // quiet.capacity.kv_tokens
-    crowded = build(folder, kv_cache_memory=130 * bytes_a_token, max_num_batched_tokens=13)
+    crowded = build(folder, kv_cache_memory=8 * quiet.runner.model.cache.layout.page_bytes, max_num_batched_tokens=13)
     assert run_to_end(crowded.scheduler, crowded.runner, requests) == expected
     assert crowded.scheduler.stats().preemptions
 
@@ -242,7 +241,7 @@ def test_kernel_threads_keep_off_their_callers_core_unless_they_outnumber_the_ot
     helpers = [each for each in set(threading.enumerate()) - earlier if each.name == "fairlane-kernels"]
     for core in sorted(cores)[:2]:
         monkeypatch.setattr(thread_pool, "_current_core", lambda core=core: core)
-        pool.run(thread_pool.Work(np.zeros((0, thread_pool.STAGE_SIZE), np.int64), [0] * pool.size), (0, 0, 0, 0))
+        pool.run(thread_pool.Work(np.zeros((0, thread_pool.STAGE_SIZE), np.int64), [0] * pool.size), (0,) * 5)
         expected = cores if extra_threads else cores - {core}
         assert [os.sched_getaffinity(each.native_id) for each in helpers] == [expected] * (pool.size - 1)
     assert os.sched_getaffinity(0) == cores

@@ -4,10 +4,16 @@ import random
 
 import pytest
 
+from fairlane.engine.kv_cache import states
 from fairlane.engine.kv_cache.groups import CacheGroups
 from fairlane.engine.kv_cache.spec import FullAttentionSpec, RecurrentSpec, SlidingWindowSpec
 from tests.support.bench import RecurrentBench, WindowBench, alone
 from tests.support.fake_runner import make_request
+
+
+@pytest.fixture(autouse=True)
+def early_snapshots(monkeypatch):
+    monkeypatch.setattr(states, "MIN_SNAPSHOT_TOKENS", 16)
 
 
 def tokens(count, seed):
@@ -26,6 +32,11 @@ def test_five_sliding_layers_to_a_full_one_make_even_groups():
     groups = CacheGroups.freeing_windows([*specs, None, RecurrentSpec(1, 1, 1, 1, 1)])
     assert groups.windows == (None, *[512] * 5)
     assert groups.of_layers == (*[1, 2, 3, 4, 5, 0] * 4, None, None)
+
+
+def test_full_layers_that_are_smaller_than_the_sliding_ones_are_padded_little():
+    groups = CacheGroups.freeing_windows(([SlidingWindowSpec(8, 256, 1024)] * 5 + [FullAttentionSpec(2, 512)]) * 5)
+    assert groups.windows == (None, *[1024] * 9)  # three sliding layers to a page, of which the full ones fill 5/6
 
 
 @pytest.mark.parametrize("seed", range(20))

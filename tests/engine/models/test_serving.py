@@ -6,10 +6,17 @@ from contextlib import closing
 
 import pytest
 import torch
+import transformers
 
+from fairlane.config import Settings
+from fairlane.engine.backends import fp8
 from fairlane.engine.kv_cache import states
+from fairlane.engine.models.loader import read_config
 from fairlane.engine.spec_decode.draft_lengths import FixedLengths
 from fairlane.engine.spec_decode.speculator import Speculator
+from fairlane.engine.startup.memory_plan import resolve_settings
+from fairlane.engine.startup.runners import cpu_backend, load_cpu_runner
+from fairlane.engine.startup.self_check import check_kernels
 from fairlane.engine.step import StepLoop
 from fairlane.errors import StartupError
 from tests.support.fake_runner import make_request
@@ -18,7 +25,7 @@ from tests.support.matchers import constrained
 from tests.support.tiny_models import build, logits_at, random_tokens, save_tiny
 
 TOLERANCE = 2e-4  # in a logprob, with float32 weights and KV
-FP8_TOLERANCE = 0.08  # of the logits' standard deviation, in the median position's root mean square error
+FP8_TOLERANCE = 0.005  # of the logits' standard deviation, in the median position's root mean square error
 LIMITS = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 24, "speculative": "off", "threads": 1}
 
 
@@ -30,7 +37,7 @@ def saved(request, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def early_snapshots(monkeypatch):
-    monkeypatch.setattr(states, "MIN_SNAPSHOT_BLOCKS", 2)
+    monkeypatch.setattr(states, "MIN_SNAPSHOT_TOKENS", 8)
 
 
 def conversations(count=5, shared=32, output_tokens=14):
@@ -118,12 +125,35 @@ def test_tritons_kernels_give_them_too(saved):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.long)])
-def test_fp8_kv_stays_near(saved, backend):
-    (model, folder), prompt, ends = saved, random_tokens(14), [12, 13, 14]
-    with torch.no_grad():
-        expected = model(torch.tensor([prompt])).logits[0, [end - 1 for end in ends]]
+def test_fp8_kv_gives_what_transformers_does_with_its_cache_rounded_so(saved, backend, monkeypatch):
+    (model, folder), prompt, ends, update = saved, random_tokens(14), [12, 13, 14], transformers.Cache.update
+
+    def rounded(numbers):
+        return fp8.dequantize(*fp8.quantize(numbers))
+
+    def update_rounded(cache, *given, **options):
+        pair, sizes = given[:2], [each.shape[-1] for each in given[:2]]
+        is_latent = model.config.model_type == "deepseek_v3"  # then the two have one scale
+        pair = rounded(torch.cat(pair, -1)).split(sizes, -1) if is_latent else map(rounded, pair)
+        return update(cache, *pair, *given[2:], **options)
+
+    def error():
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt])).logits[0, [end - 1 for end in ends]]
+        return (ours - expected).square().mean(1).sqrt().median() / expected.std()
+
     ours = logits_at(build(folder, backend=backend, kv_cache_dtype="fp8").runner, prompt, ends)
-    assert 0 < (ours - expected).square().mean(1).sqrt().median() < FP8_TOLERANCE * expected.std()
+    unrounded_error = error()
+    monkeypatch.setattr(transformers.Cache, "update", update_rounded)
+    assert error() < min(FP8_TOLERANCE, unrounded_error / 2)
+
+
+def test_the_self_check_passes_on_the_cpu(saved):
+    config = read_config(saved[1])
+    settings = resolve_settings(Settings(device="cpu", backend="cpu"), config, torch.bfloat16)
+    check_kernels(
+        settings, config, lambda own, source, size: load_cpu_runner(own, source, cpu_backend(own), size)
+    )  # or raises
 
 
 def test_pruning_gives_the_whole_heads_tokens(saved):

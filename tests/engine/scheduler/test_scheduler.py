@@ -81,7 +81,7 @@ def random_mix(bench_class, seed):
 def test_under_any_mix_each_request_gets_the_tokens_it_gets_alone_and_one_final_delta(monkeypatch, bench_class):
     for name in ("TIME_SLICE_TOKENS", "MIN_LEAD", "STARVATION_STEPS"):
         monkeypatch.setattr(preemption, name, 3)  # so that these short requests meet every rule
-    monkeypatch.setattr(states, "MIN_SNAPSHOT_BLOCKS", 1)
+    monkeypatch.setattr(states, "MIN_SNAPSHOT_TOKENS", 1)
     seen = Counter()
     for seed in range(100 if issubclass(bench_class, GroupedCache) else 200):
         bench, requests, aborted = random_mix(bench_class, seed)

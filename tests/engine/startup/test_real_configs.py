@@ -7,6 +7,7 @@ import pytest
 
 from fairlane.config import Settings
 from fairlane.engine.startup.memory_plan import plan_memory
+from fairlane.errors import StartupError
 from tests.support.shapes import GEMMA4_26B, QWEN3_5_27B, real_configs, shape
 
 GIB = 1 << 30
@@ -39,6 +40,15 @@ def test_gemma_holds_three_times_the_32k_conversations_that_it_would_with_every_
 
 def test_a_latent_cache_holds_576_numbers_for_a_token_in_a_layer(tmp_path):
     assert plan(tmp_path, shape("deepseek_v3", 7168, 18432, 128, 128, 64, 129280)).kv_bytes_per_token == 2 * 576 * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [({"kv_cache_memory": 1 << 20}, "raise --kv-cache-memory"), ({"state_snapshot_memory": 200 * GIB}, "lower it")],
+)
+def test_a_cache_with_no_room_beside_its_states_is_refused_with_the_flag_to_change(tmp_path, settings, remedy):
+    with pytest.raises(StartupError, match=remedy):
+        plan(tmp_path, QWEN3_5_27B, **settings)
 
 
 def test_snapshots_have_a_budget_of_their_own_within_the_cache(tmp_path):

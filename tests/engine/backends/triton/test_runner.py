@@ -18,6 +18,7 @@ from fairlane.engine.step import StepLoop
 from fairlane.engine.step_plan import Chunk, NewRequestData, Scoring, StepPlan, run_plan
 from fairlane.engine_api import SamplingParams
 from tests.support.fake_runner import fake_kv_cache, make_request
+from tests.support.families import FAMILY_CASES
 from tests.support.gpu import DTYPES, TOLERANCES, assert_close, gpu_runner, needs_fake_device, new_device
 from tests.support.matchers import constrained, mask_of
 from tests.support.tiny_models import (
@@ -55,6 +56,16 @@ def test_whole_models_give_the_references_logits(tmp_path, family, config, setti
     save_tiny(tmp_path, family, **config)
     runners = gpu_runner(tmp_path, **settings), build(tmp_path, backend="reference", **settings).runner
     assert_close(*(logits_at(runner, random_tokens(34), [15, 16, 17, 34], [7, 2, 9]) for runner in runners), tolerance)
+
+
+@needs_fake_device
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["gemma4-shared-kv", "deepseek_v3", "qwen3_5_moe"])
+def test_the_other_kinds_of_layer_can_be_recorded_and_replayed(tmp_path, case):
+    save_tiny(tmp_path, FAMILY_CASES[case][0], **FAMILY_CASES[case][1])
+    runners = gpu_runner(tmp_path), build(tmp_path, backend="reference").runner
+    pages = range(len(runners[0].model.config.cache_groups))
+    assert_close(*(logits_at(runner, random_tokens(4), [3, 4], pages) for runner in runners), 1e-4)
 
 
 def requests():
