@@ -26,6 +26,7 @@ from tests.support.tiny_models import build, logits_at, random_tokens, save_tiny
 
 TOLERANCE = 2e-4  # in a logprob, with float32 weights and KV
 FP8_TOLERANCE = 0.005  # of the logits' standard deviation, in the median position's root mean square error
+TRITON_FP8_TOLERANCE = 0.015  # it also rounds queries and probabilities to float16, which can tip later FP8 codes
 LIMITS = {"block_size": 4, "max_num_seqs": 4, "max_num_batched_tokens": 24, "speculative": "off", "threads": 1}
 
 
@@ -145,7 +146,7 @@ def test_fp8_kv_gives_what_transformers_does_with_its_cache_rounded_so(saved, ba
     ours = logits_at(build(folder, backend=backend, kv_cache_dtype="fp8").runner, prompt, ends)
     unrounded_error = error()
     monkeypatch.setattr(transformers.Cache, "update", update_rounded)
-    assert error() < min(FP8_TOLERANCE, unrounded_error / 2)
+    assert error() < min(TRITON_FP8_TOLERANCE if backend == "triton" else FP8_TOLERANCE, unrounded_error / 2)
 
 
 def test_the_self_check_passes_on_the_cpu(saved):

@@ -8,6 +8,7 @@ from fairlane.engine.layers.quantization.registry import weight_formats
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import Memory
+from fairlane.engine.runner.device_buffers import BatchShape
 from fairlane.engine.startup import self_check
 from fairlane.engine.startup.gpu import start_on_gpu
 from fairlane.engine.startup.memory_plan import GpuMemoryBudget
@@ -78,7 +79,7 @@ def test_a_scoring_kernel_that_is_wrong_is_refused(folder, monkeypatch):
 def test_a_graph_that_does_not_replay_is_refused(folder):
     device = new_device()
     capture = device.capture
-    device.capture = lambda work: capture(work) if work.args[0] != (1, 1, 1, 1) else lambda: None
+    device.capture = lambda work: capture(work) if work.args[0] != BatchShape(1, 1, 1, 1) else lambda: None
     with pytest.raises(StartupError, match="CUDA graphs and eager launches differ by"):
         start(folder, device)
 

@@ -141,8 +141,8 @@ def _decode_tile(rows: int, dims: int, pages: Pages, *, skips_keys: bool) -> dic
         return {"ROWS": rows, "KEYS": 32, "STAGES": 3, "num_warps": 4, **limit}
     # Left to itself, Triton 3.6's ptxas spills narrow heads to save registers that one warp has to spare.
     limit = {"maxnreg": 255} if dims <= 64 and triton.__version__.startswith("3.6.") else {}
-    if skips_keys and dims > 64 and pages.pool.itemsize == 1:
-        limit = {"maxnreg": 168}  # ptxas chooses as many by itself, but then spills
+    if skips_keys and pages.pool.itemsize == 1:
+        limit = {"maxnreg": 168 if dims > 64 else 128}  # with no limit, ptxas spills these
     return {"ROWS": rows, "KEYS": 32, "STAGES": 5 if pages.pool.itemsize == 1 else 3, "num_warps": 1, **limit}
 
 
@@ -170,10 +170,11 @@ def _needs_more_registers() -> bool:
     return bool(triton.__version__.startswith("3.8."))
 
 
-def _merge_tile(count: int, heads: int) -> tuple[int, dict[str, int]]:
+def _merge_tile(count: int, heads: int, dims: int) -> tuple[int, dict[str, int]]:
     """Programs for each chunk, and their constants. The more chunks there are, the fewer splits each has."""
+    limit = {"maxnreg": 128} if dims > 128 else {}  # or ptxas spills to stay at 40
     return (
-        (heads, {"SPLITS": 32, "num_warps": 4})
+        (heads, {"SPLITS": 32, "num_warps": 4, **limit})
         if count <= 16
         else (triton.cdiv(heads, 2), {"SPLITS": 8, "num_warps": 1})
     )
@@ -227,7 +228,7 @@ def attend(
             **constants, MEMBERS=groups.shape[1], **prefill_tile,
         )  # fmt: skip
     if len(totals) > count:
-        programs, tile = _merge_tile(count, heads)
+        programs, tile = _merge_tile(count, heads, dims)
         _merge[count, programs](
             out, sinks, chunks.starts, *parts, max_splits, prefix_splits, heads, group, decode_rows,
             HEAD=pages.value_dim, DIMS=dims, **tile,
