@@ -142,7 +142,7 @@ def _decode_tile(rows: int, dims: int, pages: Pages, *, skips_keys: bool) -> dic
     # Left to itself, Triton 3.6's ptxas spills narrow heads to save registers that one warp has to spare.
     limit = {"maxnreg": 255} if dims <= 64 and triton.__version__.startswith("3.6.") else {}
     if skips_keys and pages.pool.itemsize == 1:
-        limit = {"maxnreg": 168 if dims > 64 else 128}  # with no limit, ptxas spills these
+        limit = {"maxnreg": 168}  # with no limit, ptxas spills these
     return {"ROWS": rows, "KEYS": 32, "STAGES": 5 if pages.pool.itemsize == 1 else 3, "num_warps": 1, **limit}
 
 
@@ -172,7 +172,7 @@ def _needs_more_registers() -> bool:
 
 def _merge_tile(count: int, heads: int, dims: int) -> tuple[int, dict[str, int]]:
     """Programs for each chunk, and their constants. The more chunks there are, the fewer splits each has."""
-    limit = {"maxnreg": 128} if dims > 128 else {}  # or ptxas spills to stay at 40
+    limit = {"maxnreg": 128} if dims == 256 else {}  # or ptxas spills to stay at 40
     return (
         (heads, {"SPLITS": 32, "num_warps": 4, **limit})
         if count <= 16
