@@ -184,7 +184,8 @@ def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
     costs, groups, context_tokens = CacheCosts.of(settings, *models), config.cache_groups, settings.max_model_len
     size = costs.divide(settings, pool_bytes)
     assert context_tokens
-    tokens_per_page = groups.tokens_per_page(longest_sequence(settings, config, size), settings.block_size)
+    longest_tokens = longest_sequence(settings, config, size)
+    tokens_per_page = groups.tokens_per_page(longest_tokens, settings.block_size)
     # One of the sequences may be in its prefill, and hold a step's tokens beyond its windows.
     spare_pages = size.pages - groups.pages_for(context_tokens, settings.block_size, max_budget_tokens(settings))
     sequences = max(0, 1 + spare_pages // groups.pages_for(context_tokens, settings.block_size))
@@ -200,7 +201,7 @@ def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
         max_num_seqs=size.rows or settings.max_num_seqs or 1,
         context_tokens=context_tokens,
         concurrent_sequences=min(sequences, size.rows or sequences),
-        longest_sequence_tokens=longest_sequence(settings, config, size),
+        longest_sequence_tokens=longest_tokens,
         state_bytes=costs.state_bytes,
         state_snapshots=size.snapshots,
         stored_quantization=config.stored_quantization,

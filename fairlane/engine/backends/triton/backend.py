@@ -53,7 +53,7 @@ class TritonBackend:
 
     def __init__(self, dtype: torch.dtype, where: torch.device, chip: Chip) -> None:
         self.weight_dtypes = dtype, fp8.CODES
-        self.activation_dtype = self._dtype = dtype
+        self.activation_dtype = dtype
         self._where = where
         self._chip = chip
         self._has_fp8_weights = False
@@ -73,8 +73,8 @@ class TritonBackend:
         self._has_fp8_weights |= weight_format.dtype == fp8.CODES
         stored, gated = [], False
         for parts in experts:
-            weight = torch.cat([part.weight.to(self._where, self._dtype) for part in parts])
-            biases = [part.bias.to(self._where, self._dtype) for part in parts if part.bias is not None]
+            weight = torch.cat([part.weight.to(self._where, self.activation_dtype) for part in parts])
+            biases = [part.bias.to(self._where, self.activation_dtype) for part in parts if part.bias is not None]
             stored.append((*weight_format.quantize(weight), torch.cat(biases) if biases else None))
             gated = len(parts) == 2
         values, *rest = zip(*stored, strict=True)
@@ -113,7 +113,9 @@ class TritonBackend:
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
         runs = residual if weight is None else residual.view(-1, len(weight))
         codes = Quantized.like(runs) if self._has_fp8_weights and runs.shape == residual.shape else None
-        out = norm_activation.add_norm(runs, update, (update_scale, sum_scale), weight, eps, self._dtype, codes)
+        out = norm_activation.add_norm(
+            runs, update, (update_scale, sum_scale), weight, eps, self.activation_dtype, codes
+        )
         out = out.view(residual.shape)
         self._quantized = codes and (out, codes)
         return out
@@ -169,7 +171,7 @@ class TritonBackend:
         out = paged.attend(
             queries, _pages(batch, attention), chunks, attention.scale, attention.window, self._chip, attention.sinks
         )
-        return out.to(self._dtype)
+        return out.to(self.activation_dtype)
 
     def delta_rule(self, batch: BatchLayout, x: Tensor, layer: DeltaRuleParams) -> Tensor:
         recurrence = Recurrence(layer.matrices, layer.inputs, layer.conv, layer.decay_rates, layer.decay_biases)
