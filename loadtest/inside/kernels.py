@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import click
 
-from fairlane.engine.backends.cpu import attention, gemm, norm_embedding
+from fairlane.engine.backends.cpu import attention, gemm
 from fairlane.engine.backends.cpu.program import Program
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.step_plan import Chunk, NewRequestData, StepPlan
@@ -31,7 +31,7 @@ def _seconds(work: Callable[[], object]) -> float:
 @click.option("--cpu-activations", default="auto", help="As for `fairlane serve`.")
 @click.option("--kv-cache-memory", default="1GiB", help="As for `fairlane serve`. Steps that do not fit are left out.")
 def kernels(model: str, **flags: Any) -> None:
-    """The layers' GEMMs, attention and norms in steps of several shapes, for a model of Llama's shape.
+    """The layers' GEMMs and attention in steps of several shapes, for a model of Llama's shape.
 
     Each figure is a median of rounds that alternate with the peaks' own, as a shared machine's speed drifts.
     """
@@ -43,7 +43,7 @@ def kernels(model: str, **flags: Any) -> None:
     for pool in runner.model.cache.pools:
         pool.fill_(0.01)
     probes = Probes(parts.settings.threads or 1)
-    alone = {"GEMM": gemm._gemm, "attention": attention._attend, "norms": norm_embedding._add_norm}
+    alone = {"GEMM": gemm._gemm, "attention": attention._attend}
     table_parameters = config.vocab_size * config.hidden_size * (1 if config.tied_embeddings else 2)
     weight_bytes = runner.model.weight_bytes * config.layer_parameters / (config.layer_parameters + table_parameters)
     pair_flops = 2 * config.pair_parameters

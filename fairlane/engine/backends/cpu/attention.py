@@ -9,18 +9,24 @@ import math
 from typing import Any, Final
 
 import numpy as np
-import torch
 
 from fairlane.engine.backends.base import AttentionParams
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu import kv_prefetch
-from fairlane.engine.backends.cpu.attention_tasks import COMMON, COUNT, TOKENS, task_at
+from fairlane.engine.backends.cpu.attention_tasks import (
+    COMMON,
+    COUNT,
+    IS_SPLIT,
+    TOKENS,
+    AttentionTasks,
+    group_at,
+    task_at,
+)
 from fairlane.engine.backends.cpu.attention_tiles import (
     BLOCK_KEYS,
     COLUMNS,
     MAX_ROWS,
     SCORE_STRIDE,
-    STREAMS,
     TILE_ROWS,
     VECTORS,
     key_tile,
@@ -30,6 +36,7 @@ from fairlane.engine.backends.cpu.compiler import inlined, kernel, native
 from fairlane.engine.backends.cpu.paged_layer import PagedLayer, keys_at, paged_arguments, scales_at
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
+from fairlane.engine.backends.cpu.rope import rope_and_cache_head
 from fairlane.engine.backends.cpu.simd import (
     as_bytes,
     as_floats,
@@ -48,7 +55,7 @@ from fairlane.engine.backends.cpu.storage import CODE_UNIT
 
 _LOG2_E: Final = math.log2(math.e)
 _LOWEST: Final = float(np.finfo(np.float32).min)
-_PIECE_KEYS: Final = 32  # values that a tile takes at a time while it prefetches, as a piece ends with its entry
+_PIECE_KEYS: Final = 32  # values that a tile takes at a time while it prefetches, as a piece ends with its round
 
 # A thread's scratch, in floats. The queries follow the sums, and a block of latent values follows them.
 _TABLE: Final = 2 * max(SCORE_STRIDE, kv_prefetch.QUEUE_SIZE)  # an int64 for each key of a block
@@ -111,9 +118,8 @@ def _find_block(a: Any, row: int, kv_head: int, base: int, begin: int, end: int,
 
 
 @native
-def _ahead(a: Any, lines: int, scratch: Any) -> Any:
-    first = kv_prefetch.take(a, as_longs(scratch + _QUEUE), lines)
-    return first, kv_prefetch.take(a, as_longs(scratch + _QUEUE), lines) if STREAMS > 1 else first
+def _ahead(a: Any, depth: int, scratch: Any) -> Any:
+    return kv_prefetch.take(a, as_longs(scratch + _QUEUE), depth)
 
 
 @native
@@ -184,51 +190,78 @@ def _attend_block(a: Any, first: int, stop: int, base: int, begin: int, end: int
         first += height
 
 
+@native
+def _queue_start(a: Any, task: Any, token: int, begin: int, scratch: Any) -> None:
+    """Queues the first block that a token reads from `begin` on."""
+    end, queue = a.context_lens[token], as_longs(scratch + _QUEUE)
+    kv_prefetch.queue_block(a, queue, a.token_rows[token], task[1], task[2], max(begin, end - a.window), end)
+
+
 @inlined
-def _attend_keys(
-    a: Any, first: int, stop: int, kv_head: int, begin: int, end: int, following: tuple[int, int, int], scratch: Any
-) -> None:
-    """For rows that have the same pages from `begin` up to `end`. `following` is the next (token, KV head, key)."""
+def _attend_keys(a: Any, task: Any, rows: int, first: int, stop: int, keys: Any, following: Any, scratch: Any) -> None:
+    """Rows `first` up to `stop` of each KV head's `rows`, which have the same pages over the range of `keys`.
+
+    `following` is the (task, token, key) at which the thread will go on.
+    """
     row, queue = a.token_rows[as_ints(scratch + _TOKENS)[first]], as_longs(scratch + _QUEUE)
+    begin, end = keys
     for base in range(begin - begin % BLOCK_KEYS, end, BLOCK_KEYS):
         low, high = max(begin, base), min(end, base + BLOCK_KEYS)
         if high < end:
-            kv_prefetch.queue_block(a, queue, row, kv_head, high, end)
+            kv_prefetch.queue_block(a, queue, row, task[1], task[2], high, end)
         else:
-            token, next_head, next_begin = following
-            next_end = a.context_lens[token]
-            kv_prefetch.queue_block(
-                a, queue, a.token_rows[token], next_head, max(next_begin, next_end - a.window), next_end
-            )
-        _find_block(a, row, kv_head, base, low, high, scratch)
-        _attend_block(a, first, stop, base, low, high, scratch)
+            _queue_start(a, following[0], following[1], following[2], scratch)
+        for nth in range(task[2]):
+            _find_block(a, row, task[1] + nth, base, low, high, scratch)
+            _attend_block(a, nth * rows + first, nth * rows + stop, base, low, high, scratch)
         kv_prefetch.prefetch_rest(a, queue)
 
 
 @native
-def _load_queries(a: Any, task: Any, kv_head: int, first: int, rows: int, scratch: Any) -> None:
-    group, queries = a.heads // a.kv_heads, scratch + (_SUMS + MAX_ROWS * a.sum_stride)
+def _head_of(a: Any, task: Any, first: int, rows: int, r: int) -> int:
+    """The query head of the task's row `r`."""
+    heads_each = a.heads // a.kv_heads
+    head: int = (task[1] + r // rows) * heads_each + (first + r % rows) % heads_each
+    return head
+
+
+@native
+def _load_queries(a: Any, task: Any, first: int, rows: int, scratch: Any) -> None:
+    group, queries = group_at(a.groups, task[0]), scratch + (_SUMS + MAX_ROWS * a.sum_stride)
     scale = np.float32(a.scale * _LOG2_E)
-    for r in range(rows):
-        token = task[TOKENS + (first + r) // group]
+    for r in range(task[2] * rows):
+        token = group[TOKENS + (first + r % rows) // (a.heads // a.kv_heads)]
         as_ints(scratch + _TOKENS)[r], as_ints(scratch + _CONTEXTS)[r] = token, a.context_lens[token]
         scratch[_PEAKS + r] = _LOWEST
         store(scratch + (_TOTALS + r * LANES), splat(0.0))
         for i in range(0, a.sum_stride, LANES):
             store(scratch + (_SUMS + r * a.sum_stride + i), splat(0.0))
-        query = a.x + (token * a.x_stride + (kv_head * group + (first + r) % group) * a.head_dim)
+        query = a.queries + (token * a.query_stride + _head_of(a, task, first, rows, r) * a.head_dim)
         for i in range(a.head_dim):
             queries[i * MAX_ROWS + r] = query[i] * scale
 
 
+@native
+def _store_results(a: Any, task: Any, first: int, rows: int, scratch: Any) -> None:
+    for r in range(task[2] * rows):
+        head, total = _head_of(a, task, first, rows, r), lane_sum(load(scratch + (_TOTALS + r * LANES)))
+        if a.has_sinks:
+            total += np.exp2(a.sinks[head] * np.float32(_LOG2_E) - scratch[_PEAKS + r])
+        out = a.out + (as_ints(scratch + _TOKENS)[r] * a.out_stride + head * a.value_dim)
+        sums, scale = scratch + (_SUMS + r * a.sum_stride), 1 / total
+        for i in range(a.value_dim):
+            out[i] = sums[i] * np.float32(scale)
+
+
 @inlined
-def _attend_rows(a: Any, task: Any, kv_head: int, first: int, rows: int, following: Any, scratch: Any) -> None:
-    """Query rows `first` up to `first + rows`, counted over (the task's token, head in the group).
+def _attend_rows(a: Any, task: Any, first: int, rows: int, following: Any, scratch: Any) -> None:
+    """For each of the task's KV heads, query rows `first` up to `first + rows`, counted over (token, query head).
 
     All take the common prefix together. Each sequence's rows then go on over its own keys.
     """
-    _load_queries(a, task, kv_head, first, rows, scratch)
-    tokens, contexts, common = as_ints(scratch + _TOKENS), as_ints(scratch + _CONTEXTS), int(task[COMMON])
+    _load_queries(a, task, first, rows, scratch)
+    tokens, contexts = as_ints(scratch + _TOKENS), as_ints(scratch + _CONTEXTS)
+    common = int(group_at(a.groups, task[0])[COMMON])
     for r in range(rows):
         if contexts[r] > a.window:
             common = 0
@@ -242,45 +275,46 @@ def _attend_rows(a: Any, task: Any, kv_head: int, first: int, rows: int, followi
                 stop += 1
             begin = max(common, shortest - a.window)
         r = stop if r >= 0 else 0
-        after: Any = (np.int64(tokens[r]), kv_head, np.int64(common)) if r < rows else following
-        _attend_keys(a, start, stop, kv_head, begin, end, after, scratch)
-    group = a.heads // a.kv_heads
-    for r in range(rows):
-        head, total = kv_head * group + (first + r) % group, lane_sum(load(scratch + (_TOTALS + r * LANES)))
-        if a.has_sinks:
-            total += np.exp2(a.sinks[head] * np.float32(_LOG2_E) - scratch[_PEAKS + r])
-        out = a.out + (tokens[r] * a.out_stride + head * a.value_dim)
-        sums, scale = scratch + (_SUMS + r * a.sum_stride), 1 / total
-        for i in range(a.value_dim):
-            out[i] = sums[i] * np.float32(scale)
+        after: Any = (task, np.int64(tokens[r]), np.int64(common)) if r < rows else following
+        _attend_keys(a, task, rows, start, stop, (begin, end), after, scratch)
+    _store_results(a, task, first, rows, scratch)
 
 
 @kernel(PagedLayer)
 def _attend(arguments: Any, index: int, scratch: Any) -> None:
-    """One KV head for some tokens: consecutive ones of a sequence, or decodes that share a prefix.
+    """Some KV heads for a group of tokens: consecutive ones of a sequence, or decodes that share a prefix.
 
-    Pages are read in place, once for all the heads of a group. Memory bounds decoding, multiply-adds bound prefill.
+    Pages are read in place, once for all of a KV head's queries. Memory bounds decoding, multiply-adds bound prefill.
     """
     a = arguments[0]
-    kv_head, number = divmod(index, a.tasks[0])
-    next_head, next_number = divmod(min(index + 1, a.tasks[0] * a.kv_heads - 1), a.tasks[0])
-    task, following = task_at(a.tasks, number), (np.int64(task_at(a.tasks, next_number)[TOKENS]), next_head, 0)
-    rows = task[COUNT] * (a.heads // a.kv_heads)
+    task, next_task = task_at(a.tasks, index), task_at(a.tasks, min(index + 1, a.tasks[0] - 1))
+    group, following = group_at(a.groups, task[0]), (next_task, np.int64(group_at(a.groups, next_task[0])[TOKENS]), 0)
+    if a.is_fused and not group[IS_SPLIT]:
+        for nth in range(group[COUNT]):
+            for kv_head in range(task[1], task[1] + task[2]):
+                rope_and_cache_head(a, group[TOKENS + nth], kv_head, scratch + _SUMS)
+    rows = group[COUNT] * (a.heads // a.kv_heads)
     for first in range(0, rows, MAX_ROWS):
-        _attend_rows(a, task, kv_head, first, min(MAX_ROWS, rows - first), following, scratch)
+        _attend_rows(a, task, first, min(MAX_ROWS, rows - first), following, scratch)
 
 
 def attend(
-    program: Program, batch: BatchLayout, queries: Activations, layer: AttentionParams, tasks: torch.Tensor
+    program: Program,
+    batch: BatchLayout,
+    queries: Activations,
+    layer: AttentionParams,
+    tasks: AttentionTasks,
+    qkv: Activations | None = None,
 ) -> Activations:
-    arguments, out = paged_arguments(program, batch, queries, layer, layer.layout.value_dim)
+    """Given `qkv`, it first does RoPE and the cache write for all but the split tokens."""
+    out = program.buffer(layer.heads * layer.layout.value_dim, Extent.TOKENS)
+    arguments = paged_arguments(program, batch, qkv, queries, layer)
     latent_floats = BLOCK_KEYS * layer.layout.latent_dim + COLUMNS
     program.launch(
         _attend,
-        arguments._replace(tasks=tasks),
+        arguments._replace(out=out.data, out_stride=out.stride, is_fused=qkv is not None, **tasks._asdict()),
         Extent.TOKENS,
-        tasks_across=arguments.kv_heads,
-        count=tasks,
+        count=tasks.tasks,
         scratch_floats=_SUMS + MAX_ROWS * (arguments.sum_stride + arguments.head_dim) + latent_floats,
     )
     return out

@@ -25,10 +25,20 @@ MAX_ROWS: Final = 48  # query rows that take each block of keys while it is in t
 BLOCK_KEYS: Final = 128
 SCORE_STRIDE: Final = BLOCK_KEYS + 32  # with room for vectors past the end
 
-STREAMS: Final = 2 if LANES == 16 else 1  # cache lines of 16-bit numbers that a tile reads for each k
+STREAMS: Final = 4  # from which a tile prefetches in turn
+_LINES: Final = 2 if LANES == 16 else 1  # cache lines of 16-bit numbers that a tile reads for each k
+STEP_BYTES: Final = 64 * _LINES // STREAMS  # by which the streams advance for each k
 
 _INT = types.int64
-_AHEAD: Final = types.UniTuple(types.Tuple([BYTES, _INT]), 2)  # what to prefetch: addresses, and bytes for each k
+_AHEAD: Final = types.Tuple([BYTES, LONGS, _INT])  # what to prefetch, as `kv_prefetch.take` gives it
+
+
+def _prefetch(builder: Builder, ahead: Value, k: Value) -> None:
+    address, streams, step = (builder.extract_value(ahead, field) for field in range(3))
+    address = advance(builder, address, builder.mul(k, step))
+    first = builder.and_(builder.mul(k, I64(_LINES)), I64(STREAMS - 1))
+    for line in range(_LINES):
+        simd.prefetch(builder, advance(builder, address, _entry(builder, streams, builder.add(first, I64(line)))))
 
 
 def _tile(
@@ -55,9 +65,8 @@ def _tile(
         starts = {cell: simd.load(builder, sum_at(*cell)) if accumulates else simd.constant(0) for cell in cells}
         sums = {cell: cgutils.alloca_once_value(builder, start) for cell, start in starts.items()}
         with cgutils.for_range(builder, depth) as loop:
-            for stream in range(0 if vectors[0] else STREAMS):
-                address, step = (builder.extract_value(ahead, [stream, field]) for field in range(2))
-                simd.prefetch(builder, advance(builder, address, builder.mul(loop.index, step)))
+            if not vectors[0]:
+                _prefetch(builder, ahead, loop.index)
             factors: dict[int, Value] = {}
             loaded: dict[int, Value] = {}
             for (row, vector), total in sums.items():

@@ -1,4 +1,8 @@
-"""The CPU backend's operations. Each one records stages in the program being captured."""
+"""The CPU backend's operations. Each one records stages in the program being captured.
+
+Threads wait for each other after every stage, so a GEMM absorbs the norm before it and the residual add after it, and
+attention absorbs RoPE. The results are the same to the bit.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -15,10 +19,11 @@ from fairlane.engine.backends.base import (
 )
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu import attention as paged
-from fairlane.engine.backends.cpu import candidates, delta_rule, elementwise, moe, norm_embedding, rope, sampler
-from fairlane.engine.backends.cpu.attention_tasks import group_tokens
+from fairlane.engine.backends.cpu import candidates, delta_rule, elementwise, embedding, moe, rope, sampler
+from fairlane.engine.backends.cpu.attention_tasks import AttentionTasks, group_tokens
 from fairlane.engine.backends.cpu.encodings import PANEL, choose_encoding
-from fairlane.engine.backends.cpu.gemm import linear
+from fairlane.engine.backends.cpu.gemm import Product, multiply
+from fairlane.engine.backends.cpu.norm import Addition, Norm, add_norm
 from fairlane.engine.backends.cpu.packing import Packed, pack
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
 from fairlane.engine.backends.cpu.storage import KV_FORMATS, WEIGHT_FORMATS, allocate
@@ -68,7 +73,7 @@ class CpuBackend:
 
     def capture(self, batch: BatchLayout, function: Callable[[], Activations]) -> Program:
         program = self._program = Program(batch, self._pool)
-        self._attention_tasks: dict[tuple[int, ...], torch.Tensor] = {}
+        self._attention_tasks: dict[tuple[int, ...], AttentionTasks] = {}
         program.seal(function())
         del self._program
         return program
@@ -77,7 +82,7 @@ class CpuBackend:
         return x.read()
 
     def embed(self, batch: BatchLayout, table: Packed, scale: float) -> Activations:
-        return norm_embedding.embed(self._program, batch, table, scale)
+        return embedding.embed(self._program, batch, table, scale)
 
     def allocate_residual(self, batch: BatchLayout, width: int, *, outputs: bool) -> Activations:
         return self._program.buffer(width, Extent.OUTPUTS if outputs else Extent.TOKENS)
@@ -93,13 +98,29 @@ class CpuBackend:
         norm: NormParams | None,
         sum_scale: float = 1.0,
     ) -> Activations:
-        return norm_embedding.add_norm(self._program, residual, update, update_scale, norm, sum_scale)
+        program, latest = self._program, self._program.latest_operation
+        addition = update and Addition(residual, update, update_scale, sum_scale)
+        if isinstance(latest, Product) and latest.out is update and latest.source is not residual:
+            program.withdraw()
+            multiply(program, latest._replace(addition=addition))
+            addition = None
+        out = program.buffer(residual.width, residual.extent)
+        add_norm(program, addition, Norm(residual, norm, out))
+        return out
 
     def linear(self, x: Activations, matrix: Packed) -> Activations:
-        return linear(self._program, x, matrix)
+        program, latest = self._program, self._program.latest_operation
+        product = Product(x, matrix, program.buffer(matrix.outputs, x.extent))
+        if isinstance(latest, Norm) and latest.out is x and latest.params:
+            program.withdraw()
+            product = product._replace(norm=latest)
+        multiply(program, product)
+        return product.out
 
     def linear_by_head(self, x: Activations, matrix: Packed) -> Activations:
-        return linear(self._program, x, matrix, heads=matrix.experts)
+        out = self._program.buffer(matrix.experts * matrix.outputs, x.extent)
+        multiply(self._program, Product(x, matrix, out), heads=matrix.experts)
+        return out
 
     def gate(self, x: Activations, gates: Activations, kind: Gate) -> Activations:
         return elementwise.gate(self._program, x, gates, kind)
@@ -111,13 +132,24 @@ class CpuBackend:
         return elementwise.soft_cap(self._program, logits, cap)
 
     def rope_and_cache(self, batch: BatchLayout, qkv: Activations, attention: AttentionParams) -> Activations:
-        return rope.rope_and_cache(self._program, batch, qkv, attention)
+        queries = self._program.buffer(attention.heads * attention.layout.head_dim, Extent.TOKENS)
+        rope.rope_and_cache(self._program, batch, rope.Rope(qkv, attention, queries))
+        return queries
 
     def attend(self, batch: BatchLayout, queries: Activations, attention: AttentionParams) -> Activations:
+        program, latest = self._program, self._program.latest_operation
+        if not (isinstance(latest, rope.Rope) and latest.queries is queries and latest.layer is attention):
+            return paged.attend(program, batch, queries, attention, self._tasks_of(batch, attention))
+        program.withdraw()
+        tasks = self._tasks_of(batch, attention)
+        rope.rope_and_cache(program, batch, latest, tasks.split_tokens)  # with none, there is nothing to wait for
+        return paged.attend(program, batch, queries, attention, tasks, latest.qkv)
+
+    def _tasks_of(self, batch: BatchLayout, attention: AttentionParams) -> AttentionTasks:
         kind = attention.cache_group, attention.heads, attention.layout.kv_heads
         if kind not in self._attention_tasks:
             self._attention_tasks[kind] = group_tokens(self._program, batch, attention, self._pool.size)
-        return paged.attend(self._program, batch, queries, attention, self._attention_tasks[kind])
+        return self._attention_tasks[kind]
 
     def delta_rule(self, batch: BatchLayout, x: Activations, layer: DeltaRuleParams) -> Activations:
         return delta_rule.delta_rule(self._program, batch, x, layer)
@@ -126,13 +158,13 @@ class CpuBackend:
         return moe.moe(self._program, x, router_logits, experts)
 
     def select_outputs(self, batch: BatchLayout, x: Activations) -> Activations:
-        return norm_embedding.gather(self._program, x, batch.output_indices, Extent.OUTPUTS)
+        return embedding.gather(self._program, x, batch.output_indices, Extent.OUTPUTS)
 
     def select_full(self, batch: BatchLayout, x: Activations) -> Activations:
-        return norm_embedding.gather(self._program, x, batch.full_outputs, Extent.FULL_OUTPUTS)
+        return embedding.gather(self._program, x, batch.full_outputs, Extent.FULL_OUTPUTS)
 
     def select_sampled(self, batch: BatchLayout, x: Activations) -> Activations:
-        return norm_embedding.gather(self._program, x, batch.sampled_outputs, Extent.SAMPLED_OUTPUTS)
+        return embedding.gather(self._program, x, batch.sampled_outputs, Extent.SAMPLED_OUTPUTS)
 
     def candidate_logits(self, x: Activations, head: Packed, buffers: SamplingBuffers) -> Activations:
         return candidates.candidate_logits(self._program, x, head, buffers)

@@ -9,11 +9,12 @@ from fairlane.engine.backends.cpu.gemm import (
     INPUTS,
     SPARE,
     Matrix,
-    encode_group,
+    enter_group,
     matrix_arguments,
     read_block,
     scratch_floats,
 )
+from fairlane.engine.backends.cpu.gemm_inputs import encode_row
 from fairlane.engine.backends.cpu.gemm_tiles import multiply_row
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.program import Activations, Program
@@ -42,7 +43,8 @@ def _candidates(arguments: Any, task: int, scratch: Any) -> None:
     sums, block_bytes = scratch + SPARE, m.lines * m.line_bytes
     step = m.line_bytes // (1 + m.is_compressed)
     while i < end:
-        encode_group(m, output, a.x + output * a.x_stride, 0, 1, scratch)
+        if enter_group(m, output, scratch):
+            encode_row(m, a.x + output * a.x_stride, scratch + INPUTS, m.row_words, scratch + SPARE)
         panel, stop = tokens[i] // PANEL, i + 1
         while stop < end and tokens[stop] // PANEL == panel:
             stop += 1

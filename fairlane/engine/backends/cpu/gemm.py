@@ -1,4 +1,4 @@
-"""GEMM on packed weights, with the encoding of its inputs, the bias and the gated activation fused in."""
+"""GEMM on packed weights. Fused in are the norm and encoding of its inputs, the bias, and a gate or a residual add."""
 
 from typing import Any, Final, NamedTuple
 
@@ -11,6 +11,16 @@ from fairlane.engine.backends.cpu.elementwise import GateArguments, apply_gate
 from fairlane.engine.backends.cpu.encodings import AMX_ROWS, MAX_BLOCK_INPUTS, PANEL
 from fairlane.engine.backends.cpu.gemm_inputs import encode_row
 from fairlane.engine.backends.cpu.gemm_tiles import multiply_tile
+from fairlane.engine.backends.cpu.norm import (
+    Addition,
+    AdditionArguments,
+    Norm,
+    NormArguments,
+    add_update,
+    addition_arguments,
+    norm_arguments,
+    norm_row,
+)
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Program
@@ -23,7 +33,7 @@ GROUP_SIZE: Final = 3
 _LEAD_BYTES: Final = 1024  # how far the prefetches run ahead in each plane
 
 # A thread's scratch: which group's inputs it holds, a panel's sums, a spare block of inputs, a block of weights that
-# has been expanded, and the inputs as [block][row].
+# has been expanded, the inputs as [block][row], and one row of them after its norm.
 _SUMS: Final = 16
 SPARE: Final = _SUMS + GROUP_ROWS * PANEL
 _EXPANDED: Final = SPARE + MAX_BLOCK_INPUTS
@@ -64,19 +74,18 @@ def matrix_arguments(m: Packed) -> Matrix:
 
 
 def scratch_floats(matrix: Packed, rows: int) -> int:
-    return INPUTS + (matrix.blocks * rows + AMX_ROWS) * matrix.encoding.row_words
+    return INPUTS + (matrix.blocks * rows + AMX_ROWS) * matrix.encoding.row_words + matrix.inputs
 
 
 @native
-def encode_group(m: Any, group: int, x: Any, x_stride: int, rows: int, scratch: Any) -> None:
-    """Unless this thread already has, in this stage."""
-    if as_ints(scratch)[0] != group + 1:
-        as_ints(scratch)[0] = group + 1
-        for row in range(rows):
-            out = scratch + (INPUTS + row * m.row_words)
-            encode_row(m, x + row * x_stride, out, rows * m.row_words, scratch + SPARE)
-        if m.uses_amx:
-            amx.configure()
+def enter_group(m: Any, group: int, scratch: Any) -> bool:
+    """Whether this thread has yet to encode the group's inputs, in this stage."""
+    if as_ints(scratch)[0] == group + 1:
+        return False
+    as_ints(scratch)[0] = group + 1
+    if m.uses_amx:
+        amx.configure()
+    return True
 
 
 @native
@@ -130,6 +139,20 @@ class _Gemm(NamedTuple):
     gate: GateArguments
     heads: int  # if over 1, each has its own expert and its own columns
     outputs: int  # of each
+    norm: NormArguments  # of x
+    addition: AdditionArguments  # of the result
+
+
+@native
+def _encode_rows(a: Any, x: Any, rows: int, scratch: Any) -> None:
+    m = a.matrix
+    normed = scratch + (INPUTS + (m.blocks * GROUP_ROWS + AMX_ROWS) * m.row_words)
+    for r in range(rows):
+        row = x + r * a.x_stride
+        if a.norm.width:
+            norm_row(a.norm, row, normed, m.inputs)
+            row = normed
+        encode_row(m, row, scratch + (INPUTS + r * m.row_words), rows * m.row_words, scratch + SPARE)
 
 
 @kernel(_Gemm)
@@ -146,8 +169,13 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
         first = a.span[1] * nth // groups
         rows = a.span[1] * (nth + 1) // groups - first
     head = expert if a.heads > 1 else 0
-    encode_group(m, group, a.x + (first * a.x_stride + head * m.inputs), a.x_stride, rows, scratch)
-    sums, out = scratch + _SUMS, a.out + (first * a.out_stride + panel * (LANES if m.gated else PANEL))
+    if enter_group(m, group, scratch):
+        _encode_rows(a, a.x + (first * a.x_stride + head * m.inputs), rows, scratch)
+    if a.norm.width and not panel:  # for its other readers
+        for r in range(first, first + rows):
+            norm_row(a.norm, a.x + r * a.x_stride, a.norm.out + r * a.x_stride, m.inputs)
+    width = LANES if m.gated else PANEL
+    sums, out = scratch + _SUMS, a.out + (first * a.out_stride + panel * width)
     target, stride = (sums, PANEL) if m.gated or a.heads > 1 else (out, a.out_stride)
     _multiply_panel(m, expert * m.panels + panel, rows, target, stride, scratch)
     if m.gated:
@@ -157,22 +185,32 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
     elif a.heads > 1:  # a whole panel could run into the next head's columns
         for r in range(rows):
             copy(sums + r * PANEL, out + (r * a.out_stride + head * a.outputs), min(PANEL, a.outputs - panel * PANEL))
+    if a.addition.is_wanted:
+        for r in range(rows):
+            at = (first + r) * a.out_stride + panel * width
+            add_update(a.addition, at, a.out + at, width)
 
 
-def linear(
-    program: Program,
-    x: Activations,
-    matrix: Packed,
-    groups: torch.Tensor | None = None,
-    per_row: int = 1,
-    *,
-    heads: int = 1,
-) -> Activations:
-    """With experts, x has `per_row` rows for each token, sorted by expert as `groups` says."""
-    out = program.buffer(heads * matrix.outputs, x.extent, per_row)
+class Product(NamedTuple):
+    x: Activations
+    matrix: Packed
+    out: Activations
+    norm: Norm | None = None  # of which x is the result
+    addition: Addition | None = None  # of which `out` is the update
+
+    @property
+    def source(self) -> Activations:
+        """What the stage reads."""
+        return self.norm.x if self.norm else self.x
+
+
+def multiply(program: Program, product: Product, groups: torch.Tensor | None = None, *, heads: int = 1) -> None:
+    """With experts, x has several rows for each token, sorted by expert as `groups` says."""
+    x, matrix, out = product.source, product.matrix, product.out
     arguments = _Gemm(
         matrix_arguments(matrix), x.data, x.stride, program.span(x.extent), groups, groups is not None,
         out.data, out.stride, GateArguments(*matrix.gate), heads, matrix.outputs,
+        norm_arguments(product.norm), addition_arguments(product.addition),
     )  # fmt: skip
     program.launch(
         _gemm,
@@ -183,5 +221,5 @@ def linear(
         count=groups,
         scratch_floats=scratch_floats(matrix, GROUP_ROWS),
         planes=matrix.planes if groups is None else None,
+        operation=product if groups is None and heads == 1 else None,
     )
-    return out

@@ -1,27 +1,36 @@
 """The KV entries that attention will read next, handed out in pieces for its tiles to prefetch as they compute.
 
-Memory is fastest when each entry is asked for whole and in order. The queue is int64s in the thread's scratch.
+Memory is fastest when it is asked for several long runs at once. A run is a page's entries for a task's KV heads, and
+a round is STREAMS runs, or the parts of one. The queue of rounds is int64s in the thread's scratch.
 """
 
 from typing import Any, Final
 
-from fairlane.engine.backends.cpu.attention_tiles import BLOCK_KEYS
+from fairlane.engine.backends.cpu.attention_tiles import BLOCK_KEYS, STEP_BYTES, STREAMS
 from fairlane.engine.backends.cpu.compiler import native
 from fairlane.engine.backends.cpu.paged_layer import keys_at
 from fairlane.engine.backends.cpu.simd import as_floats, prefetch
 
-_NEXT, _END, _OFFSET, _ENTRIES = range(4)  # _OFFSET bytes of the next entry have been handed out
-QUEUE_SIZE: Final = _ENTRIES + BLOCK_KEYS + 4
+_NEXT, _END, _OFFSET, _ROUNDS = range(4)  # _OFFSET bytes of each of the next round's streams have been handed out
+_ROUND_SIZE: Final = STREAMS + 1  # where each stream starts in the pool, and then their length, in bytes
+QUEUE_SIZE: Final = _ROUNDS + _ROUND_SIZE * (BLOCK_KEYS // STREAMS + STREAMS)
 
 _LINE_BYTES: Final = 64
 
 
 @native
-def queue_block(a: Any, queue: Any, row: int, kv_head: int, begin: int, end: int) -> None:
-    first = begin // a.page_tokens
-    queue[_NEXT], queue[_END], queue[_OFFSET] = 0, -(-min(end, begin + BLOCK_KEYS) // a.page_tokens) - first, 0
-    for i in range(queue[_END]):
-        queue[_ENTRIES + i] = keys_at(a, row, first + i, kv_head) * a.element_bytes
+def queue_block(a: Any, queue: Any, row: int, kv_head: int, heads: int, begin: int, end: int) -> None:
+    page, stop = begin // a.page_tokens, -(-min(end, begin + BLOCK_KEYS) // a.page_tokens)
+    run_bytes, at = heads * a.entry_size * a.element_bytes, _ROUNDS
+    while page < stop:
+        is_whole = stop - page >= STREAMS
+        queue[at + STREAMS] = stream_bytes = run_bytes if is_whole else -(-run_bytes // STREAMS)
+        for stream in range(STREAMS):
+            own_page, skipped = (page + stream, 0) if is_whole else (page, stream * stream_bytes)
+            queue[at + stream] = keys_at(a, row, own_page, kv_head) * a.element_bytes + skipped
+        page += STREAMS if is_whole else 1
+        at += _ROUND_SIZE
+    queue[_NEXT], queue[_END], queue[_OFFSET] = _ROUNDS, at, 0
 
 
 @native
@@ -31,25 +40,26 @@ def is_empty(queue: Any) -> bool:
 
 
 @native
-def take(a: Any, queue: Any, lines: int) -> tuple[Any, int]:
-    """An address, and the bytes to add to it for each of `lines` prefetches."""
+def take(a: Any, queue: Any, depth: int) -> tuple[Any, Any, int]:
+    """For a tile of that depth: an address, each stream's distance from it, and the bytes to add for each k."""
     if is_empty(queue):
-        return a.pages, 0
-    address = a.pages + (queue[_ENTRIES + queue[_NEXT]] + queue[_OFFSET])
-    left_bytes = a.entry_size * a.element_bytes - queue[_OFFSET]
-    if left_bytes > lines * _LINE_BYTES:
-        queue[_OFFSET] += lines * _LINE_BYTES
-        return address, _LINE_BYTES
-    queue[_NEXT] += 1
+        return a.pages, queue + _ROUNDS, 0
+    streams, offset = queue + queue[_NEXT], queue[_OFFSET]
+    left_bytes = streams[STREAMS] - offset
+    if left_bytes > depth * STEP_BYTES:
+        queue[_OFFSET] += depth * STEP_BYTES
+        return a.pages + offset, streams, STEP_BYTES
+    queue[_NEXT] += _ROUND_SIZE
     queue[_OFFSET] = 0
-    return address, -(-left_bytes // lines)
+    return a.pages + offset, streams, -(-left_bytes // depth)
 
 
 @native
 def prefetch_rest(a: Any, queue: Any) -> None:
     while not is_empty(queue):
-        entry = a.pages + queue[_ENTRIES + queue[_NEXT]]
-        for offset in range(queue[_OFFSET], a.entry_size * a.element_bytes, _LINE_BYTES):
-            prefetch(as_floats(entry + offset))
-        queue[_NEXT] += 1
+        streams = queue + queue[_NEXT]
+        for offset in range(queue[_OFFSET], streams[STREAMS], _LINE_BYTES):
+            for stream in range(STREAMS):
+                prefetch(as_floats(a.pages + (streams[stream] + offset)))
+        queue[_NEXT] += _ROUND_SIZE
         queue[_OFFSET] = 0

@@ -7,8 +7,8 @@ import torch
 
 from fairlane.engine.backends.base import MoEParams
 from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel, native
-from fairlane.engine.backends.cpu.gemm import GROUP_ROWS, GROUP_SIZE, linear
-from fairlane.engine.backends.cpu.norm_embedding import gather
+from fairlane.engine.backends.cpu.embedding import gather
+from fairlane.engine.backends.cpu.gemm import GROUP_ROWS, GROUP_SIZE, Product, multiply
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.program import Activations, Program
 from fairlane.engine.backends.cpu.simd import as_ints, copy
@@ -180,8 +180,9 @@ def moe(program: Program, x: Activations, router_logits: Activations, experts: M
         gather(program, x, sources, x.extent, per_token),
         routing.expert_rows[experts.local_experts.start :],
     )
-    hidden = linear(program, pairs, experts.gate_up, routing.groups, per_token)
-    expert_outputs = linear(program, hidden, experts.down, routing.groups, per_token)
+    hidden, expert_outputs = (program.buffer(m.outputs, x.extent, per_token) for m in (experts.gate_up, experts.down))
+    multiply(program, Product(pairs, experts.gate_up, hidden), routing.groups)
+    multiply(program, Product(hidden, experts.down, expert_outputs), routing.groups)
     out = program.buffer(x.width, x.extent)
     combining = _Combine(
         expert_outputs.data,

@@ -50,12 +50,17 @@ class PagedLayer(NamedTuple):
     query_weight: Floats
     key_weight: Floats
     eps: float
-    x: Floats
-    x_stride: int
-    out: Floats
-    out_stride: int
+    qkv: Floats  # [token][queries, keys, values], before RoPE
+    qkv_stride: int
+    queries: Floats
+    query_stride: int
     sum_stride: int
+    out: Floats = None
+    out_stride: int = 0
+    groups: Ints = None  # as in attention_tasks.py
     tasks: Ints = None
+    split_tokens: Ints = None
+    is_fused: int = 0  # then attention does RoPE and the cache write for all tokens but those
 
 
 @native
@@ -78,13 +83,12 @@ def scales_at(a: Any, keys: int) -> Any:
 
 
 def paged_arguments(
-    program: Program, batch: BatchLayout, x: Activations, layer: AttentionParams, out_dim: int
-) -> tuple[PagedLayer, Activations]:
+    program: Program, batch: BatchLayout, qkv: Activations | None, queries: Activations, layer: AttentionParams
+) -> PagedLayer:
     layout = layer.layout
-    out = program.buffer(layer.heads * out_dim, Extent.TOKENS)
     page_tables, (first_rotated, pairs, pair_distance) = batch.page_tables[layer.cache_group], layer.rotation
     context_tokens = page_tables.shape[1] * layout.page_tokens
-    arguments = PagedLayer(
+    return PagedLayer(
         positions=batch.positions,
         slots=batch.slots[layer.cache_group],
         context_lens=batch.context_lens,
@@ -121,10 +125,9 @@ def paged_arguments(
         query_weight=layer.query_norm and layer.query_norm.weight,
         key_weight=layer.key_norm and layer.key_norm.weight,
         eps=layer.query_norm.eps if layer.query_norm else 0.0,
-        x=x.data,
-        x_stride=x.stride,
-        out=out.data,
-        out_stride=out.stride,
+        qkv=qkv and qkv.data,
+        qkv_stride=qkv.stride if qkv else 0,
+        queries=queries.data,
+        query_stride=queries.stride,
         sum_stride=-(-layout.value_dim // COLUMNS) * COLUMNS,
     )
-    return arguments, out

@@ -79,6 +79,7 @@ class Program:
         self._launches: list[_Launch] = []  # this also keeps the tensors alive
         self._pauses: list[tuple[int, Activations, Callable[[torch.Tensor], None]]] = []  # with the stages before each
         self._scratch_floats = 0
+        self.latest_operation: object = None  # if the latest stage is one that the next may absorb, what it does
 
     def span(self, extent: Extent) -> torch.Tensor:
         """int32 [0, number of rows], refreshed for each run."""
@@ -106,6 +107,7 @@ class Program:
         count: torch.Tensor | None = None,
         scratch_floats: int = 0,
         planes: torch.Tensor | None = None,
+        operation: object = None,
     ) -> None:
         """Adds a stage of ceil(rows / rows_per_task) * tasks_across tasks, or else of count[0] * tasks_across.
 
@@ -113,13 +115,21 @@ class Program:
         """
         self._launches.append(_Launch(kernel, arguments, (extent, rows_per_task, tasks_across), count, planes))
         self._scratch_floats = max(self._scratch_floats, scratch_floats)
+        self.latest_operation = operation
+
+    def withdraw(self) -> None:
+        """Removes the latest stage, for a caller that will do its work as part of another."""
+        self._launches.pop()
+        self.latest_operation = None
 
     def pause(self, rows: Activations, function: Callable[[torch.Tensor], None]) -> None:
         """Adds a call back into Python. It copies the handle, so that later stages can still reuse the buffer."""
         self._pauses.append((len(self._launches), replace(rows), function))
+        self.latest_operation = None
 
     def seal(self, output: Activations) -> None:
         self.output = output
+        self.latest_operation = None
         self._blocks = [np.frombuffer(each.kernel.pack(each.arguments), np.int64).copy() for each in self._launches]
         self._stages = stages = np.zeros((len(self._launches), STAGE_SIZE), np.int64)
         next_planes = (0, 0)

@@ -1,14 +1,15 @@
 """QK norm, RoPE and the KV cache write, fused."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from fairlane.engine.backends import fp8
 from fairlane.engine.backends.base import AttentionParams
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu.compiler import kernel, native
-from fairlane.engine.backends.cpu.norm_embedding import rms_norm
+from fairlane.engine.backends.cpu.norm import rms_norm
 from fairlane.engine.backends.cpu.paged_layer import PagedLayer, entry_at, paged_arguments, scales_at
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
 from fairlane.engine.backends.cpu.simd import copy
@@ -42,14 +43,12 @@ def _norm_and_rotate(a: Any, head: Any, weight: Any, position: int, scratch: Any
         out[high + i] = head[high + i] * cos[i] + head[low + i] * sin[i]
 
 
-@kernel(PagedLayer)
-def _rope_and_cache(arguments: Any, task: int, scratch: Any) -> None:
-    """One KV head of one token, with its queries. x is [token][queries, keys, values]. Bound by scattered writes."""
-    a = arguments[0]
-    kv_head, token = divmod(task, a.token_span[1])
-    position, group, x = a.positions[token], a.heads // a.kv_heads, a.x + token * a.x_stride
+@native
+def rope_and_cache_head(a: Any, token: int, kv_head: int, scratch: Any) -> None:
+    """One KV head of one token, with its queries. It needs two heads of scratch."""
+    position, group, x = a.positions[token], a.heads // a.kv_heads, a.qkv + token * a.qkv_stride
     for head in range(kv_head * group, (kv_head + 1) * group):
-        out = a.out + (token * a.out_stride + head * a.head_dim)
+        out = a.queries + (token * a.query_stride + head * a.head_dim)
         _norm_and_rotate(a, x + head * a.head_dim, a.query_weight, position, scratch, out)
     if not a.writes_cache:
         return
@@ -73,13 +72,29 @@ def _rope_and_cache(arguments: Any, task: int, scratch: Any) -> None:
         write_number(a.pages, keys + (a.page_tokens + offset) * a.head_dim + i, a.page_format, value[i])
 
 
-def rope_and_cache(program: Program, batch: BatchLayout, qkv: Activations, layer: AttentionParams) -> Activations:
-    arguments, queries = paged_arguments(program, batch, qkv, layer, layer.layout.head_dim)
+@kernel(PagedLayer)
+def _rope_and_cache(arguments: Any, task: int, scratch: Any) -> None:
+    """Bound by scattered writes."""
+    a = arguments[0]
+    kv_head, nth = divmod(task, a.split_tokens[0] if a.is_fused else a.token_span[1])
+    rope_and_cache_head(a, a.split_tokens[1 + nth] if a.is_fused else nth, kv_head, scratch)
+
+
+class Rope(NamedTuple):
+    qkv: Activations
+    layer: AttentionParams
+    queries: Activations
+
+
+def rope_and_cache(program: Program, batch: BatchLayout, rope: Rope, split_tokens: torch.Tensor | None = None) -> None:
+    """For all tokens, or only for those listed."""
+    arguments = paged_arguments(program, batch, rope.qkv, rope.queries, rope.layer)
     program.launch(
         _rope_and_cache,
-        arguments,
+        arguments._replace(split_tokens=split_tokens, is_fused=split_tokens is not None),
         Extent.TOKENS,
         tasks_across=arguments.kv_heads,
+        count=split_tokens,
         scratch_floats=2 * arguments.head_dim,
+        operation=rope,
     )
-    return queries

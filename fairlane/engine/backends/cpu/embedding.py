@@ -1,36 +1,21 @@
-"""Kernels with one task for each row: embedding, residual add with RMS norm, and row selection."""
+"""Kernels that fetch rows: from the embedding table, or from other activations."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fairlane.engine.backends.base import NormParams
 from fairlane.engine.backends.batch_layout import BatchLayout
-from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel, native
+from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel
 from fairlane.engine.backends.cpu.encodings import ENCODINGS, PANEL, PLANES
 from fairlane.engine.backends.cpu.gemm import Matrix, matrix_arguments, read_block, scratch_floats
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
-from fairlane.engine.backends.cpu.simd import copy, lane_sum, load, multiply_add, splat
+from fairlane.engine.backends.cpu.simd import copy
 from fairlane.engine.backends.cpu.storage import number_reader
 
 _read_weight = number_reader([encoding.weights for encoding in ENCODINGS])
-
-
-@native
-def rms_norm(x: Any, weight: Any, eps: float, out: Any, width: int) -> None:
-    whole = width - width % LANES
-    squares = splat(0.0)
-    for i in range(0, whole, LANES):
-        squares = multiply_add(load(x + i), load(x + i), squares)
-    total = lane_sum(squares)
-    for i in range(whole, width):
-        total += x[i] * x[i]
-    scale = np.float32(1 / np.sqrt(total / width + eps))
-    for i in range(width):
-        out[i] = x[i] * scale * weight[i]
 
 
 class _Embed(NamedTuple):
@@ -65,63 +50,6 @@ def embed(program: Program, batch: BatchLayout, table: Packed, scale: float) -> 
     out = program.buffer(table.inputs, Extent.TOKENS)
     arguments = _Embed(batch.tokens, matrix_arguments(table), scale, out.data, out.stride)
     program.launch(_embed, arguments, Extent.TOKENS, scratch_floats=scratch_floats(table, 0))
-    return out
-
-
-class _AddNorm(NamedTuple):
-    residual: Floats
-    has_update: int
-    update: Floats
-    update_scale: float
-    sum_scale: float
-    norm_width: int  # 0 for no norm
-    weight: Floats
-    eps: float
-    out: Floats
-    width: int
-    stride: int
-
-
-@kernel(_AddNorm)
-def _add_norm(arguments: Any, row: int, scratch: Any) -> None:
-    """All three buffers are [row][stride]. Bound by cache bandwidth."""
-    a = arguments[0]
-    residual = a.residual + row * a.stride
-    if a.has_update:
-        update = a.update + row * a.stride
-        for i in range(a.width):
-            residual[i] = (residual[i] + update[i] * np.float32(a.update_scale)) * np.float32(a.sum_scale)
-    out = a.out + row * a.stride
-    if not a.norm_width:
-        copy(residual, out, a.width)
-        return
-    for first in range(0, a.width, a.norm_width):
-        rms_norm(residual + first, a.weight, a.eps, out + first, a.norm_width)
-
-
-def add_norm(
-    program: Program,
-    residual: Activations,
-    update: Activations | None,
-    update_scale: float,
-    norm: NormParams | None,
-    sum_scale: float,
-) -> Activations:
-    out = program.buffer(residual.width, residual.extent)
-    arguments = _AddNorm(
-        residual=residual.data,
-        has_update=update is not None,
-        update=update.data if update else None,
-        update_scale=update_scale,
-        sum_scale=sum_scale,
-        norm_width=len(norm.weight) if norm else 0,
-        weight=norm and norm.weight,
-        eps=norm.eps if norm else 0.0,
-        out=out.data,
-        width=out.width,
-        stride=out.stride,
-    )
-    program.launch(_add_norm, arguments, residual.extent)
     return out
 
 
