@@ -13,8 +13,9 @@ import torch
 from fairlane.engine.backends import fp8
 from fairlane.engine.backends.base import AttentionParams, Projection
 from fairlane.engine.backends.cpu import thread_pool
-from fairlane.engine.backends.cpu.attention_tasks import COMMON, COUNT, TASK_SIZE, TOKENS, group_tokens
+from fairlane.engine.backends.cpu.attention_tasks import COMMON, COUNT, GROUP_SIZE, TASK_SIZE, TOKENS, group_tokens
 from fairlane.engine.backends.cpu.backend import CpuBackend
+from fairlane.engine.backends.cpu.program import Program
 from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.layers.quantization.int8 import Int8
@@ -24,6 +25,7 @@ from fairlane.engine.runner.input_batch import InputBatch
 from fairlane.engine.step_plan import Chunk, NewRequestData, StepPlan, run_plan
 from fairlane.engine_api import SamplingParams
 from tests.support.fake_runner import make_request
+from tests.support.families import FAMILY_CASES
 from tests.support.fp8_cases import EVERY_CODE, EVERY_VALUE, HARD_NUMBERS
 from tests.support.tiny_models import EXPERTS, QWEN_EXPERTS, build, logits_at, random_tokens, run_to_end, save_tiny
 
@@ -171,16 +173,62 @@ def test_rows_that_share_a_prefix_get_the_logits_that_they_get_alone(folder, kv_
         assert torch.equal(runner.logits(), torch.stack(alone))
 
 
+def grouped(chunks, layout, threads=1):
+    """The groups as (common prefix, tokens), the tasks, and the split tokens."""
+    backend, found = CpuBackend(1), []
+    batch = InputBatch(max_tokens=64, max_rows=16, max_pages=6, page_tokens=layout.page_tokens)
+    batch.fill(StepPlan(chunks))
+    layer = AttentionParams(3 * layout.kv_heads, 1, None, None, None, None, layout, None)
+    backend.capture(batch, lambda: found.append(group_tokens(backend._program, batch, layer, threads))).run()
+    groups, tasks, split = (
+        listed[1:].view(-1, size)[: listed[0]].tolist()
+        for listed, size in zip(found[0], (GROUP_SIZE, TASK_SIZE, 1), strict=True)
+    )
+    return [(group[COMMON], group[TOKENS:][: group[COUNT]]) for group in groups], tasks, [token for (token,) in split]
+
+
 def test_decodes_that_share_whole_blocks_of_pages_become_one_task():
-    backend, batch = CpuBackend(1), InputBatch(max_tokens=16, max_rows=8, max_pages=6, page_tokens=64)
     tables = [[0, 1, 2, 3, 4], [7, 8, 9], [0, 1, 5], [0, 1, 2, 3, 6], [0, 1, 2, 10], [0, 11]]
-    batch.fill(StepPlan([Chunk(row, 64 * len(pages) - 1, [0], pages, True) for row, pages in enumerate(tables)]))
-    layer = AttentionParams(3, 1, None, None, None, None, KvLayout(64, 1, 8, torch.float16), None)
-    found = []
-    backend.capture(batch, lambda: found.append(group_tokens(backend._program, batch, layer, 1))).run()
-    listed = found[0][1:].view(-1, TASK_SIZE)[: found[0][0]].tolist()
-    tasks = [(task[COMMON], task[TOKENS:][: task[COUNT]]) for task in listed]
-    assert tasks == [(256, [0, 3]), (0, [1]), (128, [2, 4]), (0, [5])]
+    chunks = [Chunk(row, 64 * len(pages) - 1, [0], pages, True) for row, pages in enumerate(tables)]
+    groups, _, _ = grouped(chunks, KvLayout(64, 1, 8, torch.float16))
+    assert groups == [(256, [0, 3]), (0, [1]), (128, [2, 4]), (0, [5])]
+
+
+def test_decodes_take_several_kv_heads_at_once_unless_threads_would_idle():
+    chunks = [Chunk(0, 0, range(32), [0, 1], True), *(Chunk(row, 3, [0], [row + 1], True) for row in range(1, 5))]
+    layout = KvLayout(16, 6, 64, torch.float16)
+    _, tasks, split = grouped(chunks, layout)
+    assert [(first, heads) for group, first, heads in tasks if group == 0] == [(head, 1) for head in range(6)]
+    assert [(first, heads) for group, first, heads in tasks if group == 2] == [(0, 4), (4, 2)]
+    assert split == list(range(32))
+    assert {heads for _, _, heads in grouped(chunks, layout, threads=16)[1]} == {1}
+
+
+def barriers_of(runner):
+    """In its latest forward pass."""
+    return sum(each.task_count is None or int(each.task_count[0]) > 0 for each in runner.forward_pass._launches)
+
+
+@pytest.mark.parametrize("case", FAMILY_CASES)
+def test_fusing_stages_changes_no_bit(case, tmp_path, monkeypatch):
+    family, config = FAMILY_CASES[case]
+    save_tiny(tmp_path, family, **config)
+    tokens, ends = random_tokens(70), [1, 2, 4, 69, 70]
+    fused = build(tmp_path).runner
+    monkeypatch.setattr(Program, "latest_operation", property(lambda _: None, lambda *_: None), raising=False)
+    apart = build(tmp_path).runner
+    assert torch.equal(logits_at(fused, tokens, ends), logits_at(apart, tokens, ends))
+    assert barriers_of(fused) < barriers_of(apart)
+
+
+def test_a_llama_layer_has_five_barriers_in_a_decode(tmp_path):
+    barriers = []
+    for layers in (2, 3):
+        save_tiny(folder := tmp_path / str(layers), "Llama", num_hidden_layers=layers)
+        runner = build(folder).runner
+        logits_at(runner, random_tokens(9), [8, 9])
+        barriers.append(barriers_of(runner))
+    assert barriers[1] - barriers[0] == 5
 
 
 def test_int8_logits_match_the_reference_on_the_same_rounded_weights(folder):

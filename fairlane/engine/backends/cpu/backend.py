@@ -99,7 +99,7 @@ class CpuBackend:
         sum_scale: float = 1.0,
     ) -> Activations:
         program, latest = self._program, self._program.latest_operation
-        addition = update and Addition(residual, update, update_scale, sum_scale)
+        addition = Addition(residual, update, update_scale, sum_scale) if update else None
         if isinstance(latest, Product) and latest.out is update and latest.source is not residual:
             program.withdraw()
             multiply(program, latest._replace(addition=addition))

@@ -8,7 +8,7 @@ from fairlane.engine.backends.base import NormParams
 from fairlane.engine.backends.cpu.compiler import Floats, kernel, native
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Program
-from fairlane.engine.backends.cpu.simd import copy, lane_sum, load, multiply_add, splat
+from fairlane.engine.backends.cpu.simd import copy, lane_sum, load, multiply_add, splat, store
 
 
 class Addition(NamedTuple):
@@ -54,11 +54,11 @@ def norm_arguments(norm: Norm | None) -> NormArguments:
 
 @native
 def add_update(addition: Any, first: int, update: Any, width: int) -> None:
-    """To `width` of the residual's numbers, from its `first`."""
+    """To `width` of the residual's numbers, from its `first`, in whole vectors."""
     residual = addition.residual + first
-    update_scale, sum_scale = np.float32(addition.update_scale), np.float32(addition.sum_scale)
-    for i in range(width):
-        residual[i] = (residual[i] + update[i] * update_scale) * sum_scale
+    update_scale, sum_scale = splat(addition.update_scale), splat(addition.sum_scale)
+    for i in range(0, width, LANES):
+        store(residual + i, (load(residual + i) + load(update + i) * update_scale) * sum_scale)
 
 
 @native
