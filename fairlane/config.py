@@ -170,10 +170,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _help("Data type of the KV cache; auto is float16, or bfloat16 on a GPU with bfloat16 weights."),
     ] = "auto"
     cpu_activations: Annotated[
-        Literal["auto", "float32", "int16", "bfloat16"],
+        Literal["auto", "float32", "int16", "bfloat16", "int8"],
         _help(
-            "Data type that the CPU multiplies 16-bit weights in. int16 is nearly as precise as float16; bfloat16 "
-            "is coarser, and uses AMX. auto is int16 from AVX2 on, and float32 with a float32 KV cache."
+            "Data type that the CPU multiplies weights in. int16 is nearly as precise as float16; bfloat16 is coarser, "
+            "and uses AMX; int8 is coarser, and is faster for 4-bit integer weights. From AVX2 on, auto is int16, or "
+            "int8 with --quantization int4. It is float32 with a float32 KV cache."
         ),
     ] = "auto"
     gpu_memory_utilization: Annotated[
@@ -181,7 +182,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _help("Fraction of a GPU's memory to use, up to 1, unless --kv-cache-memory is set. Default: 0.9."),
     ] = None
     quantization: Annotated[
-        Literal["int8", "fp8"] | None, _help("Quantize the weights at load: int8 on a CPU, fp8 on a GPU. Default: off.")
+        Literal["int8", "fp8", "int4"] | None,
+        _help(
+            "Quantize the weights at load: int8 on a CPU, fp8 on a GPU, or int4 on either. A checkpoint that is already quantized needs no flag. Default: off."
+        ),
     ] = None
     kv_host_memory: Annotated[
         Size | None, _help("Host memory for offloading evicted KV cache pages, such as 8GiB. Default: off.")

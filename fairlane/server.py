@@ -24,7 +24,7 @@ from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.distributed.torchrun import torchrun_rank
 from fairlane.engine.kv_cache.offload import disk
 from fairlane.engine.machine import usable_cores
-from fairlane.engine.models.config import ModelConfig, require_even_split, require_loadable
+from fairlane.engine.models.config import ModelConfig, require_even_split
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.auto_settings import select_device
 from fairlane.engine.startup.build import build_engine, kv_folder
@@ -122,7 +122,6 @@ def _read_model(settings: Settings, resources: ExitStack) -> tuple[Path, ModelCo
     """Reads the configuration files, which may refuse the model, and only then downloads the weights."""
     folder = find_model(settings.model, settings.revision, weights=False)
     require_even_split(settings, config := read_config(folder).served_with(settings))
-    require_loadable(config)
     defaults = read_defaults(folder, ignore=settings.generation_config == "ignore")
     encoder = resources.enter_context(
         closing(load_encoder(folder, settings.threads or usable_cores(), settings.chat_template))

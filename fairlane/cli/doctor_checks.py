@@ -14,7 +14,6 @@ from fairlane.batches.folder import check_usable
 from fairlane.config import Settings
 from fairlane.engine.machine import DoesNotFit, format_size, free_memory_bytes, usable_cores
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
-from fairlane.engine.models.config import require_loadable
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.startup import auto_settings, memory_plan, self_check
@@ -102,7 +101,6 @@ def _size(settings: Settings) -> Result:
         if not error.fits_alone:
             raise
         return "warn", f"until other processes, such as a running server, free their memory, {error}"
-    require_loadable(read_config(find_config(settings.model, settings.revision)))
     return (
         "ok",
         f"{settings.model}: {format_size(size.weight_bytes)} of weights, and KV for {size.kv_capacity_tokens:,} tokens",
@@ -129,7 +127,7 @@ def _kernels(settings: Settings) -> Result:
     from fairlane.engine.backends.cpu import instructions
 
     self_check.check_kernels(settings, config, load)
-    arithmetic = instructions.describe(settings)
+    arithmetic = instructions.describe(settings, config.scheme.typical.code if config.scheme else None)
     return (
         "ok",
         f"the cpu backend agrees with the reference on layers of this model's shape, and multiplies {arithmetic}",

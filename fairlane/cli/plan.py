@@ -89,7 +89,3 @@ def plan(
         click.echo(f"Only {sizing.max_num_seqs} would run in a step, unless you raise --max-num-seqs")
     elif sizing.state_bytes and sizing.max_num_seqs > 2 * sizing.concurrent_sequences:
         click.echo("If most sequences are that long, a lower --max-num-seqs gives them the unused states' memory")
-    if sizing.stored_quantization:
-        click.echo(
-            f"`serve` cannot load a checkpoint that is stored in {sizing.stored_quantization}; it is sized as stored"
-        )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.gate import SILU, Gate
+from fairlane.engine.backends.grouped import GroupedWeight
 from fairlane.engine.backends.head_costs import HeadCosts
 from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
@@ -18,9 +19,12 @@ from fairlane.engine.step_plan import Interrupt
 
 
 class Projection(NamedTuple):
-    """A linear layer's weights as checkpoints store them."""
-
     weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class GroupedProjection(NamedTuple):
+    weight: GroupedWeight
     bias: Tensor | None = None
 
 
@@ -165,6 +169,9 @@ class Backend(Protocol[Activations, Matrix]):
 
         Each is a (projection,), or a (gate, up) that `gate` combines. Logits need `float32_output`.
         """
+
+    def pack_grouped(self, experts: Iterable[GroupedProjection], *, count: int = 1, gate: Gate | None = None) -> Matrix:
+        """Stores `count` experts of one form, still quantized. With a `gate`, outputs are the gates, then the ups."""
 
     def to_device(self, tensor: Tensor) -> Tensor: ...
 

@@ -13,6 +13,7 @@ from fairlane.engine.backends.base import (
     AttentionParams,
     DeltaRuleParams,
     Eager,
+    GroupedProjection,
     MoEParams,
     NormParams,
     Projection,
@@ -60,6 +61,14 @@ class ReferenceBackend:
     ) -> Matrix:
         rounded = [[_rounded(part, weight_format) for part in parts] for parts in experts]
         return Matrix(rounded, fp8_inputs=weight_format.dtype == fp8.CODES, gate=gate)
+
+    def pack_grouped(self, experts: Iterable[GroupedProjection], *, count: int = 1, gate: Gate | None = None) -> Matrix:
+        dense = []
+        for weight, bias in experts:
+            weights = weight.dequantize().chunk(2 if gate else 1)
+            biases = [None] * len(weights) if bias is None else bias.float().chunk(len(weights))
+            dense.append(list(map(Projection, weights, biases)))
+        return Matrix(dense, fp8_inputs=False, gate=gate or SILU)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         return tensor

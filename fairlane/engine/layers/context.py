@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from fairlane.engine.backends.base import Backend, PackedWeights
+from fairlane.engine.backends.grouped import GroupedWeight
 from fairlane.engine.distributed.communicator import Collective, Communicator
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.layers.quantization.registry import WeightFormats
@@ -20,6 +21,9 @@ class NamedTensors(Protocol):
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         """May return a view of a mapped file, which stays mapped for as long as the tensor lives."""
+
+    def quantized(self, name: str, outputs: int, inputs: int, expert: int | None = None) -> GroupedWeight | None:
+        """The matrix, or one expert's part of it, if it is stored quantized."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,19 @@ class _SplitLayer:
         if layer not in self.parts:
             return self.checkpoint.tensor(name, *shape)
         whole = self.checkpoint.tensor(f"{self.whole}.{kind}", sum(self.parts.values()), *shape[1:])
+        return whole[self._outputs(layer)]
+
+    def quantized(self, name: str, outputs: int, inputs: int, expert: int | None = None) -> GroupedWeight | None:
+        layer, _, kind = name.rpartition(".")
+        if layer not in self.parts:
+            return self.checkpoint.quantized(name, outputs, inputs, expert)
+        whole = self.checkpoint.quantized(f"{self.whole}.{kind}", sum(self.parts.values()), inputs)
+        return whole and whole[self._outputs(layer)]
+
+    def _outputs(self, layer: str) -> torch.Tensor:
         sizes = [size // self.turns for size in self.parts.values()]
-        parts = torch.unflatten(whole, 0, (self.turns, -1)).split_with_sizes(sizes, 1)
-        return parts[list(self.parts).index(layer)].flatten(0, 1)
+        parts = torch.arange(sum(self.parts.values())).view(self.turns, -1).split_with_sizes(sizes, 1)
+        return parts[list(self.parts).index(layer)].flatten()
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,14 @@ class LayerContext:
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         return self.checkpoint.tensor(self._full_name(name), *shape)
+
+    def quantized(self, name: str, outputs: int, inputs: int, expert: int | None = None) -> GroupedWeight | None:
+        return self.checkpoint.quantized(self._full_name(name), outputs, inputs, expert)
+
+    def dense(self, name: str, outputs: int, inputs: int) -> torch.Tensor:
+        """A matrix for which there is no quantized kernel."""
+        weight = self.quantized(name, outputs, inputs)
+        return weight.dequantize().to(self.formats.unquantized.dtype) if weight else self.tensor(name, outputs, inputs)
 
     def vector(self, name: str, *shape: int) -> torch.Tensor:
         """A small tensor, as a float32 copy on the device."""

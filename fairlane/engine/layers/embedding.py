@@ -2,11 +2,10 @@
 
 import torch
 
-from fairlane.engine.backends.base import Projection
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
 from fairlane.engine.layers.context import Activations, LayerContext
-from fairlane.engine.layers.linear import Linear
+from fairlane.engine.layers.linear import Linear, StoredProjection
 
 EMBEDDING = "model.embed_tokens"
 LM_HEAD = "lm_head"
@@ -40,7 +39,7 @@ class LMHead:
 
 
 def load_table(ctx: LayerContext, weight: torch.Tensor) -> Linear:
-    return Linear(ctx, [(Projection(weight),)], ctx.formats.embedding, float32_output=True)
+    return Linear(ctx, [(StoredProjection(weight),)], ctx.formats.embedding, float32_output=True)
 
 
 def load_embedding_and_head(
@@ -52,7 +51,7 @@ def load_embedding_and_head(
     weight = ctx.tensor(f"{name}.weight", vocab_size, hidden_size)
     table = head = load_table(ctx.at(EMBEDDING), weight)
     if not is_shared:
-        head_weight = ctx.tensor(f"{LM_HEAD}.weight", vocab_size, hidden_size)
+        head_weight = ctx.dense(f"{LM_HEAD}.weight", vocab_size, hidden_size)
         if not torch.equal(head_weight, weight):
             head = load_table(ctx.at(LM_HEAD), head_weight)
     return Embedding(ctx, table, embedding_scale), LMHead(ctx, head, logit_cap)

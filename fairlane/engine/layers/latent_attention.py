@@ -8,13 +8,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fairlane.engine.backends.base import AttentionParams, Projection
+from fairlane.engine.backends.base import AttentionParams
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.kv_cache.spec import LatentSpec
 from fairlane.engine.layers.context import Activations, LayerContext
-from fairlane.engine.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear, read_projection, whole_linear
+from fairlane.engine.layers.linear import (
+    ColumnParallelLinear,
+    Linear,
+    RowParallelLinear,
+    StoredProjection,
+    read_projection,
+    whole_linear,
+)
 from fairlane.engine.layers.mixer import LayerCache
 from fairlane.engine.layers.norm import RMSNorm
 from fairlane.engine.layers.rope import RopeConfig
@@ -113,18 +120,17 @@ def _rotary_order(config: LatentAttentionConfig) -> torch.Tensor:
 def _latent_projection(ctx: LayerContext, config: LatentAttentionConfig, *, bias: bool) -> Linear:
     whole = read_projection(ctx, config.latent_dim + config.rotary_dim, config.hidden_size, bias=bias)
     order = torch.cat([torch.arange(config.latent_dim), config.latent_dim + _rotary_order(config)])
-    projection = Projection(whole.weight[order], None if whole.bias is None else whole.bias[order])
-    return Linear(ctx, [(projection,)], ctx.formats.linear)
+    return Linear(ctx, [(whole.outputs(order),)], ctx.formats.linear)
 
 
 def _absorbed_projections(ctx: LayerContext, config: LatentAttentionConfig) -> tuple[Linear, Linear]:
     """For each head: from a query to the cache's space, and from a sum of latents to the head's value."""
-    weight = ctx.tensor("weight", config.heads * (config.plain_dim + config.value_dim), config.latent_dim)
+    weight = ctx.dense("weight", config.heads * (config.plain_dim + config.value_dim), config.latent_dim)
     local = ctx.shard.part(config.heads)
     heads = torch.unflatten(weight, 0, (config.heads, -1))[local.start : local.stop]
     rotary = torch.eye(config.rotary_dim)[_rotary_order(config)].to(weight)
-    keys = ((Projection(torch.block_diag(head[: config.plain_dim].T, rotary)),) for head in heads)  # type: ignore[no-untyped-call]
-    values = ((Projection(head[config.plain_dim :]),) for head in heads)
+    keys = ((StoredProjection(torch.block_diag(head[: config.plain_dim].T, rotary)),) for head in heads)  # type: ignore[no-untyped-call]
+    values = ((StoredProjection(head[config.plain_dim :]),) for head in heads)
     return (
         Linear(ctx.at("keys"), keys, ctx.formats.unquantized, count=len(local)),
         Linear(ctx.at("values"), values, ctx.formats.unquantized, count=len(local)),

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fairlane.engine.backends.base import GroupedRouting, MoEParams, Projection
+from fairlane.engine.backends.base import GroupedRouting, MoEParams
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.layers.context import Activations, LayerContext
-from fairlane.engine.layers.linear import Linear, read_projection
+from fairlane.engine.layers.linear import Linear, StoredProjection, read_projection
 from fairlane.engine.layers.mlp import MLPConfig
 
-_Weights = tuple[Iterator[tuple[Projection, ...]], Iterator[tuple[Projection, ...]]]  # (gate, up)s and (down,)s
+_Weights = tuple[
+    Iterator[tuple[StoredProjection, ...]], Iterator[tuple[StoredProjection, ...]]
+]  # (gate, up)s and (down,)s
 
 
 class SeparateExperts(NamedTuple):
@@ -27,7 +29,7 @@ class SeparateExperts(NamedTuple):
     def read(self, ctx: LayerContext, config: MLPConfig, local: range) -> _Weights:
         """Lazily, so that only one expert is in memory beside the packed weights."""
 
-        def each(names: tuple[str, ...], outputs: int, inputs: int) -> Iterator[tuple[Projection, ...]]:
+        def each(names: tuple[str, ...], outputs: int, inputs: int) -> Iterator[tuple[StoredProjection, ...]]:
             for expert in local:
                 yield tuple(read_projection(ctx.at(name.format(expert)), outputs, inputs) for name in names)
 
@@ -45,13 +47,18 @@ class StackedExperts(NamedTuple):
         return ctx.has(self.gate_up)
 
     def read(self, ctx: LayerContext, config: MLPConfig, local: range) -> _Weights:
-        gate_up = ctx.tensor(self.gate_up, config.experts, 2 * config.intermediate_size, config.hidden_size)
-        down = ctx.tensor(self.down, config.experts, config.hidden_size, config.intermediate_size)
-        return (tuple(map(Projection, gate_up[e].chunk(2))) for e in local), ((Projection(down[e]),) for e in local)
+        def each(name: str, inputs: int, outputs: int, parts: int) -> Iterator[tuple[StoredProjection, ...]]:
+            for expert in local:
+                shape = parts * outputs, inputs
+                weight = ctx.quantized(name, *shape, expert) or ctx.tensor(name, config.experts, *shape)[expert]
+                yield tuple(StoredProjection(weight[n * outputs : (n + 1) * outputs]) for n in range(parts))
+
+        hidden, intermediate = config.hidden_size, config.intermediate_size
+        return each(self.gate_up, hidden, intermediate, 2), each(self.down, intermediate, hidden, 1)
 
 
 class InterleavedExperts(NamedTuple):
-    """Like `StackedExperts`, but transposed, with biases, and with gates and ups in turn."""
+    """Like `StackedExperts`, but with biases, with gates and ups in turn, and transposed unless quantized."""
 
     gate_up: str  # [expert, hidden, 2 * intermediate]
     down: str  # [expert, intermediate, hidden]
@@ -60,14 +67,15 @@ class InterleavedExperts(NamedTuple):
         return ctx.has(self.gate_up)
 
     def read(self, ctx: LayerContext, config: MLPConfig, local: range) -> _Weights:
-        def each(name: str, inputs: int, outputs: int, parts: int) -> Iterator[tuple[Projection, ...]]:
-            weights = ctx.tensor(name, config.experts, inputs, parts * outputs)
+        def each(name: str, inputs: int, outputs: int, parts: int) -> Iterator[tuple[StoredProjection, ...]]:
             biases = ctx.tensor(f"{name}_bias", config.experts, parts * outputs).clone()
             for expert in local:
-                yield tuple(
-                    Projection(weights[expert, :, n::parts].T.contiguous(), biases[expert, n::parts])
-                    for n in range(parts)
+                weight = (
+                    ctx.quantized(name, parts * outputs, inputs, expert)
+                    or ctx.tensor(name, config.experts, inputs, parts * outputs)[expert].T.contiguous()
                 )
+                whole = StoredProjection(weight, biases[expert])
+                yield tuple(whole.outputs(slice(n, None, parts)) for n in range(parts))
 
         hidden, intermediate = config.hidden_size, config.intermediate_size
         return each(self.gate_up, hidden, intermediate, 2), each(self.down, intermediate, hidden, 1)
@@ -82,7 +90,8 @@ COMMON_EXPERTS = (
 def read_router(ctx: LayerContext, config: MLPConfig, *names: str, bias: bool = False) -> Linear:
     """`names` are those under `ctx` that checkpoints use. The first one present is read."""
     router = ctx.at(next((name for name in names if ctx.has(f"{name}.weight")), names[0]))
-    projection = read_projection(router, config.experts, config.hidden_size, bias=bias)
+    weight = router.dense("weight", config.experts, config.hidden_size)
+    projection = StoredProjection(weight, router.tensor("bias", config.experts).clone() if bias else None)
     return Linear(router, [(projection,)], ctx.formats.unquantized, float32_output=True)
 
 

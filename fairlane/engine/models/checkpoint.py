@@ -1,7 +1,7 @@
 """Sources of weights: safetensors files, or random numbers of the right shapes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,13 +9,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
+from fairlane.engine.backends.grouped import Code, GroupedWeight, even_groups
 from fairlane.engine.layers.context import NamedTensors
 from fairlane.engine.layers.embedding import EMBEDDING, LM_HEAD
 from fairlane.engine.models.hf_config import HFConfig
+from fairlane.engine.models.quantized.scheme import FLOATS, Scheme, StoredWeight, part_name
 from fairlane.errors import StartupError
 from fairlane.model_folder import WEIGHTS_FILE, weight_files
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_PACKED_PARTS = ".qweight", "_packed", "_blocks"  # that take a weight's place
+# Activations and KV are never rounded with a checkpoint's own scales, and the rest repeats what config.json says.
+_UNUSED = re.compile(
+    r"rotary_emb\.inv_freq$|[._](input|output|activation|k|v|q|kv|prob)_(scale|scale_ub|zero_point)$|\.weight_shape$"
+)
 
 _TABLES = f"{EMBEDDING}.weight", f"{LM_HEAD}.weight"
 
@@ -31,32 +37,59 @@ class Checkpoint(NamedTensors, Protocol):
 class SafetensorsCheckpoint:
     """A file is mapped anew for each tensor, so loading never holds more than a tensor or two beside the result."""
 
-    def __init__(self, folder: Path, is_wanted: Callable[[str], bool] = bool, *, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        scheme: Scheme | None = None,
+        is_wanted: Callable[[str], bool] = bool,
+        *,
+        quiet: bool = False,
+    ) -> None:
+        self._scheme = scheme
         self._folder = folder
         self._quiet = quiet
         self._files: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name in there
         for path in weight_files(folder):
             with _open(path) as file:
                 self._files |= {_full_name(stored): (path, stored) for stored in file.keys()}  # noqa: SIM118
-        self._unread = {name for name in self._files if is_wanted(name) and not name.endswith("rotary_emb.inv_freq")}
+        self._unread = {name for name in self._files if is_wanted(name) and not _UNUSED.search(name)}
         self._progress: tqdm[Any] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
-        path, stored = self._locate(next((name for name in _TABLES if name in self), _TABLES[0]))
-        with _open(path) as file:
-            return _dtype_of(file, stored)
+        return self._map(next((name for name in _TABLES if name in self._files), _TABLES[0]), FLOATS).dtype
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return any(part_name(name, part) in self._files for part in ("", *_PACKED_PARTS))
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        path, stored = self._locate(name)
-        with _open(path) as file:
-            _dtype_of(file, stored)
-            tensor: torch.Tensor = file.get_tensor(stored)
+        tensor = self._read(name, FLOATS)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        return tensor
+
+    def quantized(self, name: str, outputs: int, inputs: int, expert: int | None = None) -> GroupedWeight | None:
+        if not self._scheme:
+            return None
+        return self._scheme.read(StoredWeight(name, outputs, inputs, self._files, self._read, expert))
+
+    def finish(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+        if unread := [name for name in self._unread if not self._is_placeholder(name)]:
+            raise StartupError(
+                f"{self._folder} has tensors that its config.json does not account for, such as {min(unread)} "
+                f"({len(unread)} in all)"
+            )
+
+    def _is_placeholder(self, name: str) -> bool:
+        """Some quantizers save a bias or a zero point of 0 for each layer that has none."""
+        if not self._scheme or not name.endswith((".bias", "_zero_point")):
+            return False
+        return not self._map(name).float().any()
+
+    def _read(self, name: str, dtypes: Collection[torch.dtype]) -> torch.Tensor:
+        tensor = self._map(name, dtypes)
         if self._progress is None:
             self._progress = tqdm(
                 total=len(self._unread), desc="Loading weights", unit=" tensors", mininterval=0.5, disable=self._quiet
@@ -66,16 +99,18 @@ class SafetensorsCheckpoint:
             self._unread.remove(name)
         return tensor
 
-    def finish(self) -> None:
-        if self._progress is not None:
-            self._progress.close()
-        if self._unread:
-            raise StartupError(
-                f"{self._folder} has tensors that its config.json does not account for, such as {min(self._unread)} "
-                f"({len(self._unread)} in all)"
-            )
+    def _map(self, name: str, dtypes: Collection[torch.dtype] = ()) -> torch.Tensor:
+        path, stored = self._locate(name)
+        with _open(path) as file:
+            tensor: torch.Tensor = file.get_tensor(stored)
+        if dtypes and tensor.dtype not in dtypes:
+            found, *wanted = (str(dtype).removeprefix("torch.") for dtype in (tensor.dtype, *dtypes))
+            raise StartupError(f"{name} is stored as {found}, but config.json implies {' or '.join(wanted)}")
+        return tensor
 
     def _locate(self, name: str) -> tuple[Path, str]:
+        if name in self and name not in self._files:
+            raise StartupError(f"{self._folder} has a quantized {name}, but no quantization_config that describes it")
         if name not in self._files:
             raise StartupError(f"{self._folder} has no tensor {name}, which its config.json requires")
         return self._files[name]
@@ -99,22 +134,15 @@ def _open(path: Path) -> Any:
         raise StartupError(f"{path} is damaged or incomplete: {error}") from error
 
 
-def _dtype_of(file: Any, name: str) -> torch.dtype:
-    stored = file.get_slice(name).get_dtype()
-    if stored not in _DTYPES:
-        raise StartupError(
-            f"{name} is stored as {stored}, which is not supported; supported types: {', '.join(_DTYPES)}"
-        )
-    return _DTYPES[stored]
-
-
 class DummyCheckpoint:
     """For timing a model without downloading its weights."""
 
     dtype = torch.bfloat16
 
-    def __init__(self, hf: HFConfig, device: str = "cpu") -> None:
+    def __init__(self, hf: HFConfig, scheme: Scheme | None = None, device: str = "cpu") -> None:
         self._hf = hf
+        self._typical = scheme.typical if scheme else None
+        self._host_random = torch.Generator().manual_seed(0)
         self._random = torch.Generator(device).manual_seed(0)
 
     def __contains__(self, name: str) -> bool:
@@ -125,6 +153,21 @@ class DummyCheckpoint:
             return torch.full(shape, self._hf.dummy_norm_weight(name, shape[0]))
         numbers = torch.empty(shape, dtype=self.dtype, device=self._random.device)
         return numbers.uniform_(-0.03, 0.03, generator=self._random)
+
+    def quantized(self, name: str, outputs: int, inputs: int, expert: int | None = None) -> GroupedWeight | None:
+        typical = self._typical
+        if not typical or (".experts." if typical.only_experts else ".layers.") not in name:
+            return None
+        code, groups = typical.code, even_groups(inputs, typical.group_size)
+        codes = torch.randint(1 << code.bits, (outputs, inputs), dtype=torch.uint8, generator=self._host_random)
+        if code == Code.FP8:
+            codes &= 0xCF  # at most 7.5, and never NaN
+        elif code.zero:
+            codes.clamp_(min=1)  # so that their mean is 0
+        scales = torch.empty(outputs, int(groups[-1]) + 1).uniform_(0.02, 0.04, generator=self._host_random)
+        zeros = torch.full(scales.shape, code.zero, dtype=torch.uint8) if typical.has_zeros else None
+        groups = groups.flip(0) if typical.has_act_order else groups
+        return GroupedWeight(code, codes, (scales / (code.zero or 4)).to(self.dtype), groups, zeros)
 
     def finish(self) -> None:
         pass

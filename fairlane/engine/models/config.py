@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Final, Generic, TypeVar
+from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,14 +14,23 @@ from fairlane.engine.kv_cache.groups import CacheGroups
 from fairlane.engine.kv_cache.spec import CacheSpec, PagedSpec, RecurrentSpec
 from fairlane.engine.layers.mixer import MixerConfig
 from fairlane.engine.layers.mlp import MLPConfig
-from fairlane.engine.layers.quantization.registry import WeightFormats
 from fairlane.engine.models.hf_config import HFConfig
+from fairlane.engine.models.quantized.registry import read_scheme
+from fairlane.engine.models.quantized.scheme import Scheme
 from fairlane.errors import StartupError
 
-_MXFP4_BYTES: Final = 17 / 32  # for a weight: four bits, and a byte's scale for every 32
 _ONLY_VALUES: Final[dict[str, tuple[object, ...]]] = {"is_causal": (True,), "per_layer_config": ({},)}
 
 Attention = TypeVar("Attention", bound=MixerConfig, covariant=True)
+
+
+class WeightSizes(NamedTuple):
+    """The bytes that one weight takes."""
+
+    linear: float
+    expert: float
+    router: float
+    table: float
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class ModelConfig:
     tied_embeddings: bool
     layers: tuple[LayerConfig[Any], ...]
     short_context_tokens: int | None = None  # with LongRoPE, the longest context that takes its short factors
-    stored_quantization: str | None = None  # the checkpoint's method, which can be sized and not yet loaded
+    scheme: Scheme | None = field(default=None, compare=False)  # of a quantized checkpoint
     keeps_all_blocks: bool = False  # even those that have left a sliding window
 
     @classmethod
@@ -63,7 +72,7 @@ class ModelConfig:
             hf.tie_word_embeddings,
             layers,
             next((rope.original_max_position_embeddings for rope in ropes if rope and rope.long_factor), None),
-            _stored_quantization(raw),
+            read_scheme(raw),
         )
 
     def served_with(self, settings: Settings) -> "ModelConfig":
@@ -132,25 +141,13 @@ class ModelConfig:
         """The LM head's FLOPs for a token, over those of the layers' GEMMs."""
         return self.vocab_size * self.hidden_size / self.active_parameters
 
-    def weight_bytes(self, formats: WeightFormats, shard: Shard = WHOLE_MODEL) -> int:
+    def weight_bytes(self, sizes: WeightSizes, shard: Shard = WHOLE_MODEL) -> int:
         """Of the shard's matrices. Approximate for a pipeline stage whose layers differ from the others'."""
-        linear_bytes = 1 if self.stored_quantization == "fp8" else formats.linear.dtype.itemsize
-        expert_bytes = _MXFP4_BYTES if self.stored_quantization == "mxfp4" else linear_bytes
         experts = sum(layer.mlp.expert_parameters for layer in self.layers)
         routers = self.hidden_size * sum(layer.mlp.experts for layer in self.layers)
-        layer_bytes = (self.layer_parameters - experts) * linear_bytes + int(experts * expert_bytes)
-        layer_bytes += routers * formats.unquantized.dtype.itemsize
+        layer_bytes = (self.layer_parameters - experts) * sizes.linear + experts * sizes.expert + routers * sizes.router
         tables = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2) + self.hf.other_parameters
-        table_bytes = tables * formats.embedding.dtype.itemsize if shard.rank == 0 else 0
-        return layer_bytes // shard.ranks + table_bytes
-
-
-def require_loadable(config: ModelConfig) -> None:
-    if config.stored_quantization:
-        raise StartupError(
-            f"config.json has a quantization_config ({config.stored_quantization}), which is not supported; "
-            "use a bfloat16 copy of the model, whose config.json has none"
-        )
+        return int(layer_bytes / shard.ranks + (tables * sizes.table if shard.rank == 0 else 0))
 
 
 def require_even_split(settings: Settings, config: ModelConfig) -> None:
@@ -170,15 +167,6 @@ def require_even_split(settings: Settings, config: ModelConfig) -> None:
         if (common := math.gcd(*divided.values())) % size:
             sizes = ", ".join(str(each) for each in range(1, common + 1) if not common % each)
             raise StartupError(f"{flag} {size} does not divide this model's {' and '.join(divided)}; these do: {sizes}")
-
-
-def _stored_quantization(raw: dict[str, Any]) -> str | None:
-    if not (stored := raw.get("quantization_config")):
-        return None
-    method = stored.get("quant_method") if isinstance(stored, dict) else None
-    if method not in ("fp8", "mxfp4"):
-        raise StartupError("quantization_config is not supported; use the model's unquantized checkpoint")
-    return str(method)
 
 
 def _refuse_unsupported(raw: dict[str, Any], hf: HFConfig) -> None:

@@ -104,6 +104,8 @@ def fill_defaults(settings: Settings, config: ModelConfig, checkpoint_dtype: tor
     """Follows `select_device`. Chooses the dtypes and limits that do not depend on free memory."""
     if (settings.max_model_len or 0) > config.context_tokens:
         raise StartupError(f"--max-model-len {settings.max_model_len} exceeds this model's {config.context_tokens}")
+    if config.scheme and settings.quantization:
+        raise StartupError(f"this checkpoint is already quantized, as {config.scheme.name}; leave out --quantization")
     on_gpu, dtype, kv_dtype = settings.device == "cuda", settings.dtype, settings.kv_cache_dtype
     head_dim = max(
         KvLayout.of(spec, 1, fp8.CODES).value_dim for spec in config.cache_specs() if isinstance(spec, PagedSpec)
@@ -137,4 +139,5 @@ def kv_cache_dtype(settings: Settings) -> torch.dtype:
 
 def weight_formats(settings: Settings) -> quantization.WeightFormats:
     """After `fill_defaults`."""
-    return quantization.weight_formats(getattr(torch, settings.dtype), settings.quantization)
+    has_int8 = settings.backend != "triton"
+    return quantization.weight_formats(getattr(torch, settings.dtype), settings.quantization, has_int8=has_int8)

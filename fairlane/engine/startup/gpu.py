@@ -39,7 +39,7 @@ def check_kernels(settings: Settings, config: ModelConfig, device: Device) -> No
 
 def start_on_gpu(settings: Settings, sources: list[ModelSource], device: Device) -> tuple[list[GpuRunner], CacheSize]:
     """Returns a warmed-up runner for each model, and the size of the cache that each has."""
-    budget = GpuMemoryBudget(device.memory(), settings)
+    budget = GpuMemoryBudget(device.memory(), settings, is_stored_quantized=bool(sources[0].config.scheme))
     shards = [(source.config, source.communicator.shard) for source in sources]
     weights = {"for weights": sum(weight_bytes(settings, *shard) for shard in shards)}
     budget.require(weights)

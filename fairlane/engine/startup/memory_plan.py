@@ -11,11 +11,13 @@ import torch
 from msgspec.structs import replace
 
 from fairlane.config import Settings
+from fairlane.engine.backends.base import WeightFormat
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.distributed.torchrun import local_ranks, torchrun_rank
 from fairlane.engine.kv_cache.offload.disk import MAX_UNWRITTEN_BYTES
+from fairlane.engine.layers.quantization.int4 import Int4
 from fairlane.engine.machine import HostMemory, format_size, host_memory, process_bytes
-from fairlane.engine.models.config import ModelConfig, require_even_split
+from fairlane.engine.models.config import ModelConfig, WeightSizes, require_even_split
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import Memory
 from fairlane.engine.startup import auto_settings
@@ -31,13 +33,25 @@ _CONTAINER_SPARE_BYTES = 32 << 20  # a container is also charged for the kernel'
 
 
 def weight_bytes(settings: Settings, config: ModelConfig, shard: Shard) -> int:
-    size_bytes = config.weight_bytes(auto_settings.weight_formats(settings), shard)
-    if settings.backend != "cpu" or config.stored_quantization:
-        return size_bytes
-    from fairlane.engine.backends.cpu.instructions import linear_encoding
+    formats = auto_settings.weight_formats(settings)
+    linear = expert = _bytes_each(settings, formats.linear)
+    if config.scheme:
+        expert = config.scheme.typical.bytes_each
+        linear = linear if config.scheme.typical.only_experts else expert
+    router, table = (_bytes_each(settings, each) for each in (formats.unquantized, formats.embedding))
+    return config.weight_bytes(WeightSizes(linear, expert, router, table), shard)
 
-    encoding = linear_encoding(settings)
-    return size_bytes * encoding.stored_line_bytes // encoding.line_bytes
+
+def _bytes_each(settings: Settings, weight_format: WeightFormat | Int4) -> float:
+    if isinstance(weight_format, Int4):
+        return weight_format.bytes_each
+    if settings.backend != "cpu":
+        return weight_format.dtype.itemsize
+    from fairlane.engine.backends.cpu.encodings import choose_encoding
+    from fairlane.engine.backends.cpu.instructions import choose_activations
+
+    encoding = choose_encoding(weight_format.dtype, choose_activations(settings))
+    return weight_format.dtype.itemsize * encoding.stored_line_bytes / encoding.line_bytes
 
 
 def resolve_settings(
@@ -56,7 +70,7 @@ def fit_host_memory(
     Call it after `fill_defaults`, and under torchrun on the machine's first rank.
     """
     ranks, first = local_ranks(settings), torchrun_rank(settings) or 0
-    remedy = _host_remedy(settings)
+    remedy = _host_remedy(settings, config)
     needs = {"for the process" if ranks == 1 else f"for {ranks} ranks' processes": ranks * process_bytes()}
     needs |= _offload_needs(settings)
     if settings.device == "cuda":
@@ -81,15 +95,15 @@ def _offload_needs(settings: Settings) -> dict[str, int]:
     }
 
 
-def _host_remedy(settings: Settings) -> str:
+def _host_remedy(settings: Settings, config: ModelConfig) -> str:
     remedies = ["more memory"]
     if settings.kv_host_memory:
         remedies.append("a lower --kv-host-memory")
     if settings.device == "cpu":
         if settings.kv_cache_memory:
             remedies.append("a lower --kv-cache-memory")
-        if not settings.quantization:
-            remedies.append("--quantization int8")
+        if not config.scheme and settings.quantization != "int4":
+            remedies.append("--quantization int4" if settings.quantization else "--quantization int8")
         remedies.append("a smaller model")
     return f"try {', or '.join(remedies)}"
 
@@ -97,10 +111,10 @@ def _host_remedy(settings: Settings) -> str:
 class GpuMemoryBudget:
     """What this server may take of a GPU. `memory` is read before the weights are loaded."""
 
-    def __init__(self, memory: Memory, settings: Settings) -> None:
+    def __init__(self, memory: Memory, settings: Settings, *, is_stored_quantized: bool = False) -> None:
         self._free_bytes = memory.free_bytes
         self._fixed_pool_bytes = settings.kv_cache_memory
-        self._quantized = settings.quantization is not None
+        self._quantized = is_stored_quantized or settings.quantization is not None
         utilization = settings.gpu_memory_utilization or 1.0
         self._bytes = int(utilization * memory.total_bytes)
         self._source = f"--gpu-memory-utilization {utilization} of the GPU's {format_size(memory.total_bytes)}"
@@ -156,7 +170,6 @@ class MemoryPlan:
     max_num_seqs: int
     state_bytes: int  # of linear attention, for a sequence or a snapshot
     state_snapshots: int
-    stored_quantization: str | None  # if there is one, `serve` cannot load the checkpoint
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
@@ -191,7 +204,7 @@ def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
     sequences = max(0, 1 + spare_pages // groups.pages_for(context_tokens, settings.block_size))
     return MemoryPlan(
         device=settings.device,
-        dtype=config.stored_quantization or settings.quantization or settings.dtype,
+        dtype=config.scheme.name if config.scheme else settings.quantization or settings.dtype,
         kv_cache_dtype=settings.kv_cache_dtype,
         weight_bytes=weights,
         overhead_bytes=overhead_bytes,
@@ -204,7 +217,6 @@ def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
         longest_sequence_tokens=longest_tokens,
         state_bytes=costs.state_bytes,
         state_snapshots=size.snapshots,
-        stored_quantization=config.stored_quantization,
     )
 
 

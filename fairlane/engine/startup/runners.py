@@ -13,7 +13,7 @@ from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.distributed.communicator import SINGLE_PROCESS, Communicator
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
-from fairlane.engine.models.config import ModelConfig, require_loadable
+from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.models.loader import is_local_tensor, load_model, read_config
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.runner.input_batch import InputBatch
@@ -39,11 +39,10 @@ class ModelSource(NamedTuple):
 def open_model(
     settings: Settings, folder: Path, config: ModelConfig, communicator: Communicator = SINGLE_PROCESS
 ) -> ModelSource:
-    require_loadable(config)
     if settings.load_format == "dummy":
-        return ModelSource(config, DummyCheckpoint(config.hf, settings.device), communicator)
+        return ModelSource(config, DummyCheckpoint(config.hf, config.scheme, settings.device), communicator)
     checkpoint = SafetensorsCheckpoint(
-        folder, partial(is_local_tensor, config, communicator.shard), quiet=bool(communicator.shard.rank)
+        folder, config.scheme, partial(is_local_tensor, config, communicator.shard), quiet=bool(communicator.shard.rank)
     )
     return ModelSource(config, checkpoint, communicator)
 
@@ -53,7 +52,6 @@ def find_draft_model(settings: Settings, main_folder: Path, main_config: ModelCo
     name = settings.draft_model or ""
     folder = find_model(name, weights=False)
     config = read_config(folder).as_draft()
-    require_loadable(config)
     if _vocabulary(folder) != _vocabulary(main_folder):
         raise StartupError(f"--draft-model {name} has another tokenizer than the main model; choose one of its family")
     if config.vocab_size != main_config.vocab_size:

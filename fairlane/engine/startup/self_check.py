@@ -61,8 +61,10 @@ def check_kernels(
     rows = _MINIATURE["max_num_seqs"]
     pages = len(config.cache_groups) * (2 * -(-config.context_tokens // settings.block_size) + rows)
     size = CacheSize(pages, rows, rows) if config.is_recurrent else CacheSize(pages)
-    reference = load_cpu_runner(settings, ModelSource(config, DummyCheckpoint(config.hf)), ReferenceBackend(), size)
-    runner = load(settings, ModelSource(config, DummyCheckpoint(config.hf)), size)
+    reference = load_cpu_runner(
+        settings, ModelSource(config, DummyCheckpoint(config.hf, config.scheme)), ReferenceBackend(), size
+    )
+    runner = load(settings, ModelSource(config, DummyCheckpoint(config.hf, config.scheme)), size)
     fp8 = "weights" if settings.quantization else "kv" if settings.kv_cache_dtype == "fp8" else "nothing"
     SelfCheck(settings, config, size).check_kernels(runner, reference, fp8=fp8)
 

@@ -41,13 +41,16 @@ class Layer:
         return self.format.dequantize(*self.format.quantize(weight)).double()
 
     def run(self, x, function=None):
-        backend, batch = self.backend, InputBatch(max_tokens=len(x), max_rows=1, max_pages=len(x), page_tokens=1)
-        batch.fill(StepPlan([Chunk(0, 0, range(len(x)), range(len(x)), False)]))
-        table = backend.pack([(Projection(x),)], Unquantized(torch.float32))
-        function = function or (lambda rows: backend.linear(rows, self.matrix))
-        self.program = backend.capture(batch, lambda: function(backend.embed(batch, table, 1)))
-        self.program.run()
+        self.program = run_rows(self.backend, x, function or (lambda rows: self.backend.linear(rows, self.matrix)))
         return self.program.output.read()
+
+
+def run_rows(backend, x, function):
+    batch = InputBatch(max_tokens=len(x), max_rows=1, max_pages=len(x), page_tokens=1)
+    batch.fill(StepPlan([Chunk(0, 0, range(len(x)), range(len(x)), False)]))
+    table = backend.pack([(Projection(x),)], Unquantized(torch.float32))
+    (program := backend.capture(batch, lambda: function(backend.embed(batch, table, 1)))).run()
+    return program
 
 
 def error(ours, expected):

@@ -12,6 +12,7 @@ import torch
 from fairlane.engine.backends.base import (
     AttentionParams,
     DeltaRuleParams,
+    GroupedProjection,
     MoEParams,
     NormParams,
     Projection,
@@ -23,6 +24,7 @@ from fairlane.engine.backends.cpu import candidates, delta_rule, elementwise, em
 from fairlane.engine.backends.cpu.attention_tasks import AttentionTasks, group_tokens
 from fairlane.engine.backends.cpu.encodings import PANEL, choose_encoding
 from fairlane.engine.backends.cpu.gemm import Product, multiply
+from fairlane.engine.backends.cpu.grouped_packing import pack_grouped
 from fairlane.engine.backends.cpu.norm import Addition, Norm, add_norm
 from fairlane.engine.backends.cpu.packing import Packed, pack
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
@@ -60,6 +62,9 @@ class CpuBackend:
     ) -> Packed:
         encoding = choose_encoding(weight_format.dtype, self._activations)
         return replace(pack(experts, count, weight_format, encoding), gate=gate)
+
+    def pack_grouped(self, experts: Iterable[GroupedProjection], *, count: int = 1, gate: Gate | None = None) -> Packed:
+        return replace(pack_grouped(experts, count, self._activations, gated=gate is not None), gate=gate or SILU)
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous()

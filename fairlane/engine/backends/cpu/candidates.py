@@ -44,7 +44,7 @@ def _candidates(arguments: Any, task: int, scratch: Any) -> None:
     step = m.line_bytes // (1 + m.is_compressed)
     while i < end:
         if enter_group(m, output, scratch):
-            encode_row(m, a.x + output * a.x_stride, scratch + INPUTS, m.row_words, scratch + SPARE)
+            encode_row(m, a.x + output * a.x_stride, m.inputs, scratch + INPUTS, m.row_words, scratch + SPARE)
         panel, stop = tokens[i] // PANEL, i + 1
         while stop < end and tokens[stop] // PANEL == panel:
             stop += 1
@@ -56,7 +56,7 @@ def _candidates(arguments: Any, task: int, scratch: Any) -> None:
             multiply_row(
                 m.encoding, 1, scratch + (INPUTS + block * m.row_words), m.lines, weights, plane_bytes,
                 m.scales + index * PANEL, sums if block else m.bias + panel * PANEL, 0, sums, 0,
-                ahead + m.is_compressed * step * m.lines, m.plane_bytes, step,
+                ahead + m.is_compressed * step * m.lines, m.plane_bytes, step, 0, 0,
             )  # fmt: skip
         for each in range(i, stop):
             out[each] = sums[tokens[each] % PANEL]

@@ -7,7 +7,6 @@ lines are three vectors: each line's bytes, which alternate between its halves, 
 from typing import Any, Final
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -15,7 +14,7 @@ from fairlane.engine.backends.cpu import simd
 from fairlane.engine.backends.cpu.compiler import BYTES, entry_point, native, primitive
 from fairlane.engine.backends.cpu.encodings import PLANES
 from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS, LANES
-from fairlane.engine.backends.cpu.simd import I8, I64, PAIRS, Builder, Value, advance
+from fairlane.engine.backends.cpu.simd import BYTE_LANES, I64, PAIRS, Builder, Value, advance
 
 _MAX_SHIFT: Final = 6  # so that the factor fits a signed byte
 MAX_COMPRESSED: Final = 255 << _MAX_SHIFT
@@ -23,7 +22,6 @@ _NEGATIVE: Final = 8
 _FACTORS: Final = [(-1 if code & _NEGATIVE else 1) << min(code % _NEGATIVE, _MAX_SHIFT) for code in range(16)]
 
 _VECTOR_BYTES: Final = 4 * LANES
-_BYTE_LANES: Final = ir.VectorType(I8, _VECTOR_BYTES)
 _INT = types.int64
 
 
@@ -49,21 +47,16 @@ def compress(lines: Any, out: Any) -> None:
                 out[pair, 2, 2 * i + half] = first_code | second_code << 4
 
 
-def _instruction(builder: Builder, name: str, result: Any, a: Value, b: Value) -> Value:
-    return simd.call(builder, f"llvm.x86.avx2.{name}" if LANES == 8 else f"llvm.x86.avx512.{name}.512", result, a, b)
-
-
 def _expand_pair(builder: Builder, source: Value, target: Value) -> None:
-    pmaddubsw = "pmadd.ub.sw" if LANES == 8 else "pmaddubs.w"
     codes = simd.load_as(builder, advance(builder, source, 2 * _VECTOR_BYTES), PAIRS)
     for line in range(2):
         own_codes = builder.and_(builder.lshr(codes, PAIRS([4 * line] * PAIRS.count)), PAIRS([0x0F0F] * PAIRS.count))
-        table = _BYTE_LANES(_FACTORS * (_VECTOR_BYTES // 16))
-        factors = _instruction(builder, "pshuf.b", _BYTE_LANES, table, builder.bitcast(own_codes, _BYTE_LANES))
+        table = BYTE_LANES(_FACTORS * (_VECTOR_BYTES // 16))
+        factors = simd.x86(builder, "pshuf.b", BYTE_LANES, table, builder.bitcast(own_codes, BYTE_LANES))
         sizes = simd.load_as(builder, advance(builder, source, line * _VECTOR_BYTES), PAIRS)
         for half, mask in enumerate((0xFF, -0x100)):
-            own_sizes = builder.bitcast(builder.and_(sizes, PAIRS([mask] * PAIRS.count)), _BYTE_LANES)
-            numbers = _instruction(builder, pmaddubsw, PAIRS, own_sizes, factors)
+            own_sizes = builder.bitcast(builder.and_(sizes, PAIRS([mask] * PAIRS.count)), BYTE_LANES)
+            numbers = simd.x86(builder, "pmadd.ub.sw", PAIRS, own_sizes, factors)
             simd.store_as(builder, advance(builder, target, (2 * line + half) * _VECTOR_BYTES), numbers)
 
 

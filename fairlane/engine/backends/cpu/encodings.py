@@ -9,8 +9,17 @@ from typing import Final, NamedTuple
 
 import torch
 
-from fairlane.engine.backends.cpu.processor import HAS_AMX, HAS_BFLOAT16_PAIRS, HAS_INT16_PAIRS, LANES, REGISTERS
+from fairlane.engine.backends.cpu.processor import (
+    HAS_AMX,
+    HAS_BFLOAT16_PAIRS,
+    HAS_FLOAT16,
+    HAS_INT16_PAIRS,
+    LANES,
+    REGISTERS,
+)
 from fairlane.engine.backends.cpu.storage import FORMATS
+from fairlane.engine.backends.grouped import Code
+from fairlane.errors import StartupError
 
 PANEL: Final = 2 * LANES  # outputs
 PLANES: Final = 4
@@ -25,6 +34,12 @@ MAX_INT16: Final = 32_767
 MAX_WEIGHT_NORM: Final = MAX_INT16
 MAX_INPUT_NORM: Final = 65_000
 
+# For grouped weights. grouped_packing.py and grouped_blocks.py define the terms.
+CHUNK_INPUTS: Final = 32
+MAX_SPAN_INPUTS: Final = 64
+SPAN_WORDS: Final = 4  # beside a span of int8 inputs
+BYTE_INPUTS: Final = (0, 2, 1, 3)  # so that a word's even bytes are one int16 line, and its odd bytes the next
+
 _BLOCK_COST_INPUTS: Final = 24  # the time to finish a block's sums
 
 
@@ -32,6 +47,7 @@ class Encoding(NamedTuple):
     weights: torch.dtype
     inputs: torch.dtype
     is_compressed: bool = False  # stored as compression.py says, and expanded a block at a time
+    code: Code | None = None  # stored as these codes. `weights` is then what the tiles multiply
 
     @property
     def is_integer(self) -> bool:
@@ -55,6 +71,8 @@ class Encoding(NamedTuple):
 
     @property
     def stored_line_bytes(self) -> int:
+        if self.code is not None:
+            return PANEL * self.line_inputs * self.code.bits // 8
         return self.line_bytes * 3 // 4 if self.is_compressed else self.line_bytes
 
     @property
@@ -64,13 +82,15 @@ class Encoding(NamedTuple):
 
     @property
     def row_words(self) -> int:
-        """Of a row's encoded block. The cache line after its quarters holds its scale."""
-        return PLANES * self.quarter_words + 16
+        """Of a row's encoded block. The cache line after its quarters holds its scale, or more lines its spans'."""
+        scale_words = SPAN_WORDS * MAX_BLOCK_INPUTS // CHUNK_INPUTS if self.inputs == torch.int8 else 16
+        return PLANES * self.quarter_words + scale_words
 
-    def block_inputs(self, inputs: int) -> int:
+    def block_inputs(self, inputs: int, unit: int = 1) -> int:
         """The size that wastes the least time on padding and on the ends of blocks."""
-        step = PLANES * (2 * AMX_LINES if self.uses_amx else LANES)
-        sizes = range(step, MAX_BLOCK_INPUTS + 1, step)
+        step = max(unit, PLANES * (2 * AMX_LINES if self.uses_amx else LANES))
+        is_wide = self.code is not None and self.weights == torch.float32  # expanded, it must fit L1
+        sizes = range(step, MAX_BLOCK_INPUTS // (2 if is_wide else 1) + 1, step)
         return min(sizes, key=lambda size: -(-inputs // size) * (size + _BLOCK_COST_INPUTS))
 
 
@@ -81,12 +101,26 @@ ENCODINGS: Final = [
     Encoding(torch.int8, torch.int16),
     *([Encoding(torch.bfloat16, torch.bfloat16)] if HAS_BFLOAT16_PAIRS else []),
 ]
+INT4_BY_INT8: Final = Encoding(torch.uint8, torch.int8, code=Code.INT4)
+EXPANDED_ENCODINGS: Final = [
+    *(Encoding(torch.float32, torch.float32, code=code) for code in Code if code != Code.FP8 or HAS_FLOAT16),
+    *(Encoding(torch.int16, torch.int16, code=code) for code in Code if code != Code.FP8 and HAS_INT16_PAIRS),
+]
 
 
 def choose_encoding(weights: torch.dtype, activations: torch.dtype) -> Encoding:
     """int8 weights always take int16 inputs. Others take `activations` if they have its precision or less."""
     if weights == torch.int8:
         return Encoding(weights, torch.int16)
-    if activations == torch.int16 and weights.itemsize == 2:
+    if activations in (torch.int16, torch.int8) and weights.itemsize == 2:
         return Encoding(torch.int16, torch.int16, is_compressed=HAS_INT16_PAIRS and weights == torch.bfloat16)
     return Encoding(weights, activations if activations == weights else torch.float32)
+
+
+def choose_grouped_encoding(code: Code, activations: torch.dtype) -> Encoding:
+    if (code, activations) == (Code.INT4, torch.int8) and HAS_INT16_PAIRS:
+        return INT4_BY_INT8
+    for dtype in (torch.float32,) if activations == torch.float32 else (torch.int16, torch.float32):
+        if (encoding := Encoding(dtype, dtype, code=code)) in EXPANDED_ENCODINGS:
+            return encoding
+    raise StartupError("this processor cannot convert fp8 weights; use a checkpoint in another format")

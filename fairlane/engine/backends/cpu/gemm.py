@@ -8,9 +8,10 @@ from fairlane.engine.backends.cpu import amx
 from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, inlined, kernel, native
 from fairlane.engine.backends.cpu.compression import expand
 from fairlane.engine.backends.cpu.elementwise import GateArguments, apply_gate
-from fairlane.engine.backends.cpu.encodings import AMX_ROWS, MAX_BLOCK_INPUTS, PANEL
-from fairlane.engine.backends.cpu.gemm_inputs import encode_row
+from fairlane.engine.backends.cpu.encodings import AMX_ROWS, CHUNK_INPUTS, MAX_BLOCK_INPUTS, PANEL
+from fairlane.engine.backends.cpu.gemm_inputs import arrange_row, encode_row
 from fairlane.engine.backends.cpu.gemm_tiles import multiply_tile
+from fairlane.engine.backends.cpu.grouped_blocks import TABLE_FLOATS, Groups, expand_codes, fill_table, group_arguments
 from fairlane.engine.backends.cpu.norm import (
     Addition,
     AdditionArguments,
@@ -33,11 +34,12 @@ GROUP_SIZE: Final = 3
 _LEAD_BYTES: Final = 1024  # how far the prefetches run ahead in each plane
 
 # A thread's scratch: which group's inputs it holds, a panel's sums, a spare block of inputs, a block of weights that
-# has been expanded, the inputs as [block][row], and one row of them after its norm.
+# has been expanded, its table if it is grouped, the inputs as [block][row], and one row after its norm and arranged.
 _SUMS: Final = 16
 SPARE: Final = _SUMS + GROUP_ROWS * PANEL
 _EXPANDED: Final = SPARE + MAX_BLOCK_INPUTS
-INPUTS: Final = _EXPANDED + MAX_BLOCK_INPUTS * PANEL // 2
+_TABLE: Final = _EXPANDED + MAX_BLOCK_INPUTS * PANEL // 2
+INPUTS: Final = _TABLE + TABLE_FLOATS
 
 
 class Matrix(NamedTuple):
@@ -62,6 +64,9 @@ class Matrix(NamedTuple):
     line_bytes: int  # as stored
     quarter_words: int
     row_words: int
+    has_int8_inputs: int
+    panel_bytes: int  # in one plane
+    groups: Groups
 
 
 def matrix_arguments(m: Packed) -> Matrix:
@@ -69,12 +74,15 @@ def matrix_arguments(m: Packed) -> Matrix:
     return Matrix(
         m.planes, m.scales, m.bias, m.encoding_index, m.plane_bytes, m.panels, m.blocks, m.lines, m.inputs,
         m.block_inputs, m.gated, e.is_integer, m.is_interleaved, e.is_compressed, e.uses_amx, e.tile_rows,
-        e.stored_line_bytes, e.quarter_words, e.row_words,
+        e.stored_line_bytes, e.quarter_words, e.row_words, e.inputs == torch.int8, m.planes[0, 0, 0].nbytes,
+        group_arguments(m),
     )  # fmt: skip
 
 
 def scratch_floats(matrix: Packed, rows: int) -> int:
-    return INPUTS + (matrix.blocks * rows + AMX_ROWS) * matrix.encoding.row_words + matrix.inputs
+    return (
+        INPUTS + (matrix.blocks * rows + AMX_ROWS) * matrix.encoding.row_words + 2 * matrix.blocks * matrix.block_inputs
+    )
 
 
 @native
@@ -98,30 +106,54 @@ def read_block(m: Any, index: int, ahead: Any, ahead_step: int, scratch: Any) ->
     return as_bytes(scratch + _EXPANDED), m.lines * 4 * PANEL
 
 
+@native
+def _read_grouped_block(m: Any, panel: int, block: int, ahead: Any, ahead_step: int, scratch: Any) -> Any:
+    """As `read_block`, and the block's number of spans."""
+    g, first = m.groups, block * m.block_inputs
+    inputs = min(m.block_inputs, g.stored_inputs - first)
+    fill_table(g, panel * g.units + block * g.block_units, inputs, scratch + _TABLE)
+    stored, spans = m.weights + (panel * m.panel_bytes + block * m.lines * m.line_bytes), inputs >> g.span_bits
+    if m.has_int8_inputs:
+        return stored, m.plane_bytes, spans
+    out, words = scratch + _EXPANDED, PANEL // 2 if m.is_integer else PANEL  # for each input
+    expand_codes(
+        g.expansion, stored, m.plane_bytes, spans, g.span // CHUNK_INPUTS, scratch + _TABLE,
+        m.scales + (panel * m.blocks + block) * PANEL, out, ahead, ahead_step,
+    )  # fmt: skip
+    for i in range(inputs * words, m.block_inputs * words):
+        out[i] = 0
+    return as_bytes(out), m.lines * 4 * PANEL, spans
+
+
 @inlined
 def _multiply_panel(m: Any, panel: int, rows: int, out: Any, out_stride: int, scratch: Any) -> None:
     """A block stays in L1 for all of its tiles. Each prefetches its part of the next, so memory stays busy."""
     tiles, block_bytes = -(-rows // m.tile_rows), m.lines * m.line_bytes
-    passes, inputs, sums = tiles + m.is_compressed, scratch + INPUTS, scratch + _SUMS
+    expansions = 1 if m.is_compressed or m.groups.expansion >= 0 else 0
+    passes, inputs, sums = tiles + expansions, scratch + INPUTS, scratch + _SUMS
     step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + (block_bytes if passes > 1 else 0)
     height, taller_tiles = divmod(rows, tiles)
     start, start_stride = m.bias + panel * PANEL, 0
     for block in range(m.blocks):
         index = panel * m.blocks + block
-        ahead, scales = m.weights + (index * block_bytes + lead), m.scales + index * PANEL
+        ahead = m.weights + (panel * m.panel_bytes + block * block_bytes + lead)
+        scales = scratch + _TABLE if m.has_int8_inputs else m.scales + index * PANEL
         for column in range(0, PANEL, 16):
             prefetch(start + column)
             if m.is_integer:
                 prefetch(scales + column)
         target, stride = (out, out_stride) if block == m.blocks - 1 else (sums, PANEL)
-        weights, plane_bytes = read_block(m, index, ahead, step, scratch)
+        if m.groups.stored_inputs:
+            weights, plane_bytes, spans = _read_grouped_block(m, panel, block, ahead, step, scratch)
+        else:
+            (weights, plane_bytes), spans = read_block(m, index, ahead, step, scratch), 0
         row = 0
         for tile in range(tiles):
             own_rows = height + 1 if tile < taller_tiles else height
             multiply_tile(
                 m.encoding, own_rows, inputs + (block * rows + row) * m.row_words, m.lines, weights, plane_bytes,
                 scales, start + row * start_stride, start_stride, target + row * stride, stride,
-                ahead + (m.is_compressed + tile) * step * m.lines, m.plane_bytes, step,
+                ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step, spans, m.groups.span // CHUNK_INPUTS,
             )  # fmt: skip
             row += own_rows
         start, start_stride = sums, PANEL
@@ -144,7 +176,7 @@ class _Gemm(NamedTuple):
 
 
 @native
-def _encode_rows(a: Any, x: Any, rows: int, scratch: Any) -> None:
+def _encode_rows(a: Any, expert: int, x: Any, rows: int, scratch: Any) -> None:
     m = a.matrix
     normed = scratch + (INPUTS + (m.blocks * GROUP_ROWS + AMX_ROWS) * m.row_words)
     for r in range(rows):
@@ -152,7 +184,8 @@ def _encode_rows(a: Any, x: Any, rows: int, scratch: Any) -> None:
         if a.norm.width:
             norm_row(a.norm, row, normed, m.inputs)
             row = normed
-        encode_row(m, row, scratch + (INPUTS + r * m.row_words), rows * m.row_words, scratch + SPARE)
+        row, inputs = arrange_row(m.groups, expert, row, m.inputs, normed + m.blocks * m.block_inputs)
+        encode_row(m, row, inputs, scratch + (INPUTS + r * m.row_words), rows * m.row_words, scratch + SPARE)
 
 
 @kernel(_Gemm)
@@ -170,7 +203,7 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
         rows = a.span[1] * (nth + 1) // groups - first
     head = expert if a.heads > 1 else 0
     if enter_group(m, group, scratch):
-        _encode_rows(a, a.x + (first * a.x_stride + head * m.inputs), rows, scratch)
+        _encode_rows(a, expert, a.x + (first * a.x_stride + head * m.inputs), rows, scratch)
     if a.norm.width and not panel:  # for its other readers
         for r in range(first, first + rows):
             norm_row(a.norm, a.x + r * a.x_stride, a.norm.out + r * a.x_stride, m.inputs)

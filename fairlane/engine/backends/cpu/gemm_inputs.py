@@ -11,6 +11,7 @@ from numba import types
 
 from fairlane.engine.backends.cpu.compiler import FLOATS, native, primitive
 from fairlane.engine.backends.cpu.encodings import MAX_INPUT_NORM, MAX_INT16, PLANES
+from fairlane.engine.backends.cpu.int4_tiles import encode_int8
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.simd import (
     I16,
@@ -83,12 +84,31 @@ def _encode_block(m: Any, x: Any, out: Any) -> None:
 
 
 @native
-def encode_row(m: Any, x: Any, out: Any, block_stride: int, spare: Any) -> None:
+def encode_row(m: Any, x: Any, inputs: int, out: Any, block_stride: int, spare: Any) -> None:
     """`m` has the fields of gemm.py's `Matrix`. `spare` has room for a block."""
     for block in range(m.blocks):
-        numbers, count = x + block * m.block_inputs, m.inputs - block * m.block_inputs
+        numbers, count = x + block * m.block_inputs, inputs - block * m.block_inputs
         if count < m.block_inputs:
             for i in range(m.block_inputs):
                 spare[i] = numbers[i] if i < count else 0
             numbers = spare
-        _encode_block(m, numbers, out + block * block_stride)
+        if m.has_int8_inputs:
+            encode_int8(numbers, m.block_inputs, m.groups.span, out + block * block_stride)
+        else:
+            _encode_block(m, numbers, out + block * block_stride)
+
+
+@native
+def arrange_row(g: Any, expert: int, x: Any, inputs: int, out: Any) -> tuple[Any, int]:
+    """The row as a grouped matrix takes it, which may be in `out`, and its length."""
+    first = expert * g.stored_inputs
+    if g.has_sources:
+        sources, inputs = g.sources + first, g.stored_inputs
+        for i in range(inputs):
+            out[i] = x[sources[i]]
+        x = out
+    if g.has_input_scales:
+        for i in range(0, inputs, LANES):
+            store(out + i, load(x + i) * load(g.input_scales + (first + i)))
+        x = out
+    return x, inputs

@@ -16,15 +16,16 @@ from numba.core import cgutils
 
 from fairlane.engine.backends.cpu import amx, simd
 from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, primitive
-from fairlane.engine.backends.cpu.encodings import ENCODINGS, PANEL, PLANES, TILE_ROWS, Encoding
-from fairlane.engine.backends.cpu.processor import LANES
+from fairlane.engine.backends.cpu.encodings import ENCODINGS, INT4_BY_INT8, PANEL, PLANES, TILE_ROWS, Encoding
+from fairlane.engine.backends.cpu.int4_tiles import emit_int4_tile
+from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS, LANES
 from fairlane.engine.backends.cpu.simd import F32_LANES, I8, I32_LANES, I64, PAIRS, Builder, Value, advance
 from fairlane.engine.backends.cpu.storage import load_widened, switch
 
 _COLUMNS: Final = (0, LANES)
 _INT = types.int64
 _SIGNATURE: Final = types.void(
-    _INT, _INT, FLOATS, _INT, BYTES, _INT, FLOATS, FLOATS, _INT, FLOATS, _INT, BYTES, _INT, _INT
+    _INT, _INT, FLOATS, _INT, BYTES, _INT, FLOATS, FLOATS, _INT, FLOATS, _INT, BYTES, _INT, _INT, _INT, _INT
 )
 
 
@@ -45,6 +46,8 @@ class _Tile(NamedTuple):
     ahead: Value
     ahead_plane_bytes: Value
     ahead_step: Value  # bytes for each line
+    spans: Value  # of int8 inputs, which take the place of `lines`
+    span_chunks: Value
 
 
 def _load_line(builder: Builder, encoding: Encoding, line: Value) -> list[Value]:
@@ -124,23 +127,24 @@ def _emit_amx(builder: Builder, tile: _Tile, encoding: Encoding) -> None:
         )
 
 
-def _tile_of(max_rows: int) -> Callable[..., Any]:
+def _tile_of(max_rows: int, encodings: list[Encoding]) -> Callable[..., Any]:
     """Emits one loop for each encoding and height, and a jump to the right one."""
 
     def multiply_tile(builder: Builder, *arguments: Value) -> None:
-        tile = _Tile(*arguments)
+        tile, heights = _Tile(*arguments), {height: height for height in range(1, max_rows + 1)}
 
         def emit(encoding: Encoding) -> None:
             if encoding.uses_amx:
                 _emit_amx(builder, tile, encoding)
+            elif encoding == INT4_BY_INT8:
+                switch(builder, tile.rows, heights, partial(emit_int4_tile, builder, tile))
             else:
-                heights = {height: height for height in range(1, max_rows + 1)}
                 switch(builder, tile.rows, heights, partial(_emit_loop, builder, tile, encoding))
 
-        switch(builder, tile.encoding, dict(enumerate(ENCODINGS)), emit)
+        switch(builder, tile.encoding, dict(enumerate(encodings)), emit)
 
     return primitive(_SIGNATURE)(multiply_tile)
 
 
-multiply_tile: Final = _tile_of(TILE_ROWS)
-multiply_row: Final = _tile_of(1)
+multiply_tile: Final = _tile_of(TILE_ROWS, [*ENCODINGS, INT4_BY_INT8] if HAS_INT16_PAIRS else ENCODINGS)
+multiply_row: Final = _tile_of(1, ENCODINGS)

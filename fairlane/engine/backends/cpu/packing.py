@@ -10,7 +10,15 @@ from torch.nn import functional
 
 from fairlane.engine.backends.base import Projection, WeightFormat
 from fairlane.engine.backends.cpu.compression import MAX_COMPRESSED, compress
-from fairlane.engine.backends.cpu.encodings import ENCODINGS, MAX_INT16, MAX_WEIGHT_NORM, PANEL, PLANES, Encoding
+from fairlane.engine.backends.cpu.encodings import (
+    ENCODINGS,
+    INT4_BY_INT8,
+    MAX_INT16,
+    MAX_WEIGHT_NORM,
+    PANEL,
+    PLANES,
+    Encoding,
+)
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.storage import allocate
 from fairlane.engine.backends.gate import SILU, Gate
@@ -51,7 +59,9 @@ class Packed:
 
     @property
     def encoding_index(self) -> int:
-        return ENCODINGS.index(self.encoding._replace(is_compressed=False))
+        if self.encoding == INT4_BY_INT8:
+            return len(ENCODINGS)
+        return ENCODINGS.index(Encoding(self.encoding.weights, self.encoding.inputs))
 
     @property
     def plane_bytes(self) -> int:

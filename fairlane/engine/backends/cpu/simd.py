@@ -25,7 +25,9 @@ Value = Any
 
 F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F32_LANES, I32_LANES = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-PAIRS = ir.VectorType(I16, 2 * LANES)
+PAIRS, BYTE_LANES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
+
+_AVX512_NAMES = {"pmadd.ub.sw": "pmaddubs.w", "pmadd.wd": "pmaddw.d"}
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -76,8 +78,12 @@ def forbid_unrolling(builder: Builder, latch: Any) -> None:
     latch.terminator.set_metadata("llvm.loop", name)
 
 
+def filled(kind: Any, value: float) -> Value:
+    return kind([value] * kind.count)
+
+
 def constant(value: float) -> Value:
-    return F32_LANES([value] * LANES)
+    return filled(F32_LANES, value)
 
 
 @primitive(VECTOR(FLOATS))
@@ -108,21 +114,38 @@ def _assembly(builder: Builder, text: str, total: Value, *others: Value) -> Valu
     return builder.asm(signature, text, f"={kind},0" + f",{kind}" * len(others), [total, *others], side_effect=False)
 
 
+def x86(builder: Builder, name: str, result: Any, a: Value, b: Value) -> Value:
+    """An integer instruction, by the name of its AVX2 intrinsic."""
+    full_name = f"avx2.{name}" if LANES == 8 else f"avx512.{_AVX512_NAMES.get(name, name)}.512"
+    return call(builder, f"llvm.x86.{full_name}", result, a, b)
+
+
+def _vnni(builder: Builder, name: str, total: Value, a: Value, b: Value) -> Value:
+    return _assembly(builder, ("" if LANES == 16 else "{vex} ") + f"{name} $3, $2, $0", total, a, b)
+
+
 def add_int16_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value:
     """total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], as int32."""
     if HAS_VNNI:
-        return _assembly(builder, ("" if LANES == 16 else "{vex} ") + "vpdpwssd $3, $2, $0", total, a, b)
+        return _vnni(builder, "vpdpwssd", total, a, b)
     if HAS_INT16_PAIRS:
-        name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
         # LLVM would regroup plain integer additions, and run out of registers.
-        return _assembly(builder, "vpaddd $2, $0, $0", total, call(builder, name, I32_LANES, a, b))
+        return _assembly(builder, "vpaddd $2, $0, $0", total, x86(builder, "pmadd.wd", I32_LANES, a, b))
     products = builder.mul(*(builder.sext(vector, ir.VectorType(I32, 2 * LANES)) for vector in (a, b)))
     halves = (I32_LANES(list(range(first, 2 * LANES, 2))) for first in (0, 1))
     return builder.add(total, builder.add(*(builder.shuffle_vector(products, products, half) for half in halves)))
 
 
+def add_byte_pairs(builder: Builder, unsigned: Value, signed: Value, total: Value) -> Value:
+    """Adds the products of each word's four bytes to its two int16, in pairs; or with VNNI, to the whole int32."""
+    if HAS_VNNI:
+        return _vnni(builder, "vpdpbusd", total, unsigned, signed)
+    products = x86(builder, "pmadd.ub.sw", PAIRS, *(builder.bitcast(each, BYTE_LANES) for each in (unsigned, signed)))
+    return _assembly(builder, "vpaddw $2, $0, $0", total, products)
+
+
 def add_bfloat16_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value:
-    """The same, in float32."""
+    """As `add_int16_pairs`, in float32."""
     return _assembly(builder, "vdpbf16ps $3, $2, $0", total, a, b)
 
 

@@ -1,0 +1,1 @@
+"""The layouts of quantized checkpoints: one file for each quant_method, and a line in registry.py."""
