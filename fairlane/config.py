@@ -184,7 +184,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         Literal["int8", "fp8", "int4"] | None,
         _help(
-            "Quantize the weights at load: int8 on a CPU, fp8 on a GPU, or int4 on either. A checkpoint that is already quantized needs no flag. Default: off."
+            "Quantize the weights at load: int8 on a CPU, fp8 on a GPU, or int4 on either. A checkpoint that is "
+            "already quantized needs no flag. Default: off."
         ),
     ] = None
     kv_host_memory: Annotated[

@@ -67,6 +67,12 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return text | outer | {"model_type": f"{model_type}_text", "tie_word_embeddings": is_tied}
 
 
+def read_vocabulary(folder: Path) -> object:
+    """Equal for two models whose token ids mean the same."""
+    path = folder / "tokenizer.json"
+    return read_json(path).get("model", {}).get("vocab") if path.exists() else None
+
+
 def weight_files(folder: Path) -> list[Path]:
     entry = _named_weights(folder)
     if entry is None:

@@ -27,7 +27,7 @@ from fairlane.engine.machine import usable_cores
 from fairlane.engine.models.config import ModelConfig, require_even_split
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.auto_settings import select_device
-from fairlane.engine.startup.build import build_engine, kv_folder
+from fairlane.engine.startup.build import EngineParts, build_engine, kv_folder
 from fairlane.errors import StartupError
 from fairlane.gateway.app import Gateway
 from fairlane.gateway.http.listeners import Listeners, open_listeners
@@ -54,7 +54,7 @@ def serve(settings: Settings, admin_key: str | None, metrics_key: str | None) ->
     follow_unless_rank_zero(settings)
     with ExitStack() as resources:
         listeners = open_listeners(settings, resources)
-        loop, gateway = open_gateway(settings, resources, admin_key, metrics_key)
+        loop, gateway, _ = open_gateway(settings, resources, admin_key, metrics_key)
         loop.run(run(gateway, listeners))
 
 
@@ -68,7 +68,7 @@ def follow_unless_rank_zero(settings: Settings) -> None:
 
 def open_gateway(
     settings: Settings, resources: ExitStack, admin_key: str | None = None, metrics_key: str | None = None
-) -> tuple[asyncio.Runner, Gateway]:
+) -> tuple[asyncio.Runner, Gateway, EngineParts]:
     """Builds everything but the HTTP server. The quick checks come before the weights are downloaded."""
     threading.stack_size(SERVER_STACK_BYTES)
     settings = select_device(settings)
@@ -115,7 +115,7 @@ def open_gateway(
         given_settings=settings,
     )
     tune_process()
-    return loop, gateway
+    return loop, gateway, parts
 
 
 def _read_model(settings: Settings, resources: ExitStack) -> tuple[Path, ModelConfig, Defaults, PromptEncoder]:

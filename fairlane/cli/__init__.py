@@ -7,6 +7,7 @@ import click
 
 from fairlane import __version__
 from fairlane.cli.batch import batch
+from fairlane.cli.compare import compare
 from fairlane.cli.data import backup, move_to_redis, repair, restore
 from fairlane.cli.doctor import doctor
 from fairlane.cli.keys import keys
@@ -28,7 +29,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, tenants, keys, usage, batch, plan, doctor, backup, restore, repair, move_to_redis],
+    commands=[serve, tenants, keys, usage, batch, compare, plan, doctor, backup, restore, repair, move_to_redis],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(__version__, prog_name="fairlane")

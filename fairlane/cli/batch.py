@@ -1,14 +1,11 @@
 """`fairlane batch`."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import click
-import msgspec
 
-from fairlane.batches.lines import Line, read_lines, validate_input
-from fairlane.batches.steps import finish
+from fairlane.cli.batch_file import count_valid_lines, first_model
 from fairlane.cli.options import Arguments, with_settings
 from fairlane.config import Settings
 from fairlane.engine.machine import require_room_to_start
@@ -23,20 +20,10 @@ _SETTINGS = (
 _MAX_FAILURES_SHOWN = 20
 
 
-class _Body(msgspec.Struct):
-    model: str
-
-
 def _model_from_file(arguments: Arguments) -> dict[str, str]:
     """The first model that the file names. It is also the name to serve, so that --model can stand in for it."""
-    source: Path = arguments["source"]
-    if not source.is_file():
-        raise click.ClickException(f"{source} must be a regular file, because it is read more than once")
-    for _, line in read_lines(source):
-        with suppress(msgspec.DecodeError):
-            if isinstance(line, Line) and (model := msgspec.json.decode(line.body, type=_Body).model):
-                return {"model": model, "served_model_name": model}
-    return {}
+    model = first_model(arguments["source"])
+    return {"model": model, "served_model_name": model} if model else {}
 
 
 @click.command()
@@ -70,15 +57,12 @@ def batch(settings: Settings, source: Path, output: Path, overwrite: bool) -> No
         raise click.ClickException("the output would overwrite the input; choose another -o")
     if not overwrite and output.is_file() and output.stat().st_size:
         raise click.ClickException(f"{output} exists; choose another -o, or add --overwrite to replace it")
-    found = finish(validate_input(source, settings.max_body_size, None, None))
-    if found.errors:
-        lines = (f"{source}{f', line {error.line}' if error.line else ''}: {error.message}" for error in found.errors)
-        raise click.ClickException("the input is not valid, so nothing was run:\n" + "\n".join(lines))
+    lines = count_valid_lines(source, settings.max_body_size)
     require_room_to_start()
     from fairlane.cli import offline_batch  # torch takes seconds to import, and a mistake should not wait for it
 
-    failures = offline_batch.run_batch_file(settings, source, output, found.lines, overwrite=overwrite)
+    failures = offline_batch.run_batch_file(settings, source, output, lines, overwrite=overwrite)
     for number, message in failures[:_MAX_FAILURES_SHOWN]:
         click.echo(f"{source}, line {number}: {message}", err=True)
-    click.echo(f"Wrote {output}: {found.lines - len(failures)} succeeded, {len(failures)} failed", err=True)
+    click.echo(f"Wrote {output}: {lines - len(failures)} succeeded, {len(failures)} failed", err=True)
     sys.exit(1 if failures else 0)

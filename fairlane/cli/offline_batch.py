@@ -51,7 +51,7 @@ def run_batch_file(
             finish(journal.replay())
             resources.callback(lambda: None if journal.finished else partial.unlink(missing_ok=True))
             if len(journal.finished) < lines:
-                loop, gateway = open_gateway(settings, resources)
+                loop, gateway, _ = open_gateway(settings, resources)
                 loop.run(_run_lines(gateway, source, journal, lines))
             if len(journal.finished) < lines:
                 done = len(journal.finished)

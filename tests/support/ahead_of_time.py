@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from fairlane.config import Settings
 from fairlane.engine.backends.triton.kernels.chip import Chip
+from fairlane.engine.models.checkpoint import DummyCheckpoint
 from fairlane.engine.runner.device import InterpretedDevice
 from fairlane.engine.startup.cache_size import CacheSize
 from fairlane.engine.startup.gpu import load_gpu_runner
@@ -57,7 +58,18 @@ RUNNERS = [
         for kv_dtype in ("bfloat16", "fp8")
     ),
 ]
-REAL_RUNNERS = [(json.loads(path.read_text()), "bfloat16", "bfloat16", None, 16) for path in real_configs()]
+# Each kind of code, with and without zeros, act-order and input scales. A dict is a quantization_config.
+RUNNERS += [
+    (LLAMA_8B, "float16", "float16", {"quant_method": "awq"}, 16),
+    (GRANITE, "bfloat16", "bfloat16", "int4", 16),
+    (GRANITE, "float16", "float16", {"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True}, 16),
+    (GRANITE, "bfloat16", "bfloat16", {"quant_method": "mxfp4"}, 16),
+    (GRANITE, "bfloat16", "bfloat16", {"quant_method": "fp8", "weight_block_size": [128, 128]}, 16),
+]
+REAL_RUNNERS = [
+    (json.loads(path.read_text()) | {"quantization_config": None}, "bfloat16", "bfloat16", None, 16)
+    for path in real_configs()
+]
 
 
 class Driver:
@@ -77,15 +89,11 @@ class MetaDevice(InterpretedDevice):
         pass
 
 
-class MetaCheckpoint:
-    def __contains__(self, name):
-        return False
+class MetaCheckpoint(DummyCheckpoint):
+    """Only quantized weights are real."""
 
     def tensor(self, name, *shape):
         return torch.ones(1) if name.endswith("layer_scalar") else torch.empty(shape, device="meta")
-
-    def finish(self):
-        pass
 
 
 @contextmanager
@@ -140,11 +148,14 @@ def main(capability):
     triton.runtime.driver.set_active(Driver(capability))
     everything = {}
     for config, dtype, kv_dtype, quantization, block_size in RUNNERS + (REAL_RUNNERS if capability == 90 else []):
+        if isinstance(quantization, dict):
+            config, quantization = config | {"quantization_config": quantization}, None
         chosen = {"dtype": dtype, "kv_cache_dtype": kv_dtype, "quantization": quantization, "block_size": block_size}
-        settings = Settings(max_num_seqs=256, max_model_len=8192, **chosen)
+        settings = Settings(backend="triton", max_num_seqs=256, max_model_len=8192, **chosen)
         config = config_of(config)
         config = replace(config, layers=(*dict.fromkeys(config.layers), config.layers[0]), tied_embeddings=True)
-        source = ModelSource(config, MetaCheckpoint())
+        checkpoint = DummyCheckpoint if quantization == "int4" else MetaCheckpoint
+        source = ModelSource(config, checkpoint(config.hf, config.scheme))
         runner = load_gpu_runner(settings, source, MetaDevice(capability), CacheSize(1, 1))
         with recording_variants() as warmed:
             runner.warm_up()

@@ -50,7 +50,7 @@ def gpu_settings(folder, **given):
 
 
 def gpu_runner(folder, device=None, *, pages=16, graphs=False, **settings):
-    checkpoint = SafetensorsCheckpoint(folder)
+    checkpoint = SafetensorsCheckpoint(folder, read_config(folder).scheme)
     runner = load_gpu_runner(
         gpu_settings(folder, **settings),
         ModelSource(read_config(folder), checkpoint),

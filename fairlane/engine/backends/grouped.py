@@ -1,4 +1,4 @@
-"""Weights as 4-bit or 8-bit codes with a scale for each group of inputs: the form that every quantized layout is read into.
+"""Weights as 4-bit or 8-bit codes with a scale for each group of inputs. Every quantized layout is read as this.
 
 weight[output, input] = (the code's value - zeros[output, group]) * scales[output, group] * input_scales[input]
 """
@@ -105,7 +105,7 @@ class GroupedWeight:
             codes = functional.pad(self.codes, (0, len(sources) - len(order)))
         else:
             codes = self.codes.index_select(1, sources)
-        codes = codes.unflatten(1, (-1, unit))
+        codes = torch.unflatten(codes, 1, (-1, unit))
         units, offsets = is_padding.nonzero().T
         codes[:, units, offsets] = self.code.zero if zeros is None else zeros[:, units]
         input_scales = None if self.input_scales is None else self.input_scales[sources]

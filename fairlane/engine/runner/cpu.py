@@ -1,5 +1,7 @@
 """The synchronous runner, for the CPU and reference backends."""
 
+from collections.abc import Iterator
+
 import torch
 
 from fairlane.engine.models.base import CausalLM
@@ -70,6 +72,13 @@ class CpuRunner:
     def logits(self) -> torch.Tensor:
         """A copy of what the last `sample` computed: [output that was not pruned, vocabulary]."""
         return self.model.backend.read(self._lm_head.output)
+
+    def scored_logits(self, plan: StepPlan) -> Iterator[torch.Tensor]:
+        """In place of `sample`: the logits of the tokens that the plan scores, some at a time."""
+        for outputs in self._scoring.prepare(plan.chunks):
+            self._batch.choose_full(outputs)
+            self._lm_head.run()
+            yield self.logits()
 
     def _score(self, outputs: list[int]) -> None:
         self._batch.choose_full(outputs)

@@ -127,9 +127,19 @@ class GpuRunner:
 
     def logits(self) -> Tensor:
         """What the last `sample` sampled from, computed again: [output that was not pruned, vocabulary]."""
-        results: list[Tensor] = []
         size, full = len(self._sampled_outputs), self._host.full_count
-        self._device.run(lambda: results.append(self._full_logits(self._sampled_hidden(size), full)))
+        return self._read(lambda: self._full_logits(self._sampled_hidden(size), full))
+
+    def scored_logits(self, plan: StepPlan) -> Iterator[Tensor]:
+        """In place of `sample`: the logits of the tokens that the plan scores, some at a time."""
+        for outputs in self._scoring.prepare(plan.chunks):
+            self._staging.upload(self._batch.full_outputs, np.array(outputs, np.int32))
+            yield self._read(partial(self._full_logits, self._hidden, len(outputs)))
+        self.synchronize()
+
+    def _read(self, compute: Callable[[], Tensor]) -> Tensor:
+        results: list[Tensor] = []
+        self._device.run(lambda: results.append(compute()))
         self.synchronize()
         return self.model.backend.read(results[0])
 

@@ -22,8 +22,7 @@ from fairlane.engine.startup.cache_size import CacheSize
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.engine_api import MAX_DRAFT_TOKENS
 from fairlane.errors import StartupError
-from fairlane.files import read_json
-from fairlane.model_folder import find_model
+from fairlane.model_folder import find_model, read_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def find_draft_model(settings: Settings, main_folder: Path, main_config: ModelCo
     name = settings.draft_model or ""
     folder = find_model(name, weights=False)
     config = read_config(folder).as_draft()
-    if _vocabulary(folder) != _vocabulary(main_folder):
+    if read_vocabulary(folder) != read_vocabulary(main_folder):
         raise StartupError(f"--draft-model {name} has another tokenizer than the main model; choose one of its family")
     if config.vocab_size != main_config.vocab_size:
         raise StartupError(
@@ -60,11 +59,6 @@ def find_draft_model(settings: Settings, main_folder: Path, main_config: ModelCo
             f"and needs the main model's {main_config.vocab_size}"
         )
     return find_model(name, weights=settings.load_format != "dummy"), config
-
-
-def _vocabulary(folder: Path) -> object:
-    path = folder / "tokenizer.json"
-    return read_json(path).get("model", {}).get("vocab") if path.exists() else None
 
 
 def limit_context(settings: Settings, config: ModelConfig, max_tokens: int | None = None) -> Settings:

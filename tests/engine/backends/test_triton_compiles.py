@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from fairlane.engine.backends.triton import kernels
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that one program may have
 KERNELS = {"_embed", "_add_norm", "_gate", "_quantize", "_rope_and_cache", "_attend", "_merge", "_gemm"}
 KERNELS |= {"_candidate_logits", "_route", "_list_pairs", "_combine", "_sample", "_score", "_sum_splits"}
-KERNELS |= {"attend_prefix", "_soft_cap", "_delta_rule", "_keep_inputs"}
+KERNELS |= {"attend_prefix", "_soft_cap", "_delta_rule", "_keep_inputs", "_grouped_gemm"}
 
 
 def compiles(test):
@@ -56,6 +57,7 @@ def test_every_kernel_compiles_within_shared_memory_and_with_native_fp8_only_whe
     }
     for variant in variants[capability]:
         reads_codes = variant["name"] in ("_attend", "attend_prefix", "_gemm") and "*u8" in variant["types"].values()
+        reads_codes |= variant["constants"].get("IS_FLOAT", False) and variant["constants"]["BITS"] == 8
         assert variant["native_fp8"] == (reads_codes and capability >= 89), variant
         assert variant["shared_bytes"] <= SHARED_BYTES[capability], variant
 
@@ -63,7 +65,7 @@ def test_every_kernel_compiles_within_shared_memory_and_with_native_fp8_only_whe
 @compiles
 def test_on_sm_90_attention_uses_tensor_cores_and_no_kernel_spills(variants):
     for variant in variants[90]:
-        assert variant["tensor_cores"] or "attend" not in variant["name"], variant
+        assert variant["tensor_cores"] or not re.search("attend|grouped", variant["name"]), variant
         assert variant["spilled_bytes"] == known_spill_bytes(variant), variant
 
 

@@ -139,7 +139,7 @@ def fill_table(g: Any, first_unit: int, inputs: int, table: Any) -> None:
 
 
 def _load_words(builder: Builder, code: Code, line: Value, half: int) -> list[Value]:
-    """A plane's codes of one chunk, for half of the panel: two vectors of words, with an unsigned integer in each byte."""
+    """A plane's codes of one chunk, for half of the panel: two vectors of words, whose bytes are unsigned."""
     first = advance(builder, line, half * 4 * LANES)
     if code == Code.INT8:
         return [simd.load_as(builder, advance(builder, first, word * 4 * PANEL), I32_LANES) for word in range(2)]

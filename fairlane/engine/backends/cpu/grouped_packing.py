@@ -1,8 +1,8 @@
 """Grouped weights, still quantized, in the order in which the GEMM reads them.
 
-A **chunk** is a panel's codes for 32 inputs, of which each plane has eight. FP8 codes are [input][output]. Of the others,
-an output has a 32-bit word for four inputs, whose bytes are in the order BYTE_INPUTS. 4-bit codes keep the next four
-inputs in the bytes' high halves.
+A **chunk** is a panel's codes for 32 inputs, of which each plane has eight. FP8 codes are [input][output]. Of the
+others, an output has a 32-bit word for four inputs, whose bytes are in the order BYTE_INPUTS. 4-bit codes keep the next
+four inputs in the bytes' high halves.
 """
 
 from collections.abc import Iterable
@@ -116,7 +116,7 @@ def _panel_rows(packed: Packed) -> tuple[Tensor, Tensor]:
 
 
 def _store(packed: GroupedPacked, expert: int, span: slice, units: Units, rows: Tensor) -> None:
-    code, codes = units.code, units.codes.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    code, codes = units.code, torch.unflatten(units.codes.index_select(0, rows.flatten()), 0, rows.shape)
     scales = units.scales[rows].float() * _SCALE_FACTORS.get(code, 1)
     zeros = None if units.zeros is None else units.zeros[rows]
     packed.unit_scales[expert, span] = scales.transpose(1, 2)
@@ -126,12 +126,12 @@ def _store(packed: GroupedPacked, expert: int, span: slice, units: Units, rows: 
         packed.scales[expert, span] = _block_scales(packed, code, codes, scales, zeros).transpose(1, 2)
     planes = packed.planes[:, expert, span]
     if code == Code.FP8:
-        planes.unflatten(3, (-1, PANEL))[:] = codes.view(*rows.shape, -1, PLANES, 8).permute(3, 0, 2, 4, 1)
+        torch.unflatten(planes, 3, (-1, PANEL))[:] = codes.view(*rows.shape, -1, PLANES, 8).permute(3, 0, 2, 4, 1)
         return
     words = _in_byte_order(codes.view(torch.int32)).view(*rows.shape, -1, PLANES, 2)
     if code.bits == 4:
         words = words[..., :1] | words[..., 1:] << 4
-    planes.view(torch.int32).unflatten(3, (-1, PANEL))[:] = words.permute(3, 0, 2, 4, 1)
+    torch.unflatten(planes.view(torch.int32), 3, (-1, PANEL))[:] = words.permute(3, 0, 2, 4, 1)
 
 
 def _in_byte_order(words: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ def _block_scales(packed: GroupedPacked, code: Code, codes: Tensor, scales: Tens
     each = packed.block_inputs // packed.unit
 
     def by_block(numbers: Tensor) -> Tensor:
-        return functional.pad(numbers, (0, -numbers.shape[2] % each)).unflatten(2, (-1, each))
+        return torch.unflatten(functional.pad(numbers, (0, -numbers.shape[2] % each)), 2, (-1, each))
 
     norms = torch.linalg.vector_norm(by_block(torch.linalg.vector_norm(values, dim=3) * scales), dim=3)
     peaks = by_block(scales).abs().amax(3) * 2 ** (15 - int16_shift(code))

@@ -22,7 +22,7 @@ from fairlane.engine.backends.cpu.encodings import (
     PLANES,
     SPAN_WORDS,
 )
-from fairlane.engine.backends.cpu.processor import LANES
+from fairlane.engine.backends.cpu.processor import HAS_VNNI, LANES
 from fairlane.engine.backends.cpu.simd import (
     F32,
     F32_LANES,
@@ -78,7 +78,7 @@ def _encode_spans(builder: Builder, x: Value, inputs: Value, out: Value, span: i
         total = builder.add(*(builder.sext(builder.extract_element(sums, I32(i)), I32) for i in range(2)))
         start = (
             builder.mul(total, I32(-Code.INT4.zero))
-            if simd.HAS_VNNI
+            if HAS_VNNI
             else builder.mul(sums, filled(sums.type, -Code.INT4.zero))
         )
         entry = advance(builder, out, builder.add(builder.mul(loop.index, I64(SPAN_WORDS)), I64(_SPANS)))
@@ -137,7 +137,7 @@ def emit_int4_tile(builder: Builder, tile: Any, height: int) -> None:
             scale, minus_sum = across(entry, row, _SCALE), across(entry, row, _MINUS_SUM)
             for column, cell in zip(columns, sums[row], strict=True):
                 total, out = builder.load(cell), advance(builder, outs[row], column)
-                if not simd.HAS_VNNI:
+                if not HAS_VNNI:
                     total = simd.x86(builder, "pmadd.wd", I32_LANES, builder.bitcast(total, PAIRS), filled(PAIRS, 1))
                 scales, zeros = (simd.load(builder, advance(builder, table, at + column)) for at in (0, PANEL))
                 value = simd.multiply_add(

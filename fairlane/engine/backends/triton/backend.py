@@ -5,6 +5,7 @@ Some are torch's by design: plain and per-head GEMMs with unquantized weights (c
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from fairlane.engine.backends.base import (
     AttentionParams,
     DeltaRuleParams,
     Eager,
+    GroupedProjection,
     MoEParams,
     NormParams,
     Projection,
@@ -30,19 +32,26 @@ from fairlane.engine.backends.triton.kernels import gemm, norm_activation, pages
 from fairlane.engine.backends.triton.kernels import moe as routing
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.backends.triton.kernels.delta_rule import Recurrence, delta_rule
+from fairlane.engine.backends.triton.kernels.grouped_gemm import GroupedWeights, grouped_gemm, pack_units
 from fairlane.engine.backends.triton.kernels.norm_activation import Quantized
 from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes
 
 
 @dataclass(frozen=True)
 class Matrix:
-    weights: gemm.Weights
+    weights: gemm.Weights | GroupedWeights
     gate: Gate | None = None  # with one, its outputs are the gates, then the ups
     float32_output: bool = False
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.weights if tensor is not None)
+        return sum(tensor.nbytes for tensor in self.weights if isinstance(tensor, Tensor))
+
+    @property
+    def numbers(self) -> Tensor:
+        """Of a matrix that is not grouped."""
+        assert isinstance(self.weights, gemm.Weights)
+        return self.weights.numbers
 
 
 class TritonBackend:
@@ -77,9 +86,24 @@ class TritonBackend:
             biases = [part.bias.to(self._where, self.activation_dtype) for part in parts if part.bias is not None]
             stored.append((*weight_format.quantize(weight), torch.cat(biases) if biases else None))
             gated = len(parts) == 2
-        values, *rest = zip(*stored, strict=True)
-        weights = gemm.Weights(torch.stack(values), *(None if each[0] is None else torch.stack(each) for each in rest))
-        return Matrix(weights, gate if gated else None, float32_output)
+        return Matrix(gemm.Weights._make(_stack(stored)), gate if gated else None, float32_output)
+
+    def pack_grouped(self, experts: Iterable[GroupedProjection], *, count: int = 1, gate: Gate | None = None) -> Matrix:
+        stored, is_sorted = [], True
+        for weight, bias in experts:
+            units = weight.in_units()
+            tensors = (
+                pack_units(units.codes.to(self._where), units.code.bits),
+                units.scales.T,
+                None if units.zeros is None else units.zeros.T,
+                units.sources,
+                units.input_scales,
+                None if bias is None else bias.to(self.activation_dtype),
+            )
+            stored.append([None if each is None else self.to_device(each) for each in tensors])
+            is_sorted &= units.is_sorted
+        weights = GroupedWeights._make([*_stack(stored), units.code.bits, not units.code.zero])
+        return Matrix(weights._replace(sources=None) if is_sorted else weights, gate)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._where).contiguous()
@@ -94,7 +118,7 @@ class TritonBackend:
         return x.to("cpu", torch.float32, copy=True)
 
     def embed(self, batch: BatchLayout, table: Matrix, scale: float) -> Tensor:
-        return norm_activation.embed(batch.tokens[: batch.token_count], table.weights.numbers[0], scale)
+        return norm_activation.embed(batch.tokens[: batch.token_count], table.numbers[0], scale)
 
     def allocate_residual(self, batch: BatchLayout, width: int, *, outputs: bool) -> Tensor:
         return torch.zeros(batch.output_count if outputs else batch.token_count, width, device=self._where)
@@ -121,22 +145,25 @@ class TritonBackend:
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, groups: gemm.Groups | None = None) -> Tensor:
-        numbers, scales, bias = matrix.weights
-        if matrix.float32_output or groups or scales is not None:
-            left = x if scales is None else self._take_codes(x)
-            y = gemm.gemm(left, matrix.weights, torch.float32 if matrix.float32_output else x.dtype, self._chip, groups)
+        weights = matrix.weights
+        is_fp8 = isinstance(weights, gemm.Weights) and weights.scales is not None
+        if isinstance(weights, GroupedWeights):
+            y = grouped_gemm(x, weights, self._chip, groups)
+        elif matrix.float32_output or groups or is_fp8:
+            left = self._take_codes(x) if is_fp8 else x
+            y = gemm.gemm(left, weights, torch.float32 if matrix.float32_output else x.dtype, self._chip, groups)
         else:
-            y = functional.linear(x, numbers[0], None if bias is None else bias[0])
+            y = functional.linear(x, weights.numbers[0], None if weights.bias is None else weights.bias[0])
         if not matrix.gate:
             return y
         gates, ups = y.chunk(2, 1)
-        codes = None if scales is None else Quantized.like(ups)
+        codes = Quantized.like(ups) if is_fp8 else None
         out = norm_activation.gate(ups, gates, matrix.gate, codes)
         self._quantized = codes and (out, codes)
         return out
 
     def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
-        weights = matrix.weights.numbers
+        weights = matrix.numbers
         heads = torch.unflatten(x, 1, (len(weights), -1)).transpose(0, 1)
         return torch.bmm(heads, weights.transpose(1, 2)).transpose(0, 1).contiguous().flatten(1)
 
@@ -200,13 +227,17 @@ class TritonBackend:
         return x.index_select(0, batch.sampled_outputs[: batch.sampled_count])
 
     def candidate_logits(self, x: Tensor, head: Matrix, buffers: SamplingBuffers) -> Tensor:
-        return gemm.candidate_logits(x, head.weights.numbers, buffers.candidate_counts, buffers.candidates)
+        return gemm.candidate_logits(x, head.numbers, buffers.candidate_counts, buffers.candidates)
 
     def sample(self, logits: Tensor, candidate_logits: Tensor, buffers: SamplingBuffers) -> None:
         sampler.sample(logits, candidate_logits, buffers)
 
     def score(self, batch: BatchLayout, logits: Tensor, buffers: ScoringBuffers) -> None:
         sampler.score(logits, batch.full_outputs, buffers.columns, buffers.tokens, buffers.logprobs, buffers.ranks)
+
+
+def _stack(experts: Iterable[Sequence[Any]]) -> list[Tensor | None]:
+    return [None if each[0] is None else torch.stack(each) for each in zip(*experts, strict=True)]
 
 
 def _pages(batch: BatchLayout, attention: AttentionParams) -> pages.Pages:

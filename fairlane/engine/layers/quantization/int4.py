@@ -26,7 +26,7 @@ class Int4:
 
     def group(self, weight: Tensor) -> GroupedWeight:
         inputs = weight.shape[1]
-        steps = weight.cpu().split(max(1, _STEP_WEIGHTS // inputs))
+        steps = torch.split(weight.cpu(), max(1, _STEP_WEIGHTS // inputs))
         sizes = (sum(map(_column_squares, steps), torch.zeros(inputs)) / len(weight)).sqrt().clamp(min=_MIN_COLUMN_SIZE)
         sizes /= sizes.max()
         codes, scales, zeros = map(torch.cat, zip(*(_round(rows / sizes) for rows in steps), strict=True))
@@ -41,7 +41,7 @@ def _column_squares(rows: Tensor) -> Tensor:
 
 def _round(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, scales and zeros. Once the codes are chosen, each scale is fitted to them by least squares."""
-    groups = functional.pad(rows, (0, -rows.shape[1] % _GROUP_SIZE)).unflatten(1, (-1, _GROUP_SIZE))
+    groups = torch.unflatten(functional.pad(rows, (0, -rows.shape[1] % _GROUP_SIZE)), 1, (-1, _GROUP_SIZE))
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     step = ((high - low) * (_RANGE / _MAX_CODE)).clamp(min=_TINY)
     zeros = ((_MAX_CODE - (high + low) / step) / 2).round().clamp(0, _MAX_CODE)

@@ -67,7 +67,7 @@ class _Group(msgspec.Struct, frozen=True):
 
 class CompressedTensors(Scheme, frozen=True):
     format: str
-    config_groups: dict[str, _Group] = {}
+    config_groups: dict[str, _Group]
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 

@@ -13,8 +13,9 @@ from fairlane.engine.backends.cpu import processor
 def emulate():
     processor.LANES, processor.REGISTERS = 16, 32
     processor.HAS_INT16_PAIRS = processor.HAS_BFLOAT16_PAIRS = True
+    processor.HAS_VNNI = False
     processor.HAS_AMX = "AMX_LIBRARY" in os.environ
-    from fairlane.engine.backends.cpu import amx, compression, simd
+    from fairlane.engine.backends.cpu import amx, simd
 
     def add_bfloat16_pairs(builder, a, b, total):
         def widened(pairs, half):
@@ -30,14 +31,20 @@ def emulate():
         simd.call(builder, f"emulated_{instruction}", ir.VoidType(), *arguments)
 
     def by_halves(builder, name, result, a, b):
-        name, half = {"pmaddubs.w": "pmadd.ub.sw"}.get(name, name), ir.VectorType(result.element, result.count // 2)
-        lanes = (ir.VectorType(simd.I32, 32)(list(range(first, first + 32))) for first in (0, 32))
+        half, count = ir.VectorType(result.element, result.count // 2), a.type.count // 2
+        lanes = (ir.VectorType(simd.I32, count)(list(range(first, first + count))) for first in (0, count))
         operands = ([builder.shuffle_vector(each, each, some) for each in (a, b)] for some in lanes)
         low, high = (simd.call(builder, f"llvm.x86.avx2.{name}", half, *each) for each in operands)
         return builder.shuffle_vector(low, high, ir.VectorType(simd.I32, result.count)(list(range(result.count))))
 
-    compression._instruction = by_halves
-    simd.HAS_INT16_PAIRS = simd.HAS_VNNI = False
+    def add_byte_pairs(builder, unsigned, signed, total):
+        operands = (builder.bitcast(each, simd.BYTE_LANES) for each in (unsigned, signed))
+        products = by_halves(builder, "pmadd.ub.sw", simd.PAIRS, *operands)
+        return builder.bitcast(builder.add(builder.bitcast(total, simd.PAIRS), products), simd.I32_LANES)
+
+    simd.add_byte_pairs = add_byte_pairs
+    simd.x86 = by_halves
+    simd.HAS_INT16_PAIRS = False
     simd.add_bfloat16_pairs = add_bfloat16_pairs
     if processor.HAS_AMX:
         binding.load_library_permanently(os.environ["AMX_LIBRARY"])

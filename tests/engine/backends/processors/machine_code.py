@@ -14,8 +14,9 @@ def tile(n, x, out, weights):
     amx.configure()
     expand(weights, n[3], n[2], weights + n[11], weights + n[8], n[10])
     multiply_tile(
-        n[0], n[1], x, n[2], weights, n[3], x + n[4], out + n[5], n[6], out, n[7], weights + n[8], n[9], n[10]
-    )
+        n[0], n[1], x, n[2], weights, n[3], x + n[4], out + n[5], n[6], out, n[7], weights + n[8], n[9], n[10],
+        n[12], n[13],
+    )  # fmt: skip
 
 
 print(tile._library.get_asm_str())

@@ -43,7 +43,9 @@ def run_kernel_tests(*names, lanes, first="", **environment):
     ],
 )
 def test_the_kernels_pass_at_other_vector_widths(name, features, lanes):
-    run_kernel_tests("cpu", "cpu_gemm", "sampling", lanes=lanes, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+    run_kernel_tests(
+        "cpu", "cpu_gemm", "cpu_grouped", "sampling", lanes=lanes, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,17 +55,17 @@ def test_the_kernels_pass_on_an_emulated_avx512(has_amx, tmp_path):
     subprocess.run([program("cc"), "-O2", "-shared", "-fPIC", "-o", tmp_path / "amx.so", HERE / "amx.c"], check=True)
     amx = {"AMX_LIBRARY": str(tmp_path / "amx.so")} if has_amx else {}
     first = "import tests.engine.backends.processors.emulation"
-    run_kernel_tests("cpu", "cpu_gemm", lanes=16, first=first, NUMBA_CACHE_DIR=str(tmp_path), **amx)
+    run_kernel_tests("cpu", "cpu_gemm", "cpu_grouped", lanes=16, first=first, NUMBA_CACHE_DIR=str(tmp_path), **amx)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "features", "wanted"),
     [
-        ("haswell", AVX2, {r"vpmaddwd\t.*%ymm": 48}),
-        ("alderlake", AVX2 + ",+avxvnni", {r"\{vex\}\s+vpdpwssd\t.*%ymm": 48}),
-        ("skylake-avx512", AVX512, {r"vpmaddwd\t.*%zmm": 64}),
-        ("znver4", BF16, {r"vpdpwssd\t.*%zmm": 64, r"vdpbf16ps\t.*%zmm": 64}),
+        ("haswell", AVX2, {r"vpmaddwd\t.*%ymm": 48, r"vpmaddubsw\t.*%ymm": 96}),
+        ("alderlake", AVX2 + ",+avxvnni", {r"\{vex\}\s+vpdpwssd\t.*%ymm": 48, r"\{vex\}\s+vpdpbusd\t.*%ymm": 96}),
+        ("skylake-avx512", AVX512, {r"vpmaddwd\t.*%zmm": 64, r"vpmaddubsw\t.*%zmm": 128}),
+        ("znver4", BF16, {r"vpdpwssd\t.*%zmm": 64, r"vdpbf16ps\t.*%zmm": 64, r"vpdpbusd\t.*%zmm": 128}),
         ("sapphirerapids", BF16 + ",+amx-tile,+amx-bf16", {r"vpdpwssd\t.*%zmm": 64, r"tdpbf16ps\t": 4}),
     ],
 )

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fairlane.engine.backends.triton import backend
-from fairlane.engine.layers.quantization.registry import weight_formats
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
+from fairlane.engine.models.config import WeightSizes
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import Memory
 from fairlane.engine.runner.device_buffers import BatchShape
@@ -139,4 +139,4 @@ def test_a_model_that_does_not_fit_gets_the_arithmetic(folder, free, settings, m
 def test_the_weights_size_is_known_from_the_config(tmp_path, family, config):
     model = save_tiny(tmp_path, family, **config)
     parameters = sum(p.numel() for p in model.parameters() if p.dim() > 1)
-    assert read_config(tmp_path).weight_bytes(weight_formats(torch.float16)) == 2 * parameters
+    assert read_config(tmp_path).weight_bytes(WeightSizes(2, 2, 2, 2)) == 2 * parameters

@@ -3,7 +3,8 @@
 Weights are [expert, output, input]. Reading them bounds a GEMM up to about a hundred rows, and tensor cores beyond.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -34,7 +35,7 @@ class Groups(NamedTuple):
 
 
 @triton.jit
-def _find_rows(
+def find_rows(
     pairs: tl.tensor, counts: tl.tensor, pair_stride: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's expert, which is EXPERTS if it has none, and its pairs. Missing ones are -1."""
@@ -62,7 +63,7 @@ def _gemm(
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         first_output = 0
     else:
-        expert, row = _find_rows(pairs, counts, pair_stride, EXPERTS, ROWS)
+        expert, row = find_rows(pairs, counts, pair_stride, EXPERTS, ROWS)
         if expert == EXPERTS:
             return
         first_output = expert * OUTPUTS
@@ -144,25 +145,46 @@ def _splits(programs: int, inputs: int, depth: int, chip: Chip) -> int:
 def gemm(
     x: Tensor | Quantized, weights: Weights, dtype: torch.dtype, chip: Chip, groups: Groups | None = None
 ) -> Tensor:
-    """With `groups` the result has a row for each pair, and x has one for each pair or for each token."""
     left, x_scales = x if isinstance(x, Quantized) else (x, None)
     experts, outputs, inputs = weights.numbers.shape
-    rows = groups.pairs.shape[1] * groups.per_token if groups else len(left)
-    out = left.new_empty(rows, outputs, dtype=dtype)
+    return launch(
+        _gemm, (left, x_scales, *weights), (experts, outputs, inputs), dtype, chip, groups,
+        lambda rows: _tile(triton.cdiv(rows, experts), min(experts, rows) * outputs, inputs, left.itemsize, chip),
+        INPUTS=inputs, NATIVE=chip.native_fp8 and x_scales is not None,
+    )  # fmt: skip
+
+
+def launch(
+    kernel: Any,
+    operands: tuple[Any, ...],
+    sizes: tuple[int, int, int],
+    dtype: torch.dtype,
+    chip: Chip,
+    groups: Groups | None,
+    tile_for: Callable[[int], dict[str, int]],
+    **constants: object,
+) -> Tensor:
+    """Runs a GEMM kernel whose first operand is x, on weights of (experts, outputs, inputs).
+
+    With `groups` the result has a row for each pair, and x has one for each pair or for each token.
+    """
+    x, (experts, outputs, inputs) = operands[0], sizes
+    rows = groups.pairs.shape[1] * groups.per_token if groups else len(x)
+    out: Tensor = x.new_empty(rows, outputs, dtype=dtype)
     if not rows:
         return out
-    shape = _tile(triton.cdiv(rows, experts), min(experts, rows) * outputs, inputs, left.itemsize, chip)
+    shape = tile_for(rows)
     grid = min(rows, triton.cdiv(rows, shape["ROWS"]) + experts - 1), triton.cdiv(outputs, shape["COLUMNS"])
     splits = 1 if groups or grid[0] > 1 else _splits(grid[1], inputs, shape["DEPTH"], chip)
     parts = out if splits == 1 else out.new_empty(splits, rows, outputs, dtype=torch.float32)
     pairs, counts, pair_stride = (groups.pairs, groups.counts, groups.pairs.stride(0)) if groups else (None, None, 0)
-    _gemm[(*grid, splits)](
-        left, x_scales, *weights, parts, pairs, counts, rows, pair_stride, rows // len(left), EXPERTS=experts,
-        OUTPUTS=outputs, INPUTS=inputs, NATIVE=chip.native_fp8 and x_scales is not None, SPLITS=splits, **shape,
+    kernel[(*grid, splits)](
+        *operands, parts, pairs, counts, rows, pair_stride, rows // len(x), EXPERTS=experts, OUTPUTS=outputs,
+        SPLITS=splits, **shape, **constants,
     )  # fmt: skip
     if splits > 1:
-        sum_grid, constants = tiling(rows, outputs, whole_rows=False)
-        _sum_splits[sum_grid](parts, out, rows, SPLITS=splits, **constants)
+        sum_grid, sum_constants = tiling(rows, outputs, whole_rows=False)
+        _sum_splits[sum_grid](parts, out, rows, SPLITS=splits, **sum_constants)
     return out
 
 
