@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A worker for each core, with a file's tests together, as they share its servers. Idle torch threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: run test test-long test-slow test-compile gpu-check lint format dev
+.PHONY: run test test-long test-slow test-compile test-packers gpu-check lint format dev
 .PHONY: test-clients pin-clients check-pins test-compile-all test-ranges test-ranges-lowest test-ranges-highest
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
@@ -22,6 +22,14 @@ test-slow: dev
 
 test-compile: dev
 	$(BIN)/pytest -m compiles $(ARGS)
+
+# Only their packing code is imported, so they need few of their dependencies, and any platform's wheel will do.
+PACKERS := autoawq==0.2.7.post3 auto-gptq==0.7.1 compressed-tensors==0.21.0 loguru==0.7.3
+
+test-packers: dev
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(VENV)/packers --no-deps $(PACKERS) \
+		--python-version 3.11 --python-platform x86_64-manylinux_2_28
+	PYTHONPATH=$(abspath $(VENV)/packers) $(BIN)/pytest -m packers tests/engine/models $(ARGS)
 
 # The clients' pins conflict with constraints.txt, so they have an environment of their own. It needs node and npm.
 CLIENTS_VENV ?= $(VENV)/clients

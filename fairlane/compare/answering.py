@@ -9,6 +9,7 @@ from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 from tqdm import tqdm
 
@@ -71,7 +72,7 @@ async def answer_lines(gateway: Gateway, source: Path, progress: "tqdm[Any]") ->
 
 
 async def _answer(gateway: Gateway, number: int, line: Line) -> Answer:
-    began_s, body = time.monotonic(), bytes(line.body)
+    began_s, body = time.monotonic(), _for_model(line.body, gateway.model.name)
     stats = RequestStats("POST", line.url, tenant=_TENANT.id)
     context = RequestContext(stats=stats, tenant=_TENANT, key_id="", tier="default", aborted=asyncio.Event())
     responses, recorder = (
@@ -83,7 +84,7 @@ async def _answer(gateway: Gateway, number: int, line: Line) -> Answer:
         call = responses.parse(body) if line.url == RESPONSES_PATH else parse_call(line.url, body)
         request, reply = await call.open(context)
         with closing(reply):
-            async with aclosing(pipeline.generate(_repeatable(request, gateway.model.name, number), context)) as events:
+            async with aclosing(pipeline.generate(_repeatable(request, number), context)) as events:
                 async for event in events:
                     for delta in event.deltas if isinstance(event, Output) else ():
                         outputs.setdefault(delta.index, ChoiceDelta(delta.index)).extend(delta)
@@ -98,10 +99,17 @@ async def _answer(gateway: Gateway, number: int, line: Line) -> Answer:
     return Answer(number, line.custom_id, choices, None, first_token_s, ended_s - began_s)
 
 
-def _repeatable(request: GenerationRequest, model: str, number: int) -> GenerationRequest:
-    """For whichever model is served, and with the same random numbers in both configurations."""
+def _for_model(body: msgspec.Raw, model: str) -> bytes:
+    try:
+        return msgspec.json.encode(msgspec.json.decode(body, type=dict[str, msgspec.Raw]) | {"model": model})
+    except msgspec.ValidationError:  # the adapter says what is wrong
+        return bytes(body)
+
+
+def _repeatable(request: GenerationRequest, number: int) -> GenerationRequest:
+    """With the same random numbers in both configurations."""
     seed = number if request.sampling.seed is None else request.sampling.seed
-    return replace(request, model=model, sampling=replace(request.sampling, seed=seed))
+    return replace(request, sampling=replace(request.sampling, seed=seed))
 
 
 def _text(output: ChoiceDelta) -> str:

@@ -63,7 +63,7 @@ RUNNERS += [
     (LLAMA_8B, "float16", "float16", {"quant_method": "awq"}, 16),
     (GRANITE, "bfloat16", "bfloat16", "int4", 16),
     (GRANITE, "float16", "float16", {"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True}, 16),
-    (GRANITE, "bfloat16", "bfloat16", {"quant_method": "mxfp4"}, 16),
+    (GPT_OSS_20B | {"num_local_experts": 4}, "bfloat16", "bfloat16", {"quant_method": "mxfp4"}, 16),
     (GRANITE, "bfloat16", "bfloat16", {"quant_method": "fp8", "weight_block_size": [128, 128]}, 16),
 ]
 REAL_RUNNERS = [

@@ -17,7 +17,6 @@ from fairlane.engine.models.quantized.scheme import FLOATS, Scheme, StoredWeight
 from fairlane.errors import StartupError
 from fairlane.model_folder import WEIGHTS_FILE, weight_files
 
-_PACKED_PARTS = ".qweight", "_packed", "_blocks"  # that take a weight's place
 # Activations and KV are never rounded with a checkpoint's own scales, and the rest repeats what config.json says.
 _UNUSED = re.compile(
     r"rotary_emb\.inv_freq$|[._](input|output|activation|k|v|q|kv|prob)_(scale|scale_ub|zero_point)$|\.weight_shape$"
@@ -60,7 +59,8 @@ class SafetensorsCheckpoint:
         return self._map(next((name for name in _TABLES if name in self._files), _TABLES[0]), FLOATS).dtype
 
     def __contains__(self, name: str) -> bool:
-        return any(part_name(name, part) in self._files for part in ("", *_PACKED_PARTS))
+        parts = ["", "_packed", "_blocks", *([".qweight"] if name.endswith(".weight") else [])]
+        return any(part_name(name, part) in self._files for part in parts)
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self._read(name, FLOATS)

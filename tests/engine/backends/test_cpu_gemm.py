@@ -5,11 +5,12 @@ import torch
 
 from fairlane.config import Settings
 from fairlane.engine.backends.base import MoEParams, Projection
-from fairlane.engine.backends.cpu import amx, instructions, processor
+from fairlane.engine.backends.cpu import amx, encodings, instructions, processor
 from fairlane.engine.backends.cpu.backend import CpuBackend
 from fairlane.engine.backends.cpu.compression import MAX_COMPRESSED
 from fairlane.engine.backends.cpu.encodings import ENCODINGS, Encoding
 from fairlane.engine.backends.cpu.gemm import GROUP_SIZE
+from fairlane.engine.backends.grouped import Code
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
 from fairlane.engine.layers.quantization.int8 import Int8
 from fairlane.engine.layers.quantization.unquantized import Unquantized
@@ -156,11 +157,16 @@ def test_only_the_experts_that_rows_chose_have_tasks():
         ({}, {"LANES": 4, "HAS_INT16_PAIRS": False}, "float32 on 128-bit vectors"),
         ({"kv_cache_dtype": "float32"}, {}, "float32 on AVX2"),
         ({"kv_cache_dtype": "float32", "quantization": "int8"}, {}, "int16 on AVX2"),
+        ({"quantization": "int4"}, {"HAS_VNNI": True}, "int8 on AVX2 VNNI"),
+        ({"quantization": "int4", "cpu_activations": "int16"}, {}, "int16 on AVX2"),
+        ({"cpu_activations": "int8"}, {}, "int16 on AVX2"),
         ({"dtype": "float32"}, {}, "float32 on AVX2"),
         ({"cpu_activations": "float32"}, {}, "float32 on AVX2"),
     ],
 )
 def test_the_instructions_follow_the_processor_and_the_settings(settings, features, expected, monkeypatch):
+    monkeypatch.setattr(encodings, "HAS_INT16_PAIRS", True)
+    monkeypatch.setattr(encodings, "EXPANDED_ENCODINGS", [Encoding(torch.int16, torch.int16, code=Code.INT4)])
     for name, value in ({"LANES": 8, "HAS_INT16_PAIRS": True, "HAS_VNNI": False, "HAS_AMX": False} | features).items():
         monkeypatch.setattr(processor, name, value)
     assert instructions.describe(Settings(**{"dtype": "bfloat16"} | settings)) == expected

@@ -55,6 +55,8 @@ def test_every_kernel_compiles_within_shared_memory_and_with_native_fp8_only_whe
         for head in (64, 96, 128, *((256, 512) if pool in ("*bf16", "*u8") else ()))
         for short in (0, 1)
     }
+    grouped = [v["constants"] for v in variants[capability] if v["name"] == "_grouped_gemm"]
+    assert {(each["BITS"], each["IS_FLOAT"]) for each in grouped} == {(4, False), (8, False), (4, True), (8, True)}
     for variant in variants[capability]:
         reads_codes = variant["name"] in ("_attend", "attend_prefix", "_gemm") and "*u8" in variant["types"].values()
         reads_codes |= variant["constants"].get("IS_FLOAT", False) and variant["constants"]["BITS"] == 8

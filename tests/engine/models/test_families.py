@@ -247,7 +247,6 @@ def test_tensors_that_generation_has_no_use_for_are_skipped_and_any_other_is_ref
         ("deepseek_v3", {"n_group": 5}, "n_group 5 must divide"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate false"),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "at least one full_attention"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, r"quantization_config \(mxfp4\)"),
     ],
 )
 def test_a_key_that_would_change_the_result_is_refused_by_name(tmp_path, case, change, named):

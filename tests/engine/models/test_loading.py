@@ -27,7 +27,7 @@ def folder(tmp_path):
             "rope_theta 1000000.0 would be lost",
         ),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, 'quant_method "hqq"'),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters type 'longrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling type 'dynamic'"),
         ({"rope_scaling": {"type": "yarn"}}, "needs a factor"),

@@ -37,7 +37,7 @@ class _Weights(msgspec.Struct, frozen=True):
     block_structure: tuple[_Size, _Size] | None = None
     actorder: str | bool | None = None
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require("type", self.type, "int", "float")
         require("num_bits", self.num_bits, 4, 8)
         require("strategy", self.strategy or "tensor", "tensor", "channel", "group", "block")
@@ -81,6 +81,8 @@ class CompressedTensors(Scheme, frozen=True):
         require("sparsity_config's format", (self.sparsity_config or {}).get("format", "dense"), "dense")
         if (self.transform_config or {}).get("config_groups"):
             raise StartupError("quantization_config: transform_config, which rotates activations, is not supported")
+        for kind in self._kinds:
+            kind.check()
         if not self._kinds:
             raise StartupError("quantization_config: config_groups has no weights")
 
@@ -94,7 +96,7 @@ class CompressedTensors(Scheme, frozen=True):
         return Typical(kind.code, kind.block[1], not kind.symmetric, kind.actorder in (True, "group", "dynamic"))
 
     def read(self, stored: StoredWeight) -> GroupedWeight | None:
-        if not stored.has("_scale"):
+        if not (stored.has("_scale") or stored.has("_packed")):
             return None
         code, codes = self._codes(stored)
         if code == Code.FP4:
