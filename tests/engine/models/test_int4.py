@@ -97,5 +97,5 @@ def test_loading_never_holds_the_16_bit_model(tmp_path):
     assert done.returncode == 0, done.stderr
     growth_bytes, weight_bytes = map(int, done.stdout.split())
     file_bytes = (large / "model.safetensors").stat().st_size
-    assert weight_bytes < 0.29 * file_bytes
+    assert weight_bytes < 0.31 * file_bytes
     assert growth_bytes < 0.6 * file_bytes

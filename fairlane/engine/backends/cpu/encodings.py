@@ -34,10 +34,8 @@ MAX_INT16: Final = 32_767
 MAX_WEIGHT_NORM: Final = MAX_INT16
 MAX_INPUT_NORM: Final = 65_000
 
-# For grouped weights. grouped_packing.py and grouped_blocks.py define the terms.
+# For grouped weights. grouped_packing.py defines the terms.
 CHUNK_INPUTS: Final = 32
-MAX_SPAN_INPUTS: Final = 64
-SPAN_WORDS: Final = 4  # beside a span of int8 inputs
 BYTE_INPUTS: Final = (0, 2, 1, 3)  # so that a word's even bytes are one int16 line, and its odd bytes the next
 
 _BLOCK_COST_INPUTS: Final = 24  # the time to finish a block's sums
@@ -82,8 +80,8 @@ class Encoding(NamedTuple):
 
     @property
     def row_words(self) -> int:
-        """Of a row's encoded block. The cache line after its quarters holds its scale, or more lines its spans'."""
-        scale_words = SPAN_WORDS * MAX_BLOCK_INPUTS // CHUNK_INPUTS if self.inputs == torch.int8 else 16
+        """Of a row's encoded block. The cache line after its quarters holds its scale, or more lines its chunks'."""
+        scale_words = 48 if self.inputs == torch.int8 else 16
         return PLANES * self.quarter_words + scale_words
 
     def block_inputs(self, inputs: int, unit: int = 1) -> int:

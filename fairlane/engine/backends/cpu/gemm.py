@@ -108,21 +108,21 @@ def read_block(m: Any, index: int, ahead: Any, ahead_step: int, scratch: Any) ->
 
 @native
 def _read_grouped_block(m: Any, panel: int, block: int, ahead: Any, ahead_step: int, scratch: Any) -> Any:
-    """As `read_block`, and the block's number of spans."""
+    """As `read_block`, and the block's number of chunks."""
     g, first = m.groups, block * m.block_inputs
     inputs = min(m.block_inputs, g.stored_inputs - first)
-    fill_table(g, panel * g.units + block * g.block_units, inputs, scratch + _TABLE)
-    stored, spans = m.weights + (panel * m.panel_bytes + block * m.lines * m.line_bytes), inputs >> g.span_bits
+    stored, chunks = m.weights + (panel * m.panel_bytes + block * m.lines * m.line_bytes), inputs // CHUNK_INPUTS
+    fill_table(g, panel * g.units + block * g.block_units, chunks >> g.unit_shift, scratch + _TABLE)
     if m.has_int8_inputs:
-        return stored, m.plane_bytes, spans
+        return stored, m.plane_bytes, chunks
     out, words = scratch + _EXPANDED, PANEL // 2 if m.is_integer else PANEL  # for each input
     expand_codes(
-        g.expansion, stored, m.plane_bytes, spans, g.span // CHUNK_INPUTS, scratch + _TABLE,
+        g.expansion, stored, m.plane_bytes, chunks >> g.unit_shift, 1 << g.unit_shift, scratch + _TABLE,
         m.scales + (panel * m.blocks + block) * PANEL, out, ahead, ahead_step,
     )  # fmt: skip
     for i in range(inputs * words, m.block_inputs * words):
         out[i] = 0
-    return as_bytes(out), m.lines * 4 * PANEL, spans
+    return as_bytes(out), m.lines * 4 * PANEL, chunks
 
 
 @inlined
@@ -144,16 +144,16 @@ def _multiply_panel(m: Any, panel: int, rows: int, out: Any, out_stride: int, sc
                 prefetch(scales + column)
         target, stride = (out, out_stride) if block == m.blocks - 1 else (sums, PANEL)
         if m.groups.stored_inputs:
-            weights, plane_bytes, spans = _read_grouped_block(m, panel, block, ahead, step, scratch)
+            weights, plane_bytes, chunks = _read_grouped_block(m, panel, block, ahead, step, scratch)
         else:
-            (weights, plane_bytes), spans = read_block(m, index, ahead, step, scratch), 0
+            (weights, plane_bytes), chunks = read_block(m, index, ahead, step, scratch), 0
         row = 0
         for tile in range(tiles):
             own_rows = height + 1 if tile < taller_tiles else height
             multiply_tile(
                 m.encoding, own_rows, inputs + (block * rows + row) * m.row_words, m.lines, weights, plane_bytes,
                 scales, start + row * start_stride, start_stride, target + row * stride, stride,
-                ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step, spans, m.groups.span // CHUNK_INPUTS,
+                ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step, chunks, m.groups.unit_shift,
             )  # fmt: skip
             row += own_rows
         start, start_stride = sums, PANEL

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 
 from fairlane.engine.backends.cpu.compiler import FLOATS, native, primitive
-from fairlane.engine.backends.cpu.encodings import MAX_INPUT_NORM, MAX_INT16, PLANES
+from fairlane.engine.backends.cpu.encodings import CHUNK_INPUTS, MAX_INPUT_NORM, MAX_INT16, PLANES
 from fairlane.engine.backends.cpu.int4_tiles import encode_int8
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.simd import (
@@ -93,7 +93,7 @@ def encode_row(m: Any, x: Any, inputs: int, out: Any, block_stride: int, spare: 
                 spare[i] = numbers[i] if i < count else 0
             numbers = spare
         if m.has_int8_inputs:
-            encode_int8(numbers, m.block_inputs, m.groups.span, out + block * block_stride)
+            encode_int8(numbers, m.block_inputs // CHUNK_INPUTS, out + block * block_stride)
         else:
             _encode_block(m, numbers, out + block * block_stride)
 

@@ -46,8 +46,8 @@ class _Tile(NamedTuple):
     ahead: Value
     ahead_plane_bytes: Value
     ahead_step: Value  # bytes for each line
-    spans: Value  # of int8 inputs, which take the place of `lines`
-    span_chunks: Value
+    chunks: Value  # of int8 inputs, in place of `lines`
+    unit_shift: Value  # from a chunk's number to its unit's
 
 
 def _load_line(builder: Builder, encoding: Encoding, line: Value) -> list[Value]:

@@ -1,6 +1,6 @@
 """Reads a block of grouped weights for the GEMM: its scales and zeros, and its codes as lines of int16 or float32.
 
-grouped_packing.py has the layout. A **span** is 32 or 64 inputs, within one unit.
+grouped_packing.py has the layout.
 """
 
 from functools import partial
@@ -19,7 +19,6 @@ from fairlane.engine.backends.cpu.encodings import (
     CHUNK_INPUTS,
     EXPANDED_ENCODINGS,
     MAX_BLOCK_INPUTS,
-    MAX_SPAN_INPUTS,
     PANEL,
     PLANES,
     Encoding,
@@ -47,9 +46,9 @@ from fairlane.engine.backends.cpu.simd import (
 from fairlane.engine.backends.cpu.storage import FORMATS, element, for_each_format, load_widened, switch
 from fairlane.engine.backends.grouped import FP4_VALUES, Code
 
-TABLE_FLOATS: Final = MAX_BLOCK_INPUTS // CHUNK_INPUTS * 2 * PANEL  # [span][scales, zeros][PANEL]
+TABLE_FLOATS: Final = MAX_BLOCK_INPUTS // CHUNK_INPUTS * 2 * PANEL  # [unit][scales, zeros][PANEL]
 
-_LEAD_UNITS: Final = 24  # how far the prefetches of scales and zeros run ahead
+_LEAD_UNITS: Final = 40  # how far the prefetches of scales and zeros run ahead
 _FP4_BYTES: Final = [int(FP4_ZERO + 2 * value) for value in FP4_VALUES.tolist()]
 _INT = types.int64
 
@@ -59,17 +58,15 @@ class Groups(NamedTuple):
 
     stored_inputs: int = 0  # 0 if the matrix is not grouped
     expansion: int = -1  # its index in EXPANDED_ENCODINGS, if the tiles do not read the codes themselves
-    unit: int = 0
+    unit_shift: int = 0  # a unit has 2 to this power chunks
     units: int = 0  # of a panel
     block_units: int = 0
-    span: int = 0
-    span_bits: int = 0
     scales: Bytes = None
     scale_format: int = 0
     scale_bytes: int = 0
     has_zeros: int = 0
     zeros: Bytes = None
-    zero: float = 0  # added to the zeros, or in place of them
+    zero: float = 0  # if there are no zeros
     has_sources: int = 0
     sources: Ints = None
     has_input_scales: int = 0
@@ -81,22 +78,18 @@ def group_arguments(m: Packed) -> Groups:
         return Groups()
     code, is_expanded = m.encoding.code, m.encoding in EXPANDED_ENCODINGS
     assert code is not None
-    zero = 0 if m.zeros is not None else FP4_ZERO if code == Code.FP4 else code.zero
-    span = min(m.unit, MAX_SPAN_INPUTS)
     return Groups(
         stored_inputs=m.stored_inputs,
         expansion=EXPANDED_ENCODINGS.index(m.encoding) if is_expanded else -1,
-        unit=m.unit,
+        unit_shift=(m.unit // CHUNK_INPUTS).bit_length() - 1,
         units=m.stored_inputs // m.unit,
         block_units=m.block_inputs // m.unit,
-        span=span,
-        span_bits=span.bit_length() - 1,
         scales=m.unit_scales,
         scale_format=FORMATS.index(m.unit_scales.dtype),
         scale_bytes=m.unit_scales.itemsize,
         has_zeros=m.zeros is not None,
         zeros=m.zeros,
-        zero=zero if is_expanded else zero - code.zero,  # as the tiles have then taken off the middle code
+        zero=FP4_ZERO if code == Code.FP4 else code.zero,
         has_sources=m.sources is not None,
         sources=m.sources,
         has_input_scales=m.input_scales is not None,
@@ -121,21 +114,17 @@ def _load_zeros(builder: Builder, zeros: Value) -> Value:
 
 
 @native
-def fill_table(g: Any, first_unit: int, inputs: int, table: Any) -> None:
-    """The scales and zeros of the block that has these inputs, as float32."""
-    at, left = first_unit * PANEL, g.unit
-    for _ in range(0, inputs, g.span):
+def fill_table(g: Any, first_unit: int, units: int, table: Any) -> None:
+    """A block's scales and zeros, as float32."""
+    for at in range(first_unit * PANEL, (first_unit + units) * PANEL, PANEL):
         ahead = at + _LEAD_UNITS * PANEL
         prefetch(as_floats(g.scales + ahead * g.scale_bytes))
         if g.has_zeros:
             prefetch(as_floats(g.zeros + ahead))
         for column in range(0, PANEL, LANES):
-            zeros = _load_zeros(g.zeros + (at + column)) if g.has_zeros else splat(0.0)
             store(table + column, _load_scales(g.scales, at + column, g.scale_format))
-            store(table + (PANEL + column), zeros + splat(g.zero))
-        table, left = table + 2 * PANEL, left - g.span
-        if not left:
-            at, left = at + PANEL, g.unit
+            store(table + (PANEL + column), _load_zeros(g.zeros + (at + column)) if g.has_zeros else splat(g.zero))
+        table = table + 2 * PANEL
 
 
 def _load_words(builder: Builder, code: Code, line: Value, half: int) -> list[Value]:
@@ -195,8 +184,8 @@ class _Block(NamedTuple):
     expansion: Value
     codes: Value  # in the first plane
     plane_bytes: Value
-    spans: Value
-    span_chunks: Value
+    units: Value
+    unit_chunks: Value
     table: Value
     block_scales: Value  # for int16
     out: Value
@@ -214,16 +203,16 @@ def _emit_expansion(builder: Builder, block: _Block, encoding: Encoding) -> None
         factors = [
             builder.fdiv(factor, simd.load(builder, advance(builder, block.block_scales, h * LANES))) for h in halves
         ]
-    with cgutils.for_range(builder, block.spans) as spans:
-        entry = advance(builder, block.table, builder.mul(spans.index, I64(2 * PANEL)))
+    with cgutils.for_range(builder, block.units) as units:
+        entry = advance(builder, block.table, builder.mul(units.index, I64(2 * PANEL)))
         scales, zeros = (
             [simd.load(builder, advance(builder, entry, at + h * LANES)) for h in halves] for at in (0, PANEL)
         )
         if encoding.is_integer:
             scales = [_in_both_halves(builder, builder.fmul(*each)) for each in zip(scales, factors, strict=True)]
             zeros = [builder.shl(_in_both_halves(builder, each), filled(PAIRS, int16_shift(code))) for each in zeros]
-        with cgutils.for_range(builder, block.span_chunks) as chunks:
-            chunk = builder.add(builder.mul(spans.index, block.span_chunks), chunks.index)
+        with cgutils.for_range(builder, block.unit_chunks) as chunks:
+            chunk = builder.add(builder.mul(units.index, block.unit_chunks), chunks.index)
             out = advance(builder, block.out, builder.mul(chunk, I64(PLANES * chunk_lines * PANEL)))
             ahead = advance(builder, block.ahead, builder.mul(builder.mul(chunk, I64(chunk_lines)), block.ahead_step))
             source = advance(builder, block.codes, builder.mul(chunk, I64(chunk_bytes)))

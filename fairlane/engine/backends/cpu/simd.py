@@ -136,12 +136,17 @@ def add_int16_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value
     return builder.add(total, builder.add(*(builder.shuffle_vector(products, products, half) for half in halves)))
 
 
-def add_byte_pairs(builder: Builder, unsigned: Value, signed: Value, total: Value) -> Value:
+def add_byte_pairs(builder: Builder, unsigned: Value, signed: Value, total: Value | None) -> Value:
     """Adds the products of each word's four bytes to its two int16, in pairs; or with VNNI, to the whole int32."""
     if HAS_VNNI:
-        return _vnni(builder, "vpdpbusd", total, unsigned, signed)
+        return _vnni(builder, "vpdpbusd", total or I32_LANES(None), unsigned, signed)
     products = x86(builder, "pmadd.ub.sw", PAIRS, *(builder.bitcast(each, BYTE_LANES) for each in (unsigned, signed)))
-    return _assembly(builder, "vpaddw $2, $0, $0", total, products)
+    return _assembly(builder, "vpaddw $2, $0, $0", total, products) if total else products
+
+
+def total_of_byte_pairs(builder: Builder, total: Value) -> Value:
+    """As int32."""
+    return total if HAS_VNNI else x86(builder, "pmadd.wd", I32_LANES, total, filled(PAIRS, 1))
 
 
 def add_bfloat16_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value:

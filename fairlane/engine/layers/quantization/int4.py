@@ -1,7 +1,7 @@
-"""4-bit weights made at load, with no calibration data: a scale and a zero for each group of 64 inputs.
+"""4-bit weights made at load, with no calibration data: a scale and a zero for each group of 32 inputs.
 
-Each input's column is first divided by its typical size, so that a large column does not coarsen its neighbours. On
-SmolLM2-135M that removes a third of the KL divergence.
+Each input's column is first divided by its typical size, so that a large column does not coarsen its neighbours. That
+lowered the KL divergence of three small models by 14% to 25%, and raised SmolLM2-1.7B's by 8%.
 """
 
 from typing import Final
@@ -12,9 +12,8 @@ from torch.nn import functional
 
 from fairlane.engine.backends.grouped import Code, GroupedWeight, even_groups
 
-_GROUP_SIZE: Final = 64
+_GROUP_SIZE: Final = 32
 _MAX_CODE: Final = 15
-_RANGE: Final = 0.96  # of a group's: clipping its extremes a little makes the steps finer for the rest
 _MIN_COLUMN_SIZE: Final = 0.1  # of the mean, so that a dead input's scale is not 0
 _TINY: Final = 1e-20
 _STEP_WEIGHTS: Final = 1 << 18  # rounded at a time, so that the float32 copies stay in the cache
@@ -40,11 +39,11 @@ def _column_squares(rows: Tensor) -> Tensor:
 
 
 def _round(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, scales and zeros. Once the codes are chosen, each scale is fitted to them by least squares."""
+    """Codes, scales and zeros. A group's largest weight stays exact: clipping it lowers the error, but not KL."""
     groups = torch.unflatten(functional.pad(rows, (0, -rows.shape[1] % _GROUP_SIZE)), 1, (-1, _GROUP_SIZE))
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    step = ((high - low) * (_RANGE / _MAX_CODE)).clamp(min=_TINY)
-    zeros = ((_MAX_CODE - (high + low) / step) / 2).round().clamp(0, _MAX_CODE)
-    values = (groups / step).round_().clamp_(-zeros, _MAX_CODE - zeros)
-    scales = torch.linalg.vecdot(values, groups) / torch.linalg.vecdot(values, values).clamp(min=1)
-    return values.add_(zeros).to(torch.uint8).flatten(1), scales.bfloat16(), zeros[..., 0].to(torch.uint8)
+    below, above = -groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    zeros = (_MAX_CODE * below / (below + above).clamp(min=_TINY)).round()
+    steps = torch.where(above > below, _MAX_CODE - zeros, zeros).clamp(min=1)
+    scales = (torch.maximum(above, below) / steps).clamp(min=_TINY).bfloat16()
+    codes = (groups / scales).round_().add_(zeros).clamp_(0, _MAX_CODE)
+    return codes.to(torch.uint8).flatten(1), scales[..., 0], zeros[..., 0].to(torch.uint8)

@@ -40,7 +40,7 @@ def emulate():
     def add_byte_pairs(builder, unsigned, signed, total):
         operands = (builder.bitcast(each, simd.BYTE_LANES) for each in (unsigned, signed))
         products = by_halves(builder, "pmadd.ub.sw", simd.PAIRS, *operands)
-        return builder.bitcast(builder.add(builder.bitcast(total, simd.PAIRS), products), simd.I32_LANES)
+        return builder.add(total, products) if total else products
 
     simd.add_byte_pairs = add_byte_pairs
     simd.x86 = by_halves
