@@ -31,7 +31,8 @@ GROUP_ROWS: Final = 96  # that are multiplied by each panel while it is in the c
 # A list of groups is their number, and then for each its expert, its first row and its number of rows.
 GROUP_SIZE: Final = 3
 
-_LEAD_BYTES: Final = 1024  # how far the prefetches run ahead in each plane
+# How far the prefetches run ahead in each plane: of a block's only pass, or else of the next block.
+_NEAR_BYTES, _LEAD_BYTES = 256, 1024
 
 # A thread's scratch: which group's inputs it holds, a panel's sums, a spare block of inputs, a block of weights that
 # has been expanded, its table if it is grouped, the inputs as [block][row], and one row after its norm and arranged.
@@ -131,7 +132,7 @@ def _multiply_panel(m: Any, panel: int, rows: int, out: Any, out_stride: int, sc
     tiles, block_bytes = -(-rows // m.tile_rows), m.lines * m.line_bytes
     expansions = 1 if m.is_compressed or m.groups.expansion >= 0 else 0
     passes, inputs, sums = tiles + expansions, scratch + INPUTS, scratch + _SUMS
-    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + (block_bytes if passes > 1 else 0)
+    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + block_bytes if passes > 1 else _NEAR_BYTES
     height, taller_tiles = divmod(rows, tiles)
     start, start_stride = m.bias + panel * PANEL, 0
     for block in range(m.blocks):

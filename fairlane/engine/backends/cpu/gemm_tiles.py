@@ -1,8 +1,8 @@
 """The GEMM's inner loop: a few rows of encoded inputs times one block of one panel, with the sums in registers.
 
 Each sum takes its products in one order, whatever the tile's height, so a row's result is bit-identical in any batch.
-Another weight format needs an `Encoding`, and either a case in `_load_line` or, as compression.py has, a pass that
-expands a block to int16 once for all of its tiles.
+Another weight format needs an `Encoding`, and either a case in `_load_line` or, as compression.py and grouped_blocks.py
+have, a pass that expands a block once for all of its tiles.
 """
 
 from collections.abc import Callable

@@ -48,7 +48,7 @@ from fairlane.engine.backends.grouped import FP4_VALUES, Code
 
 TABLE_FLOATS: Final = MAX_BLOCK_INPUTS // CHUNK_INPUTS * 2 * PANEL  # [unit][scales, zeros][PANEL]
 
-_LEAD_UNITS: Final = 40  # how far the prefetches of scales and zeros run ahead
+_LEAD_UNITS: Final = 16  # how far the prefetches of scales and zeros run ahead
 _FP4_BYTES: Final = [int(FP4_ZERO + 2 * value) for value in FP4_VALUES.tolist()]
 _INT = types.int64
 
