@@ -5,8 +5,9 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,17 @@ from torch.nn import functional
 
 from fairlane.config import Settings
 from fairlane.engine.backends import fp8
+from fairlane.engine.backends.base import GroupedProjection
 from fairlane.engine.backends.batch_layout import MAX_PREFIX_GROUP, MIN_PREFIX_GROUP, PREFIX_UNIT_TOKENS
 from fairlane.engine.backends.kv_layout import KvLayout
+from fairlane.engine.backends.triton.backend import TritonBackend
 from fairlane.engine.backends.triton.kernels.attention import Chunks, attend
 from fairlane.engine.backends.triton.kernels.pages import Pages
 from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes
+from fairlane.engine.models.checkpoint import DummyCheckpoint
 from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.models.loader import read_config
+from fairlane.engine.models.quantized.awq import Awq
 from fairlane.engine.runner.device import CudaDevice, Device, Work
 from fairlane.engine.startup.build import EngineParts, build_engine
 from fairlane.engine_api import EngineRequest, SamplingParams
@@ -83,6 +88,17 @@ class Bench:
         shape, tokens = self._shape, self._scale.prefill_tokens
         q, k, v = (self._random(1, n, tokens, shape.head_dim) for n in (shape.heads, shape.kv_heads, shape.kv_heads))
         return self._time(lambda: functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+
+    def int4_speedups(self, row_counts: Iterable[int]) -> Iterator[float]:
+        """Of the gate and up projections, over the same in 16 bits."""
+        backend, mlp = TritonBackend(self._dtype, self._device.where, self._device.chip), self._config.layers[0].mlp
+        shape = 2 * mlp.intermediate_size, mlp.hidden_size
+        weight = DummyCheckpoint(self._config.hf, Awq("awq")).quantized("model.layers.0", *shape)
+        assert weight
+        packed, wide = backend.pack_grouped([GroupedProjection(weight)]), self._random(*shape)
+        for rows in row_counts:
+            x = self._random(rows, mlp.hidden_size)
+            yield self._time(partial(functional.linear, x, wide)) / self._time(partial(backend.linear, x, packed))
 
     def roofline_step_s(self, rows: int) -> float:
         """Reading the weights or multiplying by them, whichever is slower, and then reading the contexts."""
@@ -176,6 +192,11 @@ def figures(device: Device, scale: Scale) -> Iterator[str]:
             f"prefill attention, {scale.prefill_tokens} tokens: {1e6 * prefill_s:.0f} us, "
             f"{bench.sdpa_s() / prefill_s:.2f}x as fast as torch's SDPA"
         )
+        row_counts = (*scale.batches, scale.prefill_tokens)
+        speedups = (
+            f"{each:.2f}x at {rows}" for rows, each in zip(row_counts, bench.int4_speedups(row_counts), strict=True)
+        )
+        yield f"quantized GEMM, 4 bits against 16, by rows: {', '.join(speedups)}"
         chosen: dict[str, Any] = {"device": device.where.type, "dtype": scale.dtype, "max_num_seqs": max(scale.batches)}
         parts = build_engine(Settings(backend="triton", load_format="dummy", **chosen), Path(name), config)
     for rows in scale.batches:

@@ -29,7 +29,7 @@ def test_every_figure_is_measured():
     lines = list(figures(DEVICE, Scale(config, "float16", 4096, 16, 2, 40, 20, (1, 3), 4, 2, 1)))
     assert [re.match("[a-z ]+", line)[0].strip() for line in lines] == [
         *("copy bandwidth", "decode attention", "the same in", "decodes that share their context"),
-        *("prefill attention", "batch", "batch"),
+        *("prefill attention", "quantized", "batch", "batch"),
     ]
     assert not re.search("nan|inf", " ".join(lines))
 
