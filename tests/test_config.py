@@ -74,7 +74,7 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
             "gpu_memory_utilization = 90",
             "gpu_memory_utilization: 90 is not valid; give a number above 0 and at most 1$",
         ),
-        ("quantization = 'int3'", "give one of fp8, int8$"),
+        ("quantization = 'int3'", "give one of fp8, int4, int8$"),
         ("request_log = 'maybe'", "give true or false$"),
         ("host = ''", "give text that is not empty$"),
         ("max_model_len = 1", "give a whole number of at least 2$"),

@@ -10,6 +10,8 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from tqdm import tqdm
+
 from fairlane.compare.job import Job
 from fairlane.compare.records import Run
 from fairlane.config import Settings
@@ -57,6 +59,7 @@ def _run_apart(job: Job) -> Run:
 def _serve(job: Job, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends this process
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a killed process would leak
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("fairlane").setLevel(logging.INFO)
     from fairlane.compare.side import run_side  # the parent has no need of torch

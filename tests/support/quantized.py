@@ -130,7 +130,7 @@ LAYOUTS = {
     "fp8 channel": (FP8, partial(fp8, block=(1, 10**6), part="weight_scale")),
     "fp8 block": (FP8 | {"weight_block_size": [128, 128]}, partial(fp8, block=(128, 128), part="weight_scale_inv")),
     "compressed fp8 block": (
-        compressed_config("float-quantized", type="float", strategy="block", block_structure=[16, 32]),
+        compressed_config("float-quantized", type="float", strategy="block", block_structure="16x32"),
         partial(fp8, block=(16, 32), part="weight_scale"),
     ),
     "compressed int4": (compressed_config("pack-quantized", num_bits=4, group_size=32), compressed),

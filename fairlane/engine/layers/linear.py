@@ -61,6 +61,7 @@ class Linear:
                 "on this machine; choose another --dtype or --quantization"
             )
         self.name = ctx.name
+        self.weight_format = weight_format
         self._ctx = ctx
         ctx.matrices[self.name] = self.matrix
 

@@ -110,7 +110,10 @@ class SafetensorsCheckpoint:
 
     def _locate(self, name: str) -> tuple[Path, str]:
         if name in self and name not in self._files:
-            raise StartupError(f"{self._folder} has a quantized {name}, but no quantization_config that describes it")
+            raise StartupError(
+                f"{self._folder} has a quantized {name}, but no quantization_config that describes it; if there is a "
+                "quantize_config.json or quant_config.json, copy it to that key of config.json, with a quant_method"
+            )
         if name not in self._files:
             raise StartupError(f"{self._folder} has no tensor {name}, which its config.json requires")
         return self._files[name]
@@ -165,6 +168,10 @@ class DummyCheckpoint:
         elif code.zero:
             codes.clamp_(min=1)  # so that their mean is 0
         scales = torch.empty(outputs, int(groups[-1]) + 1).uniform_(0.02, 0.04, generator=self._host_random)
+        if code == Code.FP8:  # in blocks
+            scales = scales[even_groups(outputs, 128)]
+        elif code == Code.FP4:
+            scales = scales.log2().round().exp2()
         zeros = torch.full(scales.shape, code.zero, dtype=torch.uint8) if typical.has_zeros else None
         groups = groups.flip(0) if typical.has_act_order else groups
         return GroupedWeight(code, codes, (scales / (code.zero or 4)).to(self.dtype), groups, zeros)

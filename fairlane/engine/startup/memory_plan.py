@@ -36,7 +36,7 @@ def weight_bytes(settings: Settings, config: ModelConfig, shard: Shard) -> int:
     formats = auto_settings.weight_formats(settings)
     linear = expert = _bytes_each(settings, formats.linear)
     if config.scheme:
-        expert = config.scheme.typical.bytes_each
+        expert = config.scheme.typical.bytes_each(has_compact_scales=settings.backend == "triton")
         linear = linear if config.scheme.typical.only_experts else expert
     router, table = (_bytes_each(settings, each) for each in (formats.unquantized, formats.embedding))
     return config.weight_bytes(WeightSizes(linear, expert, router, table), shard)

@@ -84,7 +84,7 @@ def test_a_missing_shard_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("damage", "named"), [(lambda t: t.to(torch.int8), "stored as I8"), (lambda t: t * torch.nan, "not finite")]
+    ("damage", "named"), [(lambda t: t.to(torch.int8), "stored as int8"), (lambda t: t * torch.nan, "not finite")]
 )
 def test_unusable_weights_are_refused(folder, damage, named):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}

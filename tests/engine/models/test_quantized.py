@@ -175,7 +175,7 @@ def test_a_bias_of_zeros_that_the_model_lacks_is_ignored_and_any_other_refused(t
             "sparse-24-bitmask",
         ),
         (compressed_config("int-quantized") | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
-        (compressed_config("int-quantized") | {"config_groups": {}}, "has no weights"),
+        (compressed_config("int-quantized") | {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
     ],
 )
 def test_a_scheme_that_is_not_understood_is_refused_by_name(tmp_path, config, named):
@@ -202,6 +202,13 @@ UP = "model.layers.1.mlp.up_proj"
         ("awq", "qweight", lambda each: each.short(), "qweight is stored as int16, but config.json implies int32"),
         ("gptq", "scales", lambda each: each[:1], "scales has shape"),
         ("gptq", "g_idx", lambda each: each + 1, "g_idx names groups outside 0 to 1"),
+        ("gptq act-order", "g_idx", None, "g_idx is missing or unset"),
+        (
+            "compressed int4 with zeros, act-order",
+            "weight_g_idx",
+            lambda each: each * 0 - 1,
+            "g_idx is missing or unset",
+        ),
         ("fp8 block", "weight_scale_inv", None, "weight is stored as float8_e4m3fn"),
         ("fp8 block", "weight_scale_inv", lambda each: each[:1], "has shape [1, 2], but config.json implies [2, 2]"),
         ("compressed int4 with zeros, act-order", "weight_zero_point", None, "weight_zero_point is missing"),
@@ -223,6 +230,15 @@ def test_packed_tensors_with_no_scheme_and_a_flag_beside_one_are_explained(tmp_p
     (tmp_path / "config.json").write_text((tmp_path / "dequantized/config.json").read_text())
     with pytest.raises(StartupError, match="no quantization_config that describes it"):
         build(tmp_path)
+
+
+def test_a_checkpoint_with_only_kv_scales_loads_as_an_unquantized_one(tmp_path):
+    model, path = save_tiny(tmp_path, "Llama"), tmp_path / "config.json"
+    config = {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"type": "float"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
+    change_tensors(tmp_path, lambda tensors: tensors.update({"model.layers.0.self_attn.k_scale": torch.ones(1)}))
+    assert read_config(tmp_path).scheme is None
+    assert_logits(tmp_path, model)
 
 
 def test_an_expert_whose_gate_and_up_differ_in_order_is_refused(tmp_path):

@@ -32,7 +32,12 @@ from fairlane.engine.backends.triton.kernels import gemm, norm_activation, pages
 from fairlane.engine.backends.triton.kernels import moe as routing
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.backends.triton.kernels.delta_rule import Recurrence, delta_rule
-from fairlane.engine.backends.triton.kernels.grouped_gemm import GroupedWeights, grouped_gemm, pack_units
+from fairlane.engine.backends.triton.kernels.grouped_gemm import (
+    GroupedWeights,
+    compact_scales,
+    grouped_gemm,
+    pack_units,
+)
 from fairlane.engine.backends.triton.kernels.norm_activation import Quantized
 from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes
 
@@ -89,20 +94,22 @@ class TritonBackend:
         return Matrix(gemm.Weights._make(_stack(stored)), gate if gated else None, float32_output)
 
     def pack_grouped(self, experts: Iterable[GroupedProjection], *, count: int = 1, gate: Gate | None = None) -> Matrix:
-        stored, is_sorted = [], True
+        stored, all_scales, is_sorted = [], [], True
         for weight, bias in experts:
             units = weight.in_units()
             tensors = (
                 pack_units(units.codes.to(self._where), units.code.bits),
-                units.scales.T,
                 None if units.zeros is None else units.zeros.T,
                 units.sources,
                 units.input_scales,
                 None if bias is None else bias.to(self.activation_dtype),
             )
             stored.append([None if each is None else self.to_device(each) for each in tensors])
+            all_scales.append(units.scales.T)
             is_sorted &= units.is_sorted
-        weights = GroupedWeights._make([*_stack(stored), units.code.bits, not units.code.zero])
+        (codes, *rest), (scales, scale_outputs) = _stack(stored), compact_scales(torch.stack(all_scales))
+        code = units.code
+        weights = GroupedWeights._make([codes, self.to_device(scales), *rest, code.bits, not code.zero, scale_outputs])
         return Matrix(weights._replace(sources=None) if is_sorted else weights, gate)
 
     def to_device(self, tensor: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from fairlane.errors import StartupError
 
 _FORMATS: Final = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized")
 _Size = Annotated[int, msgspec.Meta(gt=0)]
+_Sizes = Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 
 
 class _Weights(msgspec.Struct, frozen=True):
@@ -34,7 +35,7 @@ class _Weights(msgspec.Struct, frozen=True):
     symmetric: bool = True
     strategy: str | None = None
     group_size: int | None = None
-    block_structure: tuple[_Size, _Size] | None = None
+    block_structure: tuple[_Size, _Size] | _Sizes | None = None
     actorder: str | bool | None = None
 
     def check(self) -> None:
@@ -51,7 +52,15 @@ class _Weights(msgspec.Struct, frozen=True):
         return Code[f"{'INT' if self.type == 'int' else 'FP'}{self.num_bits}"]
 
     @property
+    def has_act_order(self) -> bool:
+        """The other orders leave the groups as they were."""
+        return self.actorder in (True, "group", "dynamic")
+
+    @property
     def block(self) -> Block:
+        if isinstance(self.block_structure, str):
+            height, width = self.block_structure.split("x")
+            return int(height), int(width)
         if self.block_structure:
             return self.block_structure
         if self.group_size and self.group_size > 0:
@@ -67,14 +76,15 @@ class _Group(msgspec.Struct, frozen=True):
 
 class CompressedTensors(Scheme, frozen=True):
     format: str
-    config_groups: dict[str, _Group]
+    config_groups: dict[str, _Group] | None = None
+    moe_sparsity_config: dict[str, Any] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.format != "mixed-precision":
+        if self.format != "mixed-precision" and self.has_weights:
             require("format", self.format, *_FORMATS)
-        for group in self.config_groups.values():
+        for group in (self.config_groups or {}).values():
             require("format", group.format or _FORMATS[0], *_FORMATS, "dense")
             if group.weights and "Embedding" in group.targets:
                 raise StartupError("quantization_config: a quantized Embedding is not supported")
@@ -83,17 +93,20 @@ class CompressedTensors(Scheme, frozen=True):
             raise StartupError("quantization_config: transform_config, which rotates activations, is not supported")
         for kind in self._kinds:
             kind.check()
-        if not self._kinds:
-            raise StartupError("quantization_config: config_groups has no weights")
+        require("moe_sparsity_config", self.moe_sparsity_config or None, None)
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._kinds)
 
     @property
     def _kinds(self) -> list[_Weights]:
-        return [group.weights for group in self.config_groups.values() if group.weights]
+        return [group.weights for group in (self.config_groups or {}).values() if group.weights]
 
     @property
     def typical(self) -> Typical:
         kind = max(self._kinds, key=lambda each: each.num_bits)
-        return Typical(kind.code, kind.block[1], not kind.symmetric, kind.actorder in (True, "group", "dynamic"))
+        return Typical(kind.code, kind.block[1], not kind.symmetric, kind.has_act_order)
 
     def read(self, stored: StoredWeight) -> GroupedWeight | None:
         if not (stored.has("_scale") or stored.has("_packed")):
@@ -109,7 +122,9 @@ class CompressedTensors(Scheme, frozen=True):
             zeros = stored.by_output(_zeros(stored, code, scales), block)
         elif code.zero and not any(kind.symmetric for kind in self._kinds):
             raise StartupError(f"{stored.name}_zero_point is missing, though quantization_config is not symmetric")
-        return GroupedWeight(code, codes, stored.by_output(scales, block), stored.groups("_g_idx", block), zeros)
+        has_act_order = all(kind.has_act_order for kind in self._kinds if kind.block == block)
+        groups = stored.groups("_g_idx", block, has_act_order=has_act_order)
+        return GroupedWeight(code, codes, stored.by_output(scales, block), groups, zeros)
 
     def _codes(self, stored: StoredWeight) -> tuple[Code, Tensor]:
         if not stored.has("_packed"):

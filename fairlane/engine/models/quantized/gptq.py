@@ -16,6 +16,7 @@ class Gptq(Scheme, frozen=True):
     bits: int
     group_size: int = 128
     desc_act: bool | None = False
+    static_groups: bool | None = False  # then act-order has left the groups as they were
     checkpoint_format: str | None = None
     format: str | None = None  # another name for it
     is_marlin_format: bool = False
@@ -35,7 +36,9 @@ class Gptq(Scheme, frozen=True):
     @property
     def typical(self) -> Typical:
         code = Code.INT4 if self.bits == 4 else Code.INT8
-        return Typical(code, _width(self.group_size), has_zeros=True, has_act_order=bool(self.desc_act))
+        return Typical(
+            code, _width(self.group_size), has_zeros=True, has_act_order=bool(self.desc_act and not self.static_groups)
+        )
 
     def read(self, stored: StoredWeight) -> GroupedWeight | None:
         if not stored.has(".qweight"):
@@ -55,7 +58,7 @@ class Gptq(Scheme, frozen=True):
             Code.INT4 if bits == 4 else Code.INT8,
             unpack(words.T, bits)[:, : stored.inputs],
             scales,
-            stored.groups(".g_idx", block),
+            stored.groups(".g_idx", block, has_act_order=self.typical.has_act_order),
             self._zeros(zeros, bits)[:, : stored.outputs].T,
         )
 

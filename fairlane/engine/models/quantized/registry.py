@@ -29,6 +29,7 @@ def read_scheme(config: dict[str, Any]) -> Scheme | None:
     try:
         method = msgspec.convert(stored, Scheme).quant_method.lower()
         require("quant_method", method, *_SCHEMES)
-        return msgspec.convert(stored | {"quant_method": method}, _SCHEMES[method])
+        scheme = msgspec.convert(stored | {"quant_method": method}, _SCHEMES[method])
     except msgspec.ValidationError as error:
         raise StartupError(f"quantization_config: {error}") from error
+    return scheme if scheme.has_weights else None

@@ -59,13 +59,15 @@ class StoredWeight:
         """From a number for each block to [output, group]."""
         return table.reshape(-(-self.outputs // block[0]), -1)[torch.arange(self.outputs) // block[0]]
 
-    def groups(self, part: str, block: Block) -> Tensor:
+    def groups(self, part: str, block: Block, *, has_act_order: bool) -> Tensor:
         """Each input's group: from act-order's index, if there is one."""
         even = even_groups(self.inputs, block[1])
-        if not self.has(part):
-            return even
-        groups = self.get(part, (torch.int32, torch.int64), self.inputs).long()
-        if (groups == -1).all():  # a placeholder
+        groups = self.get(part, (torch.int32, torch.int64), self.inputs).long() if self.has(part) else None
+        if groups is None or (groups == -1).all():  # a placeholder
+            if has_act_order and even[-1]:
+                raise StartupError(
+                    f"{part_name(self.name, part)} is missing or unset, though config.json has act-order"
+                )
             return even
         if groups.min() < 0 or groups.max() > even[-1]:
             raise StartupError(f"{part_name(self.name, part)} names groups outside 0 to {int(even[-1])}")
@@ -86,8 +88,10 @@ class Typical(NamedTuple):
     has_act_order: bool = False
     only_experts: bool = False
 
-    @property
-    def bytes_each(self) -> float:
+    def bytes_each(self, *, has_compact_scales: bool) -> float:
+        """Compact scales are as in the file. Otherwise each output has one for every unit of inputs."""
+        if has_compact_scales and not self.code.zero:
+            return self.code.bits / 8 + (1 / self.group_size if self.code == Code.FP4 else 0)
         scale_bytes = 4 if self.code == Code.FP8 else 2
         return self.code.bits / 8 + (scale_bytes + int(self.has_zeros)) / min(self.group_size, max(UNIT_SIZES))
 
@@ -100,6 +104,11 @@ class Scheme(msgspec.Struct, frozen=True):
     @property
     def typical(self) -> Typical:
         raise NotImplementedError
+
+    @property
+    def has_weights(self) -> bool:
+        """If it describes only activations or KV, the checkpoint loads as an unquantized one."""
+        return True
 
     @property
     def name(self) -> str:

@@ -1,5 +1,7 @@
 """The Triton backend's GEMM on grouped weights, against the reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -49,6 +51,24 @@ def test_every_code_has_exactly_its_value(code, dtype):
     weight, (backend, _) = GroupedWeight(code, codes, torch.ones(3, 2), even_groups(256, 128)), backends(dtype)
     ours = backend.linear(both(torch.eye(256), dtype)[0], backend.pack_grouped([GroupedProjection(weight)]))
     assert torch.equal(backend.read(ours).T, weight.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("code", "share", "scale_bytes"),
+    [
+        (Code.FP8, lambda scales: scales[even_groups(300, 128)], 3 * 3 * 4),
+        (Code.FP8, lambda scales: scales[:, :1].expand(-1, 3), 300 * 4),
+        (Code.FP8, lambda scales: scales[:1, :1].expand(300, 3), 3 * 4),
+        (Code.FP4, lambda scales: scales.log2().round().exp2(), 300 * 3),
+    ],
+    ids=["by block", "by output", "by tensor", "powers of two"],
+)
+def test_scales_that_are_shared_or_powers_of_two_take_no_more_room_than_they_need(code, share, scale_bytes):
+    weight = random_weight(code, 300, inputs=384, group_size=128, dtype=torch.float32)
+    weight, x, (backend, _) = replace(weight, scales=share(weight.scales)), torch.randn(2, 384), backends(torch.float32)
+    matrix = backend.pack_grouped([GroupedProjection(weight)])
+    assert matrix.nbytes == 300 * 384 * code.bits // 8 + scale_bytes
+    assert_close(backend.linear(x.to(DEVICE.where), matrix), x @ weight.dequantize().T, TOLERANCES[torch.float32])
 
 
 def test_split_inputs_add_up_with_the_bias_once():

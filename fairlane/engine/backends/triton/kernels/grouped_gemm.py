@@ -15,16 +15,19 @@ from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.backends.triton.kernels.fp8_codec import widen
 from fairlane.engine.backends.triton.kernels.gemm import Groups, find_rows, launch
 
+_BLOCK_OUTPUTS = 128  # of FP8's usual blocks
+
 
 class GroupedWeights(NamedTuple):
     codes: Tensor  # [expert, unit, output, byte]. 4-bit codes have a unit's first half in the low bits
-    scales: Tensor  # [expert, unit, output]
-    zeros: Tensor | None  # the same. Without them, an integer's zero is its middle code
+    scales: Tensor  # [expert, unit, output], as `compact_scales` leaves them
+    zeros: Tensor | None  # [expert, unit, output]. Without them, an integer's zero is its middle code
     sources: Tensor | None  # [expert, stored input]: its place in a row of x
     input_scales: Tensor | None  # [expert, stored input]
     bias: Tensor | None  # [expert, output]
     bits: int
     is_float: bool
+    scale_outputs: int  # that share a scale
 
 
 @triton.jit
@@ -68,8 +71,8 @@ def _grouped_gemm(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, sources: tl.tensor, input_scales: tl.tensor,
     bias: tl.tensor, out: tl.tensor, pairs: tl.tensor, counts: tl.tensor, rows: tl.tensor, pair_stride: tl.tensor,
     repeats: tl.tensor, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, UNITS: tl.constexpr,
-    BITS: tl.constexpr, IS_FLOAT: tl.constexpr, NATIVE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
+    BITS: tl.constexpr, IS_FLOAT: tl.constexpr, NATIVE: tl.constexpr, SCALE_UNITS: tl.constexpr,
+    SCALE_OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """As gemm.py's `_gemm`. DEPTH is the inputs of a unit."""
     if pairs is None:
@@ -100,7 +103,12 @@ def _grouped_gemm(
             )
             right = _values(packed >> 4 * half & (1 << BITS) - 1, offsets, BITS, IS_FLOAT, NATIVE)
             own = tl.dot(left, right.to(left.dtype), own, input_precision="ieee")
-        sums += own * tl.load(scales + entry).to(tl.float32)[None, :]
+        scale_row = (expert * SCALE_UNITS + unit % SCALE_UNITS).to(tl.int64) * ((OUTPUTS - 1) // SCALE_OUTPUTS + 1)
+        scale = tl.load(scales + scale_row + output // SCALE_OUTPUTS)
+        if scales.dtype.element_ty == tl.uint8:
+            sums += own * (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)[None, :]
+        else:
+            sums += own * scale.to(tl.float32)[None, :]
     if bias is not None:
         sums += tl.load(bias + expert * OUTPUTS + output, tl.program_id(2) == 0, 0.0).to(tl.float32)[None, :]
     places = (tl.program_id(2) * rows + row).to(tl.int64)[:, None] * OUTPUTS + column[None, :]
@@ -118,10 +126,25 @@ def grouped_gemm(x: Tensor, weights: GroupedWeights, chip: Chip, groups: Groups 
     experts, units, outputs, unit_bytes = weights.codes.shape
     unit = unit_bytes * 8 // weights.bits
     return launch(
-        _grouped_gemm, (x, *weights[:-2]), (experts, outputs, units * unit), x.dtype, chip, groups,
+        _grouped_gemm, (x, *weights[:-3]), (experts, outputs, units * unit), x.dtype, chip, groups,
         lambda rows: _tile(triton.cdiv(rows, experts), unit, x.itemsize),
         INPUTS=x.shape[1], UNITS=units, BITS=weights.bits, IS_FLOAT=weights.is_float, NATIVE=chip.native_fp8,
+        SCALE_UNITS=weights.scales.shape[1], SCALE_OUTPUTS=weights.scale_outputs,
     )  # fmt: skip
+
+
+def compact_scales(scales: Tensor) -> tuple[Tensor, int]:
+    """Keeps one of the scales that all units, or a block of outputs, share; and of powers of two, their exponents.
+
+    Also returns the number of outputs that share one.
+    """
+    if (scales == scales[:, :1]).all():
+        scales = scales[:, :1]
+    is_by_block = torch.equal(scales, scales[..., torch.arange(scales.shape[2]) // _BLOCK_OUTPUTS * _BLOCK_OUTPUTS])
+    outputs = _BLOCK_OUTPUTS if is_by_block else 1
+    scales = scales[..., ::outputs]
+    bits = scales.float().contiguous().view(torch.int32)
+    return scales if (bits & ~0x7F800000).any() else (bits >> 23).to(torch.uint8), outputs
 
 
 def pack_units(codes: Tensor, bits: int) -> Tensor:
