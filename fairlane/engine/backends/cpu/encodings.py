@@ -14,6 +14,7 @@ from fairlane.engine.backends.cpu.processor import (
     HAS_BFLOAT16_PAIRS,
     HAS_FLOAT16,
     HAS_INT16_PAIRS,
+    HAS_VNNI,
     LANES,
     REGISTERS,
 )
@@ -57,6 +58,8 @@ class Encoding(NamedTuple):
 
     @property
     def tile_rows(self) -> int:
+        if self.inputs == torch.int8 and REGISTERS == 16 and not HAS_VNNI:  # a mask and a product need registers too
+            return TILE_ROWS - 1
         return AMX_ROWS if self.uses_amx else TILE_ROWS
 
     @property

@@ -131,9 +131,10 @@ def _tile_of(max_rows: int, encodings: list[Encoding]) -> Callable[..., Any]:
     """Emits one loop for each encoding and height, and a jump to the right one."""
 
     def multiply_tile(builder: Builder, *arguments: Value) -> None:
-        tile, heights = _Tile(*arguments), {height: height for height in range(1, max_rows + 1)}
+        tile = _Tile(*arguments)
 
         def emit(encoding: Encoding) -> None:
+            heights = {height: height for height in range(1, min(max_rows, encoding.tile_rows) + 1)}
             if encoding.uses_amx:
                 _emit_amx(builder, tile, encoding)
             elif encoding == INT4_BY_INT8:

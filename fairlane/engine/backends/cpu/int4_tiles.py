@@ -69,6 +69,12 @@ def _opaque(builder: Builder, pointer: Value) -> Value:
     return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
+def _settled(builder: Builder, total: Value) -> Value:
+    """LLVM must finish this sum before what follows. It would start the next ones early, and spill."""
+    constraints = "=v,0,~{memory}" if LANES == 16 else "=x,0,~{memory}"
+    return builder.asm(ir.FunctionType(total.type, [total.type]), "", constraints, [total], side_effect=True)
+
+
 def _across(builder: Builder, pointer: Value, row: int, word: int) -> Value:
     return simd.splat(builder, builder.load(advance(builder, pointer, row * INT4_BY_INT8.row_words + word)))
 
@@ -91,9 +97,8 @@ def _multiply_chunk(builder: Builder, tile: Any, chunk: Value, height: int) -> l
             codes = [builder.and_(each, filled(I32_LANES, 0x0F0F0F0F)) for each in shifted]
             for row in range(height):
                 inputs = builder.bitcast(_across(builder, words, row, 2 * plane + nibble), I32_LANES)
-                sums[row] = [
-                    simd.add_byte_pairs(builder, own, inputs, t) for own, t in zip(codes, sums[row], strict=True)
-                ]
+                pairs = zip(codes, sums[row], strict=True)
+                sums[row] = [_settled(builder, simd.add_byte_pairs(builder, own, inputs, old)) for own, old in pairs]
     return [[simd.total_of_byte_pairs(builder, total) for total in row_sums] for row_sums in sums]
 
 

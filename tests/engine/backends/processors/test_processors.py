@@ -62,7 +62,7 @@ def test_the_kernels_pass_on_an_emulated_avx512(has_amx, tmp_path):
 @pytest.mark.parametrize(
     ("name", "features", "wanted"),
     [
-        ("haswell", AVX2, {r"vpmaddwd\t.*%ymm": 48, r"vpmaddubsw\t.*%ymm": 96}),
+        ("haswell", AVX2, {r"vpmaddwd\t.*%ymm": 48, r"vpmaddubsw\t.*%ymm": 80}),
         ("alderlake", AVX2 + ",+avxvnni", {r"\{vex\}\s+vpdpwssd\t.*%ymm": 48, r"\{vex\}\s+vpdpbusd\t.*%ymm": 96}),
         ("skylake-avx512", AVX512, {r"vpmaddwd\t.*%zmm": 64, r"vpmaddubsw\t.*%zmm": 128}),
         ("znver4", BF16, {r"vpdpwssd\t.*%zmm": 64, r"vdpbf16ps\t.*%zmm": 64, r"vpdpbusd\t.*%zmm": 128}),
