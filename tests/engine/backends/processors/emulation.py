@@ -46,6 +46,9 @@ def emulate():
     simd.x86 = by_halves
     simd.HAS_INT16_PAIRS = False
     simd.add_bfloat16_pairs = add_bfloat16_pairs
+    from fairlane.engine.backends.cpu import int4_tiles
+
+    int4_tiles._settled = lambda builder, total: total  # it names a 512-bit register
     if processor.HAS_AMX:
         binding.load_library_permanently(os.environ["AMX_LIBRARY"])
         amx._run, amx.request_permission = run, lambda: True
