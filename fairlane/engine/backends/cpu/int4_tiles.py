@@ -98,7 +98,10 @@ def _multiply_chunk(builder: Builder, tile: Any, chunk: Value, height: int) -> l
             for row in range(height):
                 inputs = builder.bitcast(_across(builder, words, row, 2 * plane + nibble), I32_LANES)
                 pairs = zip(codes, sums[row], strict=True)
-                sums[row] = [_settled(builder, simd.add_byte_pairs(builder, own, inputs, old)) for own, old in pairs]
+                sums[row] = []
+                for own, old in pairs:
+                    total = simd.add_byte_pairs(builder, own, inputs, old)
+                    sums[row].append(_settled(builder, total) if height > 1 else total)
     return [[simd.total_of_byte_pairs(builder, total) for total in row_sums] for row_sums in sums]
 
 
