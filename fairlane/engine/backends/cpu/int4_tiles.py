@@ -112,14 +112,11 @@ def emit_int4_tile(builder: Builder, tile: Any, height: int) -> None:
 
     def copy(source: Value, source_stride: Value, target: Value, target_stride: Value) -> None:
         for row in map(I64, range(height)):
-            rows = (
-                advance(builder, source, builder.mul(source_stride, row)),
-                advance(builder, target, builder.mul(target_stride, row)),
-            )
+            source_row = advance(builder, source, builder.mul(source_stride, row))
+            target_row = advance(builder, target, builder.mul(target_stride, row))
             for column in _COLUMNS:
-                simd.store(
-                    builder, advance(builder, rows[1], column), simd.load(builder, advance(builder, rows[0], column))
-                )
+                vector = simd.load(builder, advance(builder, source_row, column))
+                simd.store(builder, advance(builder, target_row, column), vector)
 
     copy(tile.start, tile.start_stride, totals, I64(PANEL))
     with cgutils.for_range(builder, tile.chunks) as loop:
@@ -130,10 +127,8 @@ def emit_int4_tile(builder: Builder, tile: Any, height: int) -> None:
             for column, integers in zip(_COLUMNS, sums, strict=True):
                 scales, zeros = (simd.load(builder, advance(builder, table, at + column)) for at in (0, PANEL))
                 scaled = builder.fmul(builder.sitofp(integers, F32_LANES), scale)
-                value, total = (
-                    simd.multiply_add(builder, zeros, minus_sum, scaled),
-                    advance(builder, totals, row * PANEL + column),
-                )
+                value = simd.multiply_add(builder, zeros, minus_sum, scaled)
+                total = advance(builder, totals, row * PANEL + column)
                 simd.store(builder, total, simd.multiply_add(builder, value, scales, simd.load(builder, total)))
         latch = builder.block
     simd.forbid_unrolling(builder, latch)
