@@ -299,7 +299,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     prices: Annotated[
         Prices | None,
-        _help('Prices per million tokens for each priority tier, such as {"default": {"input": 0.1, "output": 0.4}}.'),
+        _help(
+            'Prices per million tokens for each priority tier, such as {"default": {"input": 0.1, "output": 0.4}}. '
+            "They are stored whenever they differ from the last start's. Default: the stored prices."
+        ),
+    ] = None
+    currency: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=16, title="CODE")] | None,
+        _help("Currency of all prices and amounts, such as EUR. It is stored. Default: the stored one, at first USD."),
     ] = None
 
     tensor_parallel_size: Annotated[

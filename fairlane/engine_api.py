@@ -184,6 +184,7 @@ class EngineStats:
     kv_used_tokens: int = 0
     kv_live_tokens: int = 0  # of those, the ones that the live tiers hold
     restored_tokens: int = 0  # from host memory or disk
+    prefilled_tokens: int = field(default=0, compare=False)  # in chunks of more than one
     grammar_stats: GrammarStats = field(default_factory=GrammarStats, compare=False)
     speculation: SpecDecodeStats = field(default_factory=SpecDecodeStats, compare=False)
     phases_s: Mapping[Phase, float] = field(default_factory=dict, compare=False)  # totals

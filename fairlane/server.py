@@ -39,8 +39,8 @@ from fairlane.grammar.runtime import GrammarRuntime
 from fairlane.model_folder import commit_of, find_model
 from fairlane.parsers.registry import detect_formats
 from fairlane.tenancy.directory import DEFAULT_TENANT
-from fairlane.tenancy.store_factory import InitialKeys, create_initial_keys, open_store
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
+from fairlane.tenancy.store_factory import InitialKeys, open_store, prepare_store
 from fairlane.tenancy.stores.sqlite.data_folder import note_files_folder
 from fairlane.tokenize.encoder import PromptEncoder, load_encoder
 
@@ -140,7 +140,7 @@ async def run(gateway: Gateway, listeners: Listeners) -> None:
     listeners.listen()  # keys that are shown only once must not be made before this has worked
     try:
         has_admin_key = bool(gateway.auth.fixed_admin_hash)
-        keys = await create_initial_keys(gateway.directory, gateway.settings, has_admin_key=has_admin_key)
+        keys = await prepare_store(gateway.store, gateway.settings, has_admin_key=has_admin_key)
     except StoreUnavailable as error:
         raise StartupError(f"cannot write to the store: {error}") from error
     server = gateway.http_server(listeners)

@@ -2,15 +2,27 @@
 
 import csv
 import io
-import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+_AMOUNT_COLUMNS = ("amount", "cost")  # they hold decimal strings, which must stay numbers when they are negative
+_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 def csv_lines(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
-    for cells in itertools.chain([columns], ([row[name] for name in columns] for row in rows)):
-        line = io.StringIO()
-        csv.writer(line).writerow(map(_as_text, cells))
-        yield line.getvalue()
+    yield _line(map(_as_text, columns))
+    for row in rows:
+        yield _line(_cell(name, row.get(name)) for name in columns)
+
+
+def _line(cells: Iterable[object]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(cells)
+    return line.getvalue()
+
+
+def _cell(column: str, value: object) -> object:
+    return value if column in _AMOUNT_COLUMNS and _NEGATIVE.fullmatch(str(value)) else _as_text(value)
 
 
 def _as_text(value: object) -> object:

@@ -9,18 +9,24 @@ import msgspec
 from msgspec.structs import replace
 
 from fairlane.backup.report import Report, counted, listed
+from fairlane.tenancy.admin_keys import ADMIN_KEY, ROOT_HASH, AdminKey
+from fairlane.tenancy.documents import encode
+from fairlane.tenancy.payments import Entry, total_of
 from fairlane.tenancy.records import AuditEntry, Key, Tenant
-from fairlane.tenancy.stores.base import KEY, TENANT
+from fairlane.tenancy.store_api import CREDITED, KEY, PLAN, PRICING, TENANT
 from fairlane.tenancy.stores.sqlite.change_log import DirectoryCopy
+from fairlane.tenancy.webhooks import WEBHOOK
 
 Documents = dict[tuple[str, str], str]
 
-_ADMIN_KEY = ("setting", "admin_key_hash")
 _UNKNOWN_TIME = 0  # the `created_at` of a tenant of which only its id is known
 
 
 def overlay(older: Documents, newer: Documents) -> Documents:
-    """The newer documents win, but a key stays revoked or rotated, and a tenant deleted, if either says so."""
+    """The newer documents win, but a key stays revoked or rotated, and a tenant deleted, if either says so.
+
+    Plans and prices say themselves which is newer.
+    """
     merged = older | newer
     for kind, name in older.keys() & newer.keys():
         bodies = (older[kind, name], newer[kind, name])
@@ -31,10 +37,19 @@ def overlay(older: Documents, newer: Documents) -> Documents:
                 "expires_at": min(filter(None, (old.expires_at, new.expires_at)), default=None),
                 "replaced_by": new.replaced_by or old.replaced_by,
             }
-            merged[kind, name] = _encode(replace(new, **ends))
-        elif kind == TENANT and _tenant(bodies[0]).deleted:
+            merged[kind, name] = encode(replace(new, **ends))
+        elif bodies[0] != bodies[1] and _first_wins(kind, *bodies):
             merged[kind, name] = bodies[0]
     return merged
+
+
+def _first_wins(kind: str, first: str, second: str) -> bool:
+    with suppress(ValueError, LookupError):  # either may be damaged
+        if kind in (PLAN, PRICING):
+            return bool(msgspec.json.decode(first)["updated_at"] > msgspec.json.decode(second)["updated_at"])
+        if kind in (TENANT, WEBHOOK, ADMIN_KEY):
+            return bool(msgspec.json.decode(first)["revoked_at" if kind == ADMIN_KEY else "deleted"])
+    return False
 
 
 class DirectoryMerge:
@@ -56,6 +71,8 @@ class DirectoryMerge:
         self._merge_tenants()
         self._merge_keys()
         self._merge_admin_key()
+        self._merge_prices()
+        self._add_up_credits()
         self._merge_audit()
 
     def tenants(self) -> Iterator[Tenant]:
@@ -66,13 +83,17 @@ class DirectoryMerge:
         documents = self.merged.documents
         owners = {msgspec.json.decode(body, type=Key).tenant for (kind, _), body in documents.items() if kind == KEY}
         if unknown := {name for name in (*tenant_ids, *owners) if (TENANT, name) not in documents}:
-            documents.update({(TENANT, name): _encode(Tenant(name, _UNKNOWN_TIME, suspended=True)) for name in unknown})
+            documents.update({(TENANT, name): encode(Tenant(name, _UNKNOWN_TIME, suspended=True)) for name in unknown})
             self._report.notes.append(f"Suspended, as their settings are lost: {listed(unknown)}")
 
     def lock_everyone_out(self) -> None:
         for tenant in list(self.tenants()):
-            self.merged.documents[TENANT, tenant.id] = _encode(replace(tenant, suspended=True))
-        self.merged.documents.pop(_ADMIN_KEY, None)
+            self.merged.documents[TENANT, tenant.id] = encode(replace(tenant, suspended=True))
+        self.merged.documents.pop(ROOT_HASH, None)
+        for (kind, name), body in list(self.merged.documents.items()):
+            if kind == ADMIN_KEY:
+                key = msgspec.json.decode(body, type=AdminKey)
+                self.merged.documents[kind, name] = encode(replace(key, revoked_at=int(time.time())))
 
     def _merge_tenants(self) -> None:
         reverted = []
@@ -98,7 +119,7 @@ class DirectoryMerge:
                     reverted.append(name)
             if old.active and not chosen.active:
                 shut_off.append(name)
-            self.merged.documents[TENANT, name] = _encode(chosen)
+            self.merged.documents[TENANT, name] = encode(chosen)
         if reverted:
             self._report.losses.append(f"Changes since the backup to the settings of these tenants: {listed(reverted)}")
         if added and self._backup.audit:
@@ -112,22 +133,38 @@ class DirectoryMerge:
             key = msgspec.json.decode(body, type=Key)
             old = self._backup.documents.get((KEY, name))
             if old is None and key.tenant in self.displaced:
-                self.merged.documents[KEY, name] = _encode(replace(key, revoked_at=int(time.time())))
+                self.merged.documents[KEY, name] = encode(replace(key, revoked_at=int(time.time())))
             elif old and msgspec.json.decode(old, type=Key) != key and (key.revoked_at or key.replaced_by):
                 shut_off += 1
         if shut_off:
             self._report.notes.append(f"Still revoked or rotated: {counted(shut_off, 'key')}")
 
     def _merge_admin_key(self) -> None:
-        old = self._backup.documents.get(_ADMIN_KEY)
-        if old in (None, self.merged.documents.get(_ADMIN_KEY)):
+        old = self._backup.documents.get(ROOT_HASH)
+        if old in (None, self.merged.documents.get(ROOT_HASH)):
             return
         was_replaced = any(entry.action.startswith("admin_key.") for entry in self._newer_entries)
         if (was_replaced or self._current.has_gaps) and not self._is_other_store:
             self._report.notes.append("Kept the admin key, which is newer than the backup's")
         else:
-            self.merged.documents[_ADMIN_KEY] = self._backup.documents[_ADMIN_KEY]
+            self.merged.documents[ROOT_HASH] = self._backup.documents[ROOT_HASH]
             self._report.notes.append("The admin key is now the backup's")
+
+    def _merge_prices(self) -> None:
+        """A new server has stored its settings at its first start, which makes them no newer than the backup's."""
+        if self._is_other_store:
+            kept = {key: body for key, body in self._backup.documents.items() if key[0] in (PLAN, PRICING)}
+            if any(self._current.documents.get(key, body) != body for key, body in kept.items()):
+                self._report.notes.append("Prices and plans are now the backup's")
+            self.merged.documents.update(kept)
+
+    def _add_up_credits(self) -> None:
+        """Every credit that either side knows counts, once."""
+        credits: dict[str, list[Entry]] = {}
+        for (kind, _), body in self.merged.documents.items():
+            if kind.startswith("credit:"):
+                credits.setdefault(kind.removeprefix("credit:"), []).append(msgspec.json.decode(body, type=Entry))
+        self.merged.documents.update({(CREDITED, name): encode(total_of(each)) for name, each in credits.items()})
 
     def _merge_audit(self) -> None:
         """An entry keeps its cursor if that is free."""
@@ -147,13 +184,5 @@ def parse_entries(entries: Iterable[str]) -> Iterator[AuditEntry]:
             yield msgspec.json.decode(entry, type=AuditEntry)
 
 
-def audit_entry(action: str, details: dict[str, str]) -> str:
-    return _encode(AuditEntry(round(time.time(), 3), action, None, details))
-
-
 def _tenant(body: str) -> Tenant:
     return msgspec.json.decode(body, type=Tenant)
-
-
-def _encode(document: object) -> str:
-    return msgspec.json.encode(document).decode()

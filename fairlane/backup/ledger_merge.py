@@ -7,14 +7,14 @@ from typing import Any
 
 from fairlane.backup.report import Report, counted, listed
 from fairlane.backup.salvage import Rows
-from fairlane.tenancy.meter import DAY_MS, HOUR_MS
+from fairlane.tenancy.periods import DAY_MS, HOUR_MS
 from fairlane.tenancy.stores.sqlite.database import RECORD_COLUMNS, record_checksum
 from fairlane.tenancy.stores.sqlite.integrity import GROUP_COLUMNS
 
 _STAND_IN_PREFIX = "recovered_"
 _COUNTS = "requests, prompt_tokens, cached_tokens, completion_tokens"
 _IN_GROUP = f"({GROUP_COLUMNS}) = (?, ?, ?, ?, ?, ?)"
-_INSERT = f"INSERT OR IGNORE INTO ledger (position, {RECORD_COLUMNS}, checksum) VALUES ({', '.join('?' * 14)})"
+_INSERT = f"INSERT OR IGNORE INTO ledger (position, {RECORD_COLUMNS}, checksum) VALUES ({', '.join('?' * 16)})"
 # Known hourly rollups that differ from the ledger's. One counts only if its day's hours add up to the daily rollup.
 _DIFFERING_HOURS = f"""
     WITH sound AS (
@@ -87,4 +87,4 @@ def _stand_ins(group: Sequence[str], hour_ms: int, requests: int, tokens: Sequen
     name = hashlib.sha256(repr((group, hour_ms)).encode()).hexdigest()[:24]
     for number in range(requests):
         counts: list[Any] = [max(0, count) if number == 0 else 0 for count in tokens]
-        yield None, f"{_STAND_IN_PREFIX}{name}_{number}", *group, *counts, hour_ms, hour_ms
+        yield None, f"{_STAND_IN_PREFIX}{name}_{number}", *group, *counts, hour_ms, hour_ms, "", ""

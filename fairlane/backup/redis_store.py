@@ -15,7 +15,6 @@ import redis
 
 from fairlane.backup import ledger_merge, tenant_files
 from fairlane.backup.archive import open_backup, write_archive
-from fairlane.backup.directory_merge import audit_entry
 from fairlane.backup.rebuild import rebuild
 from fairlane.backup.report import Report
 from fairlane.backup.salvage import read_intact
@@ -23,7 +22,8 @@ from fairlane.batches.folder import check_usable
 from fairlane.config import Settings
 from fairlane.engine_api import Usage
 from fairlane.errors import StartupError
-from fairlane.tenancy.stores.base import Change, StoreUnavailable
+from fairlane.tenancy.documents import audit_entry
+from fairlane.tenancy.store_api import Change, StoreUnavailable
 from fairlane.tenancy.stores.redis import checks
 from fairlane.tenancy.stores.redis.address import blocking_client
 from fairlane.tenancy.stores.redis.directory import documents_key
@@ -66,7 +66,7 @@ async def restore(source: Path, url: str, settings: Settings, accept: Callable[[
                 raise StartupError("a move into this Redis has not finished; run `fairlane move-to-redis` again")
             await _copy_to_sqlite(store, client, current := Path(scratch, "current.db"))
         known = read_intact(current)
-        rebuilt = rebuild(merged, known, files_root, audit_entry("restore", {"file": source.name}))
+        rebuilt = rebuild(merged, known, files_root, audit_entry("restore", None, {"file": source.name}))
         if has_lost_data:
             rebuilt.report.losses.append("The bills and revocations since the backup that Redis has lost")
         accept(rebuilt.report)

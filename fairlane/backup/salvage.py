@@ -15,12 +15,12 @@ import msgspec
 from fairlane.backup.directory_merge import overlay
 from fairlane.backup.pages import table_rows
 from fairlane.engine_api import Usage
-from fairlane.tenancy.meter import DAY_MS, HOUR_MS
+from fairlane.tenancy.periods import DAY_MS, HOUR_MS
 from fairlane.tenancy.records import Lease
 from fairlane.tenancy.stores.sqlite import wal
 from fairlane.tenancy.stores.sqlite.change_log import DirectoryCopy, read_change_log
 from fairlane.tenancy.stores.sqlite.data_folder import create_database
-from fairlane.tenancy.stores.sqlite.database import RECORD_COLUMNS, record_checksum
+from fairlane.tenancy.stores.sqlite.database import record_checksum, record_columns_in
 from fairlane.tenancy.stores.sqlite.integrity import (
     GROUP_COLUMNS,
     Damage,
@@ -30,12 +30,12 @@ from fairlane.tenancy.stores.sqlite.integrity import (
     is_well_formed,
     reading,
 )
-from fairlane.tenancy.stores.sqlite.schema import FILE_NAME, connect_briefly, sibling
+from fairlane.tenancy.stores.sqlite.schema import FILE_NAME, connect_briefly, read_version, sibling
 from fairlane.tenancy.stores.sqlite.witness import read_witness
 
 Rows = Iterable[Sequence[Any]]
 
-_RECORD_TYPES = [str] * 7 + [int] * 5  # of RECORD_COLUMNS
+_RECORD_TYPES = [str] * 7 + [int] * 5 + [str] * 2  # of RECORD_COLUMNS
 _HEADER_BYTES = 100
 _REQUEST_TOTALS = f"""
     SELECT period_ms, start_ms / {HOUR_MS}, start_ms / {DAY_MS}, CAST(requests AS INTEGER), {GROUP_COLUMNS} FROM tallies
@@ -71,7 +71,8 @@ def read_intact(path: Path) -> Known:
 
     with reading(path) as connection:
         directory = DirectoryCopy.of(connection)
-    records = rows(f"SELECT position, {RECORD_COLUMNS} FROM ledger")
+        columns = record_columns_in(read_version(connection, path))
+    records = rows(f"SELECT position, {columns} FROM ledger")
     return Known(directory, records, rows("SELECT * FROM tallies"), rows("SELECT * FROM leases"))
 
 
@@ -154,8 +155,9 @@ class _Totals:
 
     def rule_out(self, row: Sequence[Any]) -> bool:
         group = row[1:7]
-        is_counted = (row[-1] // HOUR_MS, *group) in self._hours
-        return self._is_whole and not is_counted and not self._surplus[row[-1] // DAY_MS, *group]
+        finished_ms = row[11]
+        is_counted = (finished_ms // HOUR_MS, *group) in self._hours
+        return self._is_whole and not is_counted and not self._surplus[finished_ms // DAY_MS, *group]
 
 
 def _scan_records(path: Path, frames: Sequence[wal.Frame], totals: _Totals) -> Rows:
@@ -164,7 +166,7 @@ def _scan_records(path: Path, frames: Sequence[wal.Frame], totals: _Totals) -> R
         _pages(path), ((frame.page, frame.is_intact) for frame in frames if not frame.is_stale)
     ):
         for position, values in table_rows(page):
-            row = values[1:13]
+            row = [*values[1:13], *(values[14:] or ("", ""))]  # an older format's row ends at its checksum, or before
             checksum = values[13] if len(values) > 13 else None
             if list(map(type, row)) != _RECORD_TYPES:
                 continue

@@ -16,13 +16,14 @@ from zipfile import ZipFile
 
 from fairlane.backup import tenant_files
 from fairlane.backup.archive import open_backup, write_archive
-from fairlane.backup.directory_merge import audit_entry, parse_entries
+from fairlane.backup.directory_merge import parse_entries
 from fairlane.backup.rebuild import Rebuilt, rebuild
 from fairlane.backup.report import Report
 from fairlane.backup.salvage import salvage
 from fairlane.batches.folder import check_usable
 from fairlane.disk import fsync, make_folder, publish, replacing
 from fairlane.errors import StartupError
+from fairlane.tenancy.documents import audit_entry
 from fairlane.tenancy.stores.sqlite import data_folder
 from fairlane.tenancy.stores.sqlite.change_log import CHANGE_LOG_NAME, DirectoryCopy, write_change_log
 from fairlane.tenancy.stores.sqlite.data_folder import MOVED_NAME, UNFINISHED_NAME
@@ -48,7 +49,7 @@ def restore(source: Path, folder: Path, files_root: Path, accept: Callable[[Repo
     """`accept` raises to leave everything as it is. Returns the path under which the old database is kept."""
     with _staging(folder, files_root) as staging, open_backup(source, staging / FILE_NAME) as archive:
         known = salvage(folder, staging)
-        rebuilt = rebuild(staging / FILE_NAME, known, files_root, audit_entry("restore", {"file": source.name}))
+        rebuilt = rebuild(staging / FILE_NAME, known, files_root, audit_entry("restore", None, {"file": source.name}))
         if not has_store(folder):
             rebuilt.report.notes.append("Nothing here is newer than the backup, so repeat any revocation made since")
         if (folder / MOVED_NAME).exists() and _moves_in(rebuilt.directory) == _moves_in(known.directory):
@@ -71,7 +72,7 @@ def repair(folder: Path, files_root: Path) -> tuple[Report, Path | None] | None:
             unfinished.unlink(missing_ok=True)
             return None
         data_folder.create_database(staging / FILE_NAME)
-        entry = audit_entry("repair", {"damage": str(known.damage)})
+        entry = audit_entry("repair", None, {"damage": str(known.damage)})
         rebuilt = rebuild(staging / FILE_NAME, known, files_root, entry, fail_safe=True)
         return rebuilt.report, _install(folder, files_root, rebuilt, None, "repair")
 

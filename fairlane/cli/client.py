@@ -1,20 +1,18 @@
 """The client through which commands call a running server's admin API."""
 
 import functools
-import ipaddress
 import json
 import os
-import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
-from urllib.request import getproxies, proxy_bypass
 
 import click
 import httpx2
 
 from fairlane.cli.options import Command
+from fairlane.proxies import proxy_for
 
 _TIMEOUT_S = 120
 
@@ -64,31 +62,6 @@ def _read(response: httpx2.Response) -> Any:
     except (ValueError, LookupError, TypeError):
         message = f"{response.url} answered {response.status_code}, and is not a Fairlane server"
     raise click.ClickException(message)
-
-
-def proxy_for(url: str) -> str | None:
-    """The proxy that the environment names, except for this machine.
-
-    A proxy would see the admin key, and would connect to its own loopback address.
-    """
-    target = httpx2.URL(url)
-    proxy = getproxies().get(target.scheme)
-    if not proxy or proxy_bypass(target.netloc.decode()) or _is_loopback(target.host):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _is_loopback(host: str) -> bool:
-    """Goes by the host's addresses, because 127.1, 0.0.0.0 and often the machine's own name lead to loopback too."""
-    if f".{host.rstrip('.')}".endswith(".localhost"):
-        return True
-    try:
-        found = socket.getaddrinfo(host, None)
-    except OSError:  # the proxy may be able to resolve the name
-        return False
-    addresses = [ipaddress.ip_address(socket_address[0]) for *_, socket_address in found]
-    addresses = [getattr(address, "ipv4_mapped", None) or address for address in addresses]
-    return any(address.is_loopback or address.is_unspecified for address in addresses)
 
 
 def with_admin(command: Command) -> Command:

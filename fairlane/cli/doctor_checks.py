@@ -24,8 +24,8 @@ from fairlane.gateway.http.listeners import load_tls
 from fairlane.gateway.pipeline.generation_config import read_defaults
 from fairlane.model_folder import commit_of, find_config, find_model
 from fairlane.parsers.registry import detect_formats
+from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.tenancy.store_factory import open_store
-from fairlane.tenancy.stores.base import StoreUnavailable
 from fairlane.tenancy.stores.sqlite.data_folder import require_finished, require_not_moved
 from fairlane.tenancy.stores.sqlite.file_system import require_shared_locks
 from fairlane.tenancy.stores.sqlite.integrity import has_store

@@ -9,9 +9,9 @@ import click
 from fairlane.cli.client import AdminClient, with_admin
 from fairlane.cli.options import Command, with_settings
 from fairlane.config import Settings
-from fairlane.tenancy.directory import Directory
+from fairlane.tenancy.admin_keys import AdminKeys
+from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.tenancy.store_factory import open_store
-from fairlane.tenancy.stores.base import StoreUnavailable
 
 
 def _expiry_option(default: str) -> Callable[[Command], Command]:
@@ -98,9 +98,9 @@ def reset_admin(settings: Settings) -> None:
 
 async def _reset_admin(settings: Settings) -> str:
     store = open_store(settings, beside_server=True)
-    directory = Directory(store.directory)
+    admin_keys = AdminKeys(store.directory)
     try:
-        while not (secret := await directory.replace_admin_key(await directory.admin_hash(), "admin_key.reset")):
+        while not (secret := await admin_keys.replace_root(await admin_keys.root_hash(), "admin_key.reset")):
             pass
         return secret
     finally:

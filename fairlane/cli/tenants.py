@@ -22,6 +22,8 @@ _LIMIT_HELP = {
     "tokens_per_minute": "Prompt plus output tokens per minute that the tenant may use",
     "max_concurrent": "Requests that the tenant may have open at once",
     "tokens_per_day": "Prompt plus output tokens per UTC day that the tenant may use",
+    "spend_per_day": "Amount per UTC day that the tenant may spend",
+    "spend_per_month": "Amount per month that the tenant may spend",
     "tokens_per_month": "Prompt plus output tokens per UTC month that the tenant may use",
 }
 

@@ -7,11 +7,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fairlane.config import Settings
 from fairlane.engine_api import Capacity, EnginePort
+from fairlane.gateway.account.keys import KeyManager
+from fairlane.gateway.account.routes import AccountRoutes
+from fairlane.gateway.account.statements import Statements
 from fairlane.gateway.admin import console_routes
+from fairlane.gateway.admin.batches import AdminBatchRoutes
 from fairlane.gateway.admin.keys import KeyRoutes
+from fairlane.gateway.admin.payments import PaymentRoutes
+from fairlane.gateway.admin.plans import PlanRoutes
 from fairlane.gateway.admin.records import RecordRoutes
 from fairlane.gateway.admin.status import StatusRoutes
 from fairlane.gateway.admin.tenants import TenantRoutes
+from fairlane.gateway.admin.webhooks import WebhookRoutes
 from fairlane.gateway.anthropic import errors as anthropic_errors
 from fairlane.gateway.anthropic.routes import AnthropicRoutes, is_anthropic
 from fairlane.gateway.auth import Authenticator
@@ -29,9 +36,11 @@ from fairlane.gateway.inference.endpoint import InferenceEndpoint
 from fairlane.gateway.inference.idempotency.attempts import Attempts
 from fairlane.gateway.inference.idempotency.keyed_requests import KeyedRequests
 from fairlane.gateway.observability.engine_metrics import EngineMetrics
+from fairlane.gateway.observability.history import History
 from fairlane.gateway.observability.metrics import Metrics
 from fairlane.gateway.observability.prefix_divergence import RecentPrompts
 from fairlane.gateway.observability.recorder import RequestRecorder
+from fairlane.gateway.observability.refusals import Refusals
 from fairlane.gateway.observability.request_log import RequestLog
 from fairlane.gateway.observability.server_metrics import ServerMetrics
 from fairlane.gateway.openai.adapter.errors import error_response
@@ -54,12 +63,17 @@ from fairlane.gateway.probes import health_routes, metrics_route
 from fairlane.gateway.replica_registry import ReplicaRegistry, shared_settings
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.stored_objects import StoredObjects
-from fairlane.gateway.usage import UsageRoutes
+from fairlane.gateway.webhooks.notifier import Notifier
 from fairlane.grammar.runtime import GrammarRuntime
 from fairlane.grammar.service import GrammarService
+from fairlane.tenancy.admin_keys import AdminKeys
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.ledger_writer import LedgerWriter
-from fairlane.tenancy.stores.base import Store
+from fairlane.tenancy.payments import Payments
+from fairlane.tenancy.plans import Plans
+from fairlane.tenancy.pricing import PriceList
+from fairlane.tenancy.store_api import Store
+from fairlane.tenancy.webhooks import Webhooks
 from fairlane.throttle import Throttle
 
 # Of a core, that one tenant may take outside the engine while others are present.
@@ -89,7 +103,10 @@ class Gateway:
         self.store = store
         self.state = ServerState(engine)
         self.directory = Directory(store.directory)
-        self.auth = Authenticator(self.directory, admin_key, metrics_key, settings.max_tenant_queue_depth)
+        self._admin_keys = AdminKeys(store.directory)
+        self.auth = Authenticator(
+            self.directory, self._admin_keys, admin_key, metrics_key, settings.max_tenant_queue_depth
+        )
         self.ledger_writer = LedgerWriter(store.ledger)
         self.engine_client = EngineClient(engine)
         self.throttle = Throttle(_gateway_share(settings))
@@ -97,8 +114,14 @@ class Gateway:
         self._capacity = capacity
         self._request_log = RequestLog(enabled=settings.request_log)
         self.metrics = Metrics(settings, EngineMetrics(engine, capacity, self._request_log), ServerMetrics(self.state))
-        self.recorder = RequestRecorder(self.metrics, self._request_log)
+        self.history = History(self.metrics.totals, engine, capacity)
+        self.notifier = Notifier(store)
+        refusals = Refusals()
+        observers = (self.metrics.on_request_end, self._request_log.add, refusals.add, self.notifier.on_request_end)
+        self.recorder = RequestRecorder(*observers)
         self.pipeline = self._build_pipeline(grammar_runtime)
+        self._statements = Statements(store, model.name)
+        self._tenant_keys = KeyManager(self._bodies, self.directory, store.ledger, self.pipeline.revocations)
         self._storage = BatchStorage(settings)
         self.stored_responses = StoredObjects(self._storage, RESPONSE_PREFIX, 86_400 * settings.response_lifetime_days)
         self._responses = ResponsesAdapter(
@@ -108,7 +131,9 @@ class Gateway:
             self.pipeline, self.directory, store.meter, self._storage, self.recorder, self.throttle, self._responses
         )
         shared = shared_settings(settings, given_settings or settings)
-        self.registry = ReplicaRegistry(store.locks, self._storage, self.state, shared, self.auth.fixed_admin_hash)
+        self.registry = ReplicaRegistry(
+            store.locks, self._storage, self.state, shared, self.auth.fixed_admin_hash, refusals
+        )
         attempts = Attempts(store.locks, self.pipeline.billing, self.registry.all_share_files)
         self._keyed = KeyedRequests(self._storage, attempts, self.directory, self.pipeline.revocations, self.state)
 
@@ -143,7 +168,7 @@ class Gateway:
             meter=self.store.meter,
             park_timeout_s=settings.park_timeout,
             engine_client=self.engine_client,
-            billing=Billing(self.model.name, settings.prices, self.store.ledger, self.ledger_writer),
+            billing=Billing(self.model.name, self.store.ledger, self.ledger_writer),
             metrics=self.metrics,
             recent_prompts=RecentPrompts(),
             revocations=Revocations(self.directory),
@@ -174,22 +199,25 @@ class Gateway:
         return with_cors(router, middleware, self.settings.allowed_origins)
 
     def _tenant_routes(self, bodies: BodyReader, batches: BatchRoutes) -> list[Route]:
-        guard = self.auth.require_tenant
+        guard = self.auth.tenant_guard("inference")
+        any_scope = self.auth.tenant_guard(None)
         keep_alive_s = self.settings.keep_alive_interval
         endpoint = InferenceEndpoint(self.auth, bodies, self.pipeline, self._keyed, self.state, keep_alive_s)
         return [
-            *AnthropicRoutes(endpoint, bodies, self.pipeline).routes(guard),
-            *OpenAIRoutes(endpoint, bodies, self.pipeline).routes(guard),
+            *AnthropicRoutes(endpoint, bodies, self.pipeline).routes(guard, any_scope),
+            *OpenAIRoutes(endpoint, bodies, self.pipeline).routes(guard, any_scope),
             *ResponseRoutes(endpoint, self._responses).routes(guard),
             *TokenizerRoutes(bodies, self.pipeline).routes(guard),
-            *UsageRoutes(self.store.ledger, self.store.meter).routes(guard),
+            *AccountRoutes(self._statements, self._tenant_keys, self.store.meter).routes(self.auth),
             *FileRoutes(self._storage, self.pipeline.queues, self.settings).routes(guard),
             *batches.routes(guard),
         ]
 
     def _admin_routes(self, bodies: BodyReader, batches: BatchRoutes) -> list[Route]:
-        guard = self.auth.require_admin
+        guard = self.auth.admin_guard("operator")
         store = self.store
+        directory = self.directory
+        plans = Plans(store.directory)
         status = StatusRoutes(
             settings=self.settings,
             model_name=self.model.name,
@@ -200,16 +228,26 @@ class Gateway:
             structured_output=self.pipeline.structured_output,
             directory=self.directory,
             recent_prompts=self.pipeline.recent_prompts,
+            history=self.history,
         )
         tenants = TenantRoutes(
-            self.settings, bodies, self.directory, store.meter, self.pipeline, self._storage, batches
+            settings=self.settings,
+            bodies=bodies,
+            directory=directory,
+            plans=plans,
+            meter=store.meter,
+            registry=self.registry,
+            pipeline=self.pipeline,
+            storage=self._storage,
         )
         return [
             *tenants.routes(guard),
-            *KeyRoutes(bodies, self.directory, self.pipeline.revocations, bool(self.auth.fixed_admin_hash)).routes(
-                guard
-            ),
-            *RecordRoutes(self.directory, store.directory, store.ledger).routes(guard),
+            *AdminBatchRoutes(directory, batches).routes(guard),
+            *PlanRoutes(bodies, directory, plans, PriceList(store.directory)).routes(guard),
+            *PaymentRoutes(bodies, store, directory, Payments(store), self._statements).routes(guard),
+            *KeyRoutes(self.auth, bodies, directory, self._admin_keys, self._tenant_keys).routes(),
+            *WebhookRoutes(bodies, store, Webhooks(store.directory)).routes(self.auth.admin_guard("owner", "owner")),
+            *RecordRoutes(directory, store.directory, self._statements).routes(guard),
             *status.routes(guard),
             metrics_route(self.metrics, self.auth.require_metrics_key),
             *console_routes.ROUTES,

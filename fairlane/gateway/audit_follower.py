@@ -8,7 +8,7 @@ import msgspec
 from fairlane.gateway.pipeline.pipeline import Pipeline
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.records import AuditEntry
-from fairlane.tenancy.stores.base import DirectoryStore, StoreUnavailable
+from fairlane.tenancy.store_api import DirectoryStore, StoreUnavailable
 
 _POLL_S = 0.25
 _ENTRIES_PER_READ = 32
@@ -44,5 +44,5 @@ class AuditFollower:
             case AuditEntry(action="tenant.delete", tenant=str(tenant_id)):
                 self._pipeline.forget(tenant_id)
             case AuditEntry(action="tenant.update", tenant=str(tenant_id), details={"weight": _}):
-                if (tenant := await self._directory.tenant(tenant_id)) and not tenant.deleted:
-                    self._pipeline.engine_client.engine.set_weight(tenant_id, tenant.weight)
+                if (account := await self._directory.account(tenant_id)) and not account.tenant.deleted:
+                    self._pipeline.engine_client.engine.set_weight(tenant_id, account.tenant.weight)

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterable, Mapping
 
 from fairlane.tenancy.meter import LimitStatus
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ class GatewayError(Exception):
         retryable: bool = True,
         retry_after_ms: int | None = None,
         limit_status: LimitStatus | None = None,
+        limit: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         """`retryable=False` tells a client library not to retry a status that it would otherwise retry."""
@@ -36,6 +37,7 @@ class GatewayError(Exception):
         self.retryable = retryable
         self.retry_after_ms = retry_after_ms
         self.limit_status = limit_status  # set if one of the tenant's limits refused the request
+        self.limit = limit  # its title
         self.headers = headers or {}  # only those that HTTP itself defines
 
 
@@ -88,6 +90,10 @@ def engine_unavailable() -> GatewayError:
 def key_revoked() -> GatewayError:
     message = "The API key was revoked before the reply was complete."
     return GatewayError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+
+
+def forbidden(message: str, param: str | None = None) -> GatewayError:
+    return GatewayError(403, message, param=param, code="insufficient_permissions")
 
 
 def tenant_suspended() -> GatewayError:

@@ -32,7 +32,9 @@ async def serve_until_stopped(gateway: Gateway, http: HttpServer) -> None:
         if settings.kv_disk_space:
             await _forget_deleted_tenants(gateway)
         batches = keep_running("batches", supervisor.run, gateway.state, needed_to_serve=False)
-        async with background(http.serve(), batches) as tasks:
+        extras = {"webhooks": gateway.notifier.run, "history": gateway.history.run}
+        beside = (keep_running(name, run, gateway.state, needed_to_serve=False) for name, run in extras.items())
+        async with background(*beside), background(http.serve(), batches) as tasks:
             await _poll(lambda: gateway.state.stopping, math.inf, _IDLE_POLL_S)
             supervisor.stop()
             await _drain(gateway)

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fairlane import __version__
+from fairlane.gateway.account.key_fields import KeyFields, Rotation
 from fairlane.gateway.anthropic.protocol import COUNT_TOKENS_PATH, MESSAGES_PATH, CountTokensRequest, MessagesRequest
 from fairlane.gateway.batch.batch_routes import NewBatch
 from fairlane.gateway.http.responses import json_response
@@ -30,6 +31,9 @@ _JSON_BODIES: dict[str, Any] = {
     COUNT_TOKENS_PATH: CountTokensRequest,
     "/v1/schemas/check": SchemaCheckRequest,
     "/v1/batches": NewBatch,
+    "/v1/keys": KeyFields,
+    "/v1/keys/{key_id}": KeyFields,
+    "/v1/keys/{key_id}/rotate": Rotation,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
 }
@@ -98,7 +102,7 @@ def _operation(route: Route, method: str, bodies: Mapping[str, Document]) -> Doc
     if route.path in _INFERENCE_PATHS:
         parameters += ({"name": name, "in": "header", "schema": each} for name, each in _INFERENCE_HEADERS.items())
     operation = {"parameters": parameters, "responses": _RESPONSES}
-    if method == "POST" and route.path in bodies:
+    if method in ("POST", "PATCH") and route.path in bodies:
         return operation | {"requestBody": {"required": True, "content": bodies[route.path]}}
     return operation
 

@@ -13,14 +13,16 @@ import msgspec
 
 from fairlane import __version__
 from fairlane.config import Settings
+from fairlane.gateway.observability.refusals import Refusals, Refused, combined
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.storage import Storage
 from fairlane.gateway.supervision import keep_running
 from fairlane.gateway.tasks import background
-from fairlane.tenancy.stores.base import LockStore, StoreUnavailable
+from fairlane.tenancy.store_api import LockStore, StoreUnavailable
 
 _HEARTBEAT_EVERY_S = 2.0
 _ENTRY_TTL_S = 6.0
+_SHARED_REFUSALS = 200  # tenants, the latest to be refused
 
 _LOCAL_SETTINGS = (
     "host",
@@ -51,14 +53,16 @@ class ReplicaRegistry:
         state: ServerState,
         settings: dict[str, Any],
         admin_hash: str | None,
+        refusals: Refusals,
     ) -> None:
         self.settings_hash = hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
         self._locks = locks
         self._storage = storage
         self._state = state
-        self._id = secrets.token_hex(6)
+        self._refusals = refusals
+        self.id = secrets.token_hex(6)
         self._entry: dict[str, Any] = {
-            "id": self._id,
+            "id": self.id,
             "host": socket.gethostname(),
             "started_at": int(time.time()),
             "version": __version__,
@@ -85,7 +89,7 @@ class ReplicaRegistry:
                 yield
         finally:
             with suppress(StoreUnavailable):
-                await self._locks.heartbeat(self._id, "", 0)
+                await self._locks.heartbeat(self.id, "", 0)
 
     async def report(self) -> dict[str, Any]:
         """`drift` names what the replicas disagree on. While the store is down, only this replica is listed."""
@@ -94,24 +98,32 @@ class ReplicaRegistry:
         with suppress(StoreUnavailable):
             entries = {entry["id"]: entry for entry in map(msgspec.json.decode, await self._locks.replicas())}
             store_answers = True
-        entries[self._id] = await self._own_entry()
+        entries[self.id] = await self._own_entry()
+        for entry in entries.values():
+            entry.pop("refusals", None)
         compared = [
             entry.pop("settings") | {"version": entry["version"], "files_dir": entry.pop("files")}
             for entry in entries.values()
         ]
         drift = {name for each in compared for name in each if any(other.get(name) != each[name] for other in compared)}
         return {
-            "replica": self._id,
+            "replica": self.id,
             "replicas": sorted(entries.values(), key=lambda entry: (entry["started_at"], entry["id"])),
             "drift": sorted(drift),
             "store_answers": store_answers,
         }
 
+    async def refusals(self) -> dict[str, Refused]:
+        """By tenant, from every live replica. Raises StoreUnavailable."""
+        entries = (entry for entry in map(msgspec.json.decode, await self._locks.replicas()) if entry["id"] != self.id)
+        others = (msgspec.convert(entry["refusals"], dict[str, Refused]) for entry in entries)
+        return combined([self._refusals.recent(), *others])
+
     async def all_share_files(self) -> bool:
         """Whether every live replica has this one's --files-dir. Raises StoreUnavailable."""
         folder_id = await self._storage.run("/registry", self._storage.folder.identity)
         entries = map(msgspec.json.decode, await self._locks.replicas())
-        return all(entry["files"] == folder_id for entry in entries if entry["id"] != self._id)
+        return all(entry["files"] == folder_id for entry in entries if entry["id"] != self.id)
 
     async def _own_entry(self) -> dict[str, Any]:
         """While --files-dir cannot be read, it is taken to be the folder that it last was."""
@@ -122,7 +134,9 @@ class ReplicaRegistry:
 
     async def _send_heartbeats(self) -> None:
         while True:
-            entry = msgspec.json.encode(await self._own_entry()).decode()
+            entry = msgspec.json.encode(
+                await self._own_entry() | {"refusals": self._refusals.recent(_SHARED_REFUSALS)}
+            ).decode()
             with suppress(StoreUnavailable):
-                await self._locks.heartbeat(self._id, entry, _ENTRY_TTL_S)
+                await self._locks.heartbeat(self.id, entry, _ENTRY_TTL_S)
             await asyncio.sleep(_HEARTBEAT_EVERY_S)

@@ -9,7 +9,7 @@ from fairlane.batches.steps import Steps, advance
 from fairlane.config import Settings
 from fairlane.executor import FairExecutor
 from fairlane.gateway.errors import GatewayError
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 
 _THREADS = 8
 _THREADS_PER_QUEUE = 2  # so that one tenant's large files leave threads for the others

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from fairlane.gateway.state import ServerState
-from fairlane.tenancy.stores.base import Store, StoreUnavailable
+from fairlane.tenancy.store_api import Store, StoreUnavailable
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from fairlane.engine_api import Usage
 from fairlane.tenancy.records import Lease, Outcome
-from fairlane.tenancy.stores.base import LedgerStore, StoreUnavailable
+from fairlane.tenancy.store_api import LedgerStore, StoreUnavailable
 
 logger = logging.getLogger(__name__)
 

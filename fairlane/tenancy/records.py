@@ -3,16 +3,24 @@
 import hashlib
 import operator
 import secrets
-from typing import Annotated, Any, Final, Literal, NamedTuple
+from typing import Annotated, Any, Final, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct, field
 
-from fairlane.engine_api import ServiceTier, Tier
-from fairlane.prices import Price
+from fairlane.engine_api import ServiceTier
+from fairlane.prices import PriceTable, Terms, TierPrices, parse_terms
 
 BATCH_TIER: Final = "batch"  # the priority tier of the Batch API's requests
 
 Outcome = Literal["completed", "cancelled", "deadline_exceeded", "interrupted", "failed"]
+CORRECTION: Final = "correction"  # in place of an outcome, in a record that is no request's
+
+KeyScope = Literal["inference", "usage", "keys", "adapters"]
+KEY_SCOPES: tuple[KeyScope, ...] = get_args(KeyScope)
+DEFAULT_SCOPES: tuple[KeyScope, ...] = ("inference", "usage")  # a key that leaks cannot make itself a successor
+
+Name = Annotated[str, Meta(max_length=256)]
+Models = Annotated[list[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=100)]
 
 # Redis's Lua counts in doubles, which are exact up to 2^53.
 Rate = Annotated[int, Meta(ge=1, le=10**14)]
@@ -20,18 +28,18 @@ Quota = Annotated[int, Meta(ge=0, le=10**14)]
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
-    """None is no limit. Tokens are prompt plus completion; days and months are UTC."""
+    """None is no limit. Tokens are prompt plus completion; days and months are UTC; amounts are decimals."""
 
     requests_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
     max_concurrent: Rate | None = None
     tokens_per_day: Quota | None = None
     tokens_per_month: Quota | None = None
+    spend_per_day: str | None = None
+    spend_per_month: str | None = None
 
 
 NO_LIMITS = Limits()
-QUOTAS = ("tokens_per_day", "tokens_per_month")  # the limits that reset on a date, and do not refill
-TOKEN_LIMITS = ("tokens_per_minute", *QUOTAS)
 
 
 class Tenant(Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,8 +50,19 @@ class Tenant(Struct, frozen=True, forbid_unknown_fields=True):
     limits: Limits = NO_LIMITS
     suspended: bool = False
     cache_group: Annotated[str, Meta(min_length=1, max_length=64)] | None = None
-    prices: dict[Tier, Price] = field(default_factory=dict)  # a tier that is missing has the server's price
+    prices: TierPrices = field(default_factory=dict)  # for every model
     deleted: bool = False  # the document stays, so that the id and its ledger are never reused
+    name: Name | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    plan: str | None = None
+    default_service_tier: ServiceTier = "default"
+    discount_percent: str = "0"
+    billing_day: Annotated[int, Meta(ge=1, le=31)] = 1
+    prepaid: bool = False
+    low_balance: str | None = None
+    models: Models | None = None  # None is all of them
+    model_prices: PriceTable = field(default_factory=dict)
+    overrides: list[str] | None = None  # the settings that its plan does not change; see plans.py
 
     @property
     def active(self) -> bool:
@@ -61,6 +80,11 @@ class Key(Struct, frozen=True):
     expires_at: int | None
     revoked_at: int | None = None
     replaced_by: str | None = None  # the id of its successor, if it was rotated
+    last_chars: str | None = None  # of its secret
+    scopes: tuple[KeyScope, ...] = DEFAULT_SCOPES
+    models: Models | None = None
+    budget_id: str | None = None  # of the Budget with its limits, which a rotation passes on
+    created_by: str | None = None  # the tenant's key that made it
 
     @property
     def retired_by_rotation(self) -> bool:
@@ -68,11 +92,37 @@ class Key(Struct, frozen=True):
         return bool(self.replaced_by) and (not self.revoked_at or self.revoked_at >= (self.expires_at or 0))
 
 
+class Budget(Struct, frozen=True):
+    """A key's limits, under the key's id. What the key uses also counts against `parent`'s limits, and so on up.
+
+    So neither rotating a key nor making more keys with it escapes its limits.
+    """
+
+    limits: Limits = NO_LIMITS
+    parent: str | None = None
+
+
+class Credited(Struct, frozen=True):
+    """The sum of a tenant's credits. Its balance is this less the cost of its prepaid records."""
+
+    total: str = "0"
+    latest: str = "0"  # of the credits above zero
+
+
+class Actor(NamedTuple):
+    """Who makes a change: an admin key, a tenant's key, or a command or setting."""
+
+    name: str
+    key_id: str | None = None
+
+
 class AuditEntry(Struct, frozen=True):
     at: float
     action: str
     tenant: str | None
     details: dict[str, Any]
+    actor: str | None = None
+    actor_key_id: str | None = None
 
 
 class Labels(NamedTuple):
@@ -81,7 +131,11 @@ class Labels(NamedTuple):
     key_id: str
     model: str
     tier: str
-    prices: str  # from `Price.as_label`; empty if the request had no price
+    prices: str
+
+    @property
+    def terms(self) -> Terms:
+        return parse_terms(self.prices)
 
     @property
     def is_rate_limited(self) -> bool:
@@ -89,13 +143,34 @@ class Labels(NamedTuple):
         return self.tier != BATCH_TIER
 
 
-class Lease(Struct, frozen=True):
+class Details(Struct, frozen=True, omit_defaults=True):
+    """What a record tells beyond its bill. It is stored as JSON and never summed, so a new field needs no migration."""
+
+    finish_reason: str | None = None
+    limit: str | None = None  # that slowed the reply or cut it short
+    throttled_ms: int | None = None  # of waiting for that limit
+    prepare_ms: int | None = None
+    queue_ms: int | None = None
+    prefill_ms: int | None = None
+    decode_ms: int | None = None
+    client_request_id: str | None = None
+    retry_count: int | None = None
+    retry_of: str | None = None
+    batch_id: str | None = None
+
+
+NO_DETAILS = Details()
+
+
+class Lease(Struct, frozen=True, omit_defaults=True):
     """An admitted request's reservation against its tenant's limits, from admission until it is settled."""
 
     request_id: str
     tenant: str
     labels: Labels
     started_ms: int
+    user: str = ""  # the tenant's own customer
+    details: Details = NO_DETAILS
 
     @property
     def outcome_if_expired(self) -> Outcome | None:
@@ -132,6 +207,19 @@ class Rollup(NamedTuple):
     labels: Labels
     outcome: str
     counts: Counts
+    user: str = ""
+
+
+class Message(Struct, frozen=True):
+    """An event in one webhook's outbox."""
+
+    id: str
+    body: str
+    created_ms: int
+    due_ms: int | None  # of the next attempt; None once it is delivered or given up
+    attempts: int = 0
+    delivered: bool = False
+    last_result: str | None = None
 
 
 def hash_secret(secret: str) -> str:

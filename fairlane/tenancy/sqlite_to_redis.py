@@ -1,21 +1,21 @@
 """Copies a SQLite data folder into Redis. Until the copy is verified, a marker key stops any server from using it."""
 
 import sqlite3
-import time
+import sys
 from contextlib import AsyncExitStack, aclosing, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import redis
 
 from fairlane.errors import StartupError
 from fairlane.tenancy import reports
 from fairlane.tenancy.directory import Directory
-from fairlane.tenancy.records import AuditEntry, Tenant
-from fairlane.tenancy.stores.base import Store, StoreUnavailable
+from fairlane.tenancy.documents import audit_entry
+from fairlane.tenancy.records import Tenant
+from fairlane.tenancy.store_api import TENANT, Store, StoreUnavailable
 from fairlane.tenancy.stores.redis.address import blocking_client
-from fairlane.tenancy.stores.redis.directory import documents_key
+from fairlane.tenancy.stores.redis.directory import TENANT_IDS_KEY, documents_key
 from fairlane.tenancy.stores.redis.schema import FORMAT_KEY, MOVING_KEY, PREFIX
 from fairlane.tenancy.stores.redis.store import RedisStore
 from fairlane.tenancy.stores.sqlite.data_folder import mark_moved, require_not_moved
@@ -24,6 +24,7 @@ from fairlane.tenancy.stores.sqlite.integrity import has_store
 from fairlane.tenancy.stores.sqlite.ledger import parse_record
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME
 from fairlane.tenancy.stores.sqlite.store import SqliteStore
+from fairlane.tenancy.webhooks import Webhooks
 
 _ITEMS_PER_CALL = 500
 _MOVING = "1"  # a restore sets MOVING_KEY to another value
@@ -53,6 +54,7 @@ async def move(folder: Path, url: str, *, accept_data_loss: bool = False) -> Mov
             _begin(client)
             _copy_directory(connection, client)
             await _copy_ledger(connection, target)
+            await _copy_outbox(source, target)
             tenants = await Directory(source.directory).tenants()
             for tenant in tenants:
                 await _verify(tenant, source, target)
@@ -85,8 +87,10 @@ def _copy_directory(connection: sqlite3.Connection, client: Any) -> None:
     pipeline = client.pipeline(transaction=False)
     for kind, name, body in connection.execute("SELECT kind, name, body FROM documents"):
         pipeline.hset(documents_key(kind), name, body)
+        if kind == TENANT:
+            pipeline.zadd(TENANT_IDS_KEY, {name: 0})
     entries = [entry for (entry,) in connection.execute("SELECT entry FROM audit ORDER BY position")]
-    for entry in (*entries, msgspec.json.encode(AuditEntry(round(time.time(), 3), "move_to_redis", None, {}))):
+    for entry in (*entries, audit_entry("move_to_redis", None, {})):
         pipeline.xadd(PREFIX + "audit", {"entry": entry})
     pipeline.execute()
 
@@ -97,8 +101,15 @@ async def _copy_ledger(connection: sqlite3.Connection, target: RedisStore) -> No
         await target.ledger.import_records(list(map(parse_record, some_rows)))
 
 
+async def _copy_outbox(source: Store, target: Store) -> None:
+    for webhook in await Webhooks(source.directory).all():
+        async for messages in reports.in_slices(await source.outbox.latest(webhook.id, sys.maxsize)):
+            await target.outbox.add(webhook.id, messages, None)
+
+
 async def _verify(tenant: Tenant, source: Store, target: Store) -> None:
-    original = await reports.usage(source.ledger, tenant.id, group_by=list(reports.GROUPS))
-    copied = await reports.usage(target.ledger, tenant.id, group_by=list(reports.GROUPS))
+    groupings = (("hour", "key", "model", "tier", "outcome"), ("day", "user"))
+    original = [await reports.usage(source.ledger, tenant.id, group_by=groups) for groups in groupings]
+    copied = [await reports.usage(target.ledger, tenant.id, group_by=groups) for groups in groupings]
     if copied != original or await Directory(target.directory).tenant(tenant.id) != tenant:
         raise StartupError(f"the copy of tenant {tenant.id} differs from the original; run the move again")

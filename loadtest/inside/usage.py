@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from fairlane.tenancy import reports
-from fairlane.tenancy.meter import DAY_MS
+from fairlane.tenancy.periods import DAY_MS
 from fairlane.tenancy.stores.sqlite.database import RECORD_COLUMNS
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME, migrate
 from fairlane.tenancy.stores.sqlite.store import SqliteStore

@@ -12,6 +12,7 @@ import pytest
 from fairlane.cli import doctor_checks
 from fairlane.config import Settings
 from fairlane.errors import StartupError
+from fairlane.tenancy.admin_keys import AdminKeys
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.stores.sqlite import integrity
 from fairlane.tenancy.stores.sqlite.data_folder import note_files_folder
@@ -195,10 +196,10 @@ def test_an_admin_key_that_is_reset_beside_the_server_is_no_damage_and_outlives_
     async def reset(store):
         directory = Directory(store.directory)
         beside = SqliteStore(folder, beside_server=True)
-        await Directory(beside.directory).replace_admin_key(await directory.admin_hash(), "admin_key.reset")
+        await AdminKeys(beside.directory).replace_root(await AdminKeys(store.directory).root_hash(), "admin_key.reset")
         await beside.aclose()
         await directory.add_key("acme")
-        return await directory.admin_hash()
+        return await AdminKeys(store.directory).root_hash()
 
     admin_hash = using(folder, reset)
     assert "is intact" in fairlane("repair", "--data-dir", folder).output

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from fairlane.cli import main
-from fairlane.cli.client import proxy_for
+from fairlane.proxies import proxy_for
 from fairlane.server import _banner
 from fairlane.tenancy.store_factory import InitialKeys
 from tests.support import program

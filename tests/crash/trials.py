@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fairlane.tenancy.stores.base import LEASE_S
+from fairlane.tenancy.store_api import LEASE_S
 from tests.crash.injector import Fault, Point
 
 OUTAGE_STEP_S = 3  # the clock skips through an outage in such steps

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 from fairlane.tenancy import reports
-from fairlane.tenancy.meter import HOUR_MS
+from fairlane.tenancy.periods import HOUR_MS
 from fairlane.tenancy.records import Counts, Labels, Lease, LedgerRecord
 from fairlane.tenancy.stores.redis.store import RedisStore
 from tests.support import wait_until

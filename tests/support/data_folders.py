@@ -14,9 +14,10 @@ from msgspec.structs import replace
 from fairlane.cli import main
 from fairlane.engine_api import Usage
 from fairlane.tenancy import reports
+from fairlane.tenancy.admin_keys import AdminKeys
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.records import Labels, Lease, Tenant
-from fairlane.tenancy.stores.base import KEY
+from fairlane.tenancy.store_api import KEY
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME
 from fairlane.tenancy.stores.sqlite.store import SqliteStore
 
@@ -56,7 +57,7 @@ async def bill(store, tenant, count):
 
 async def fill(store):
     directory = Directory(store.directory)
-    await directory.replace_admin_key(None, "admin_key.create")
+    await AdminKeys(store.directory).replace_root(None, "admin_key.create")
     for name in TENANTS:
         await directory.add_first_tenant(Tenant(name, 1))
     await directory.add_key("acme")
@@ -68,7 +69,8 @@ async def change_everything(store):
     revoked, rotated = await directory.keys("acme")
     await directory.revoke_key("acme", revoked.id)
     await directory.rotate_key("acme", rotated.id, 60, None)
-    await directory.replace_admin_key(await directory.admin_hash(), "admin_key.rotate")
+    admin_keys = AdminKeys(store.directory)
+    await admin_keys.replace_root(await admin_keys.root_hash(), "admin_key.rotate")
     await directory.change_tenant("suspended", lambda old: replace(old, suspended=True))
     await directory.change_tenant("deleted", lambda old: replace(old, deleted=True))
     await directory.add_first_tenant(Tenant("newer", 2))
@@ -81,7 +83,7 @@ async def state_of(store):
     return State(
         await directory.tenants(),
         sorted(await store.directory.scan(KEY)),
-        await directory.admin_hash(),
+        await AdminKeys(store.directory).root_hash(),
         (await reports.usage(store.ledger, "acme"))[0],
         sorted((record.lease.request_id, *record[2:]) for record in records),
     )

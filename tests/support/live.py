@@ -27,7 +27,7 @@ from fairlane.gateway.lifecycle import serve_until_stopped
 from fairlane.gateway.pipeline.generation_config import Defaults
 from fairlane.gateway.pipeline.served_model import ServedModel
 from fairlane.parsers.registry import detect_formats
-from fairlane.tenancy.store_factory import create_initial_keys, open_store
+from fairlane.tenancy.store_factory import open_store, prepare_store
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME
 from tests.support import wait_until
 from tests.support.fake_runner import ScriptedRunner, fake_kv_cache
@@ -201,7 +201,7 @@ def serving(
     async def run():
         loops.append(asyncio.get_running_loop())
         try:
-            keys.extend(await create_initial_keys(gateway.directory, settings, has_admin_key=bool(admin_key)))
+            keys.extend(await prepare_store(gateway.store, settings, has_admin_key=bool(admin_key)))
             await serve_until_stopped(gateway, server)
         finally:
             await store.aclose()

@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 from fairlane.cli import main
 from fairlane.errors import StartupError
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.tenancy.stores.redis.ledger import RedisLedger
 from fairlane.tenancy.stores.redis.store import RedisStore
 from tests.support.live import TEXT, serving
@@ -40,7 +40,7 @@ def test_tenants_keys_and_ledger_arrive_intact_even_after_an_interrupted_move(
         old.admin("DELETE", "/tenants/gone")
         assert "another server" in move(tmp_path, redis_server.url).output
         record = "'req_old', 'acme', 'k', 'm', 'flex', '', 'cancelled', 50, 16, 7, 1e12, 1e12"
-        old.execute(f"INSERT INTO ledger VALUES (0, {record}, NULL)")
+        old.execute(f"INSERT INTO ledger VALUES (0, {record}, NULL, '', '')")
         documents, rows = everything(old)
 
     async def fail(ledger, records):

@@ -83,6 +83,7 @@ class Scheduler:
         tenant_pacer = TenantPacer(self.cost_model, max_slowdown)
         self._planner = Planner(self._sequences, self._preemptor, tenant_pacer, self._grammar_pacer, self.cost_model)
         self._grammar_stats = GrammarStats()
+        self._prefilled_tokens = 0
         self._scheduled_at_s = 0.0
         self._active_at_s = 0.0  # of the latest commit, or of a later arrival at an idle engine
 
@@ -104,6 +105,7 @@ class Scheduler:
             kv_used_tokens=self.kv_cache.tokens_in(used_pages, self._context_tokens),
             kv_live_tokens=self.kv_cache.tokens_in(min(used_pages, live_pages), self._context_tokens),
             restored_tokens=self.kv_cache.restored_tokens,
+            prefilled_tokens=self._prefilled_tokens,
             grammar_stats=self._grammar_stats,
         )
 
@@ -195,6 +197,8 @@ class Scheduler:
         for chunk in plan.chunks:
             sequence = self._running[chunk.row]
             self._sequences.launch(sequence, chunk, self._planner.steps)
+            if (tokens := len(chunk.tokens) - chunk.drafts) > 1:
+                self._prefilled_tokens += tokens
             if chunk.samples:
                 sampling[chunk.row] = sequence
             if chunk.scoring:

@@ -1,8 +1,6 @@
-"""Issuing, rotating and revoking keys."""
+"""Admin keys, and an admin's routes to tenants' keys."""
 
-import time
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -10,98 +8,74 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fairlane.gateway.admin.tenants import tenant_in_path
-from fairlane.gateway.errors import GatewayError, invalid
+from fairlane.gateway.account.keys import NO_STORE, KeyHandler, KeyManager
+from fairlane.gateway.admin.lookup import account_in_path
+from fairlane.gateway.auth import Authenticator, actor_of, admin_of
+from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.http.body import BodyReader
 from fairlane.gateway.http.responses import json_response
-from fairlane.gateway.http.routing import Guard, guarded_route
-from fairlane.gateway.pipeline.revocations import Revocations
+from fairlane.gateway.http.routing import Handler, guarded_route
 from fairlane.gateway.validation import Strict
-from fairlane.tenancy.directory import CannotRotate, Directory
-from fairlane.tenancy.records import Key
-
-_MAX_TIMESTAMP = 253_402_300_799  # the end of the year 9999
-_NO_STORE = {"cache-control": "no-store"}
+from fairlane.tenancy.admin_keys import AdminKey, AdminKeys, Role
+from fairlane.tenancy.directory import Directory
 
 
-class _Expiring(Strict):
-    expires_at: Annotated[int, Meta(le=_MAX_TIMESTAMP)] | None = None
-
-    def check(self) -> None:
-        if self.expires_at is not None and self.expires_at <= time.time():
-            raise invalid("expires_at", "expires_at must be a time in the future, in Unix seconds.")
-
-
-class _NewKey(_Expiring):
-    name: Annotated[str, Meta(max_length=256)] | None = None
-
-
-class _Rotation(_Expiring):
-    grace_seconds: Annotated[int, Meta(ge=0, le=366 * 86_400)] = 0
+class _NewAdminKey(Strict):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    role: Role
 
 
 @dataclass(frozen=True)
 class KeyRoutes:
+    auth: Authenticator
     bodies: BodyReader
     directory: Directory
-    revocations: Revocations
-    admin_key_is_fixed: bool  # by FAIRLANE_ADMIN_KEY
+    admin_keys: AdminKeys
+    tenant_keys: KeyManager
 
-    def routes(self, guard: Guard) -> list[Route]:
-        route = partial(guarded_route, guard)
+    def routes(self) -> list[Route]:
+        operator = self.auth.admin_guard("operator")
+        owner = self.auth.admin_guard("owner", "owner")
         return [
-            route("/admin/tenants/{tenant_id}/keys", POST=self._create, GET=self._list),
-            route("/admin/tenants/{tenant_id}/keys/{key_id}", DELETE=self._revoke),
-            route("/admin/tenants/{tenant_id}/keys/{key_id}/rotate", POST=self._rotate),
-            route("/admin/key/rotate", POST=self._rotate_admin_key),
+            *self.tenant_keys.routes(operator, "/admin/tenants/{tenant_id}/keys", self._for_tenant),
+            guarded_route(operator, "/admin/key", GET=self._own),
+            guarded_route(owner, "/admin/key/rotate", POST=self._rotate_root),
+            guarded_route(owner, "/admin/keys", POST=self._create, GET=self._list),
+            guarded_route(owner, "/admin/keys/{key_id}", DELETE=self._revoke),
         ]
 
+    def _for_tenant(self, handle: KeyHandler) -> Handler:
+        async def handler(request: Request) -> Response:
+            return await handle(request, (await account_in_path(request, self.directory)).tenant.id, None)
+
+        return handler
+
+    async def _own(self, request: Request) -> Response:
+        return json_response(_document(admin_of(request)))
+
     async def _create(self, request: Request) -> Response:
-        tenant = await tenant_in_path(request, self.directory)
-        body = await self.bodies.read_as(request, _NewKey)
-        body.check()
-        key, secret = await self.directory.add_key(tenant.id, body.name, body.expires_at)
-        return json_response(_document(key) | {"key": secret}, 201, _NO_STORE)
+        body = await self.bodies.read_as(request, _NewAdminKey)
+        key, secret = await self.admin_keys.add(body.name, body.role, actor_of(request))
+        return json_response(_document(key) | {"key": secret}, 201, NO_STORE)
 
     async def _list(self, request: Request) -> Response:
-        tenant = await tenant_in_path(request, self.directory)
-        return json_response({"object": "list", "data": list(map(_document, await self.directory.keys(tenant.id)))})
+        return json_response({"object": "list", "data": list(map(_document, await self.admin_keys.named()))})
 
     async def _revoke(self, request: Request) -> Response:
-        tenant = await tenant_in_path(request, self.directory)
-        key_id = request.path_params["key_id"]
-        if not await self.directory.revoke_key(tenant.id, key_id):
-            raise _not_found(tenant.id)
-        self.revocations.revoke(key_id)
+        if not await self.admin_keys.revoke(key_id := request.path_params["key_id"], actor_of(request)):
+            raise GatewayError(404, "There is no named admin key with that id.", code="key_not_found")
         return json_response({"id": key_id, "deleted": True})
 
-    async def _rotate(self, request: Request) -> Response:
-        tenant = await tenant_in_path(request, self.directory)
-        key_id = request.path_params["key_id"]
-        body = await self.bodies.read_as(request, _Rotation)
-        body.check()
-        try:
-            rotated = await self.directory.rotate_key(tenant.id, key_id, body.grace_seconds, body.expires_at)
-        except CannotRotate as error:
-            raise GatewayError(409, str(error), code="key_not_current", retryable=False) from error
-        if not rotated:
-            raise _not_found(tenant.id)
-        key, secret = rotated
-        return json_response(_document(key) | {"key": secret}, 201, _NO_STORE)
-
-    async def _rotate_admin_key(self, request: Request) -> Response:
-        if self.admin_key_is_fixed:
+    async def _rotate_root(self, request: Request) -> Response:
+        keys = self.admin_keys
+        if self.auth.fixed_admin_hash:
             message = "The admin key is set by FAIRLANE_ADMIN_KEY. Change that variable and restart the server."
-        elif secret := await self.directory.replace_admin_key(await self.directory.admin_hash(), "admin_key.rotate"):
-            return json_response({"key": secret}, 201, _NO_STORE)
+        elif secret := await keys.replace_root(await keys.root_hash(), "admin_key.rotate", actor_of(request)):
+            return json_response({"key": secret}, 201, NO_STORE)
         else:
             message = "Someone else rotated the admin key at the same moment."
         raise GatewayError(409, message, code="admin_key_conflict", retryable=False)
 
 
-def _not_found(tenant_id: str) -> GatewayError:
-    return GatewayError(404, f"The tenant {tenant_id!r} has no key with that id.", code="key_not_found")
-
-
-def _document(key: Key) -> dict[str, Any]:
-    return {"id": key.id, "name": key.name, "created_at": key.created_at, "expires_at": key.expires_at}
+def _document(key: AdminKey) -> dict[str, Any]:
+    return {name: getattr(key, name) for name in ("id", "name", "role", "last_chars", "created_at")}

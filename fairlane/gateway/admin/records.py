@@ -1,7 +1,5 @@
-"""Reading what has happened: usage, the ledger and the audit log."""
+"""Reading what has happened: usage, invoices, the ledger and the audit log."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,66 +8,58 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fairlane.gateway.admin.tenants import find_tenant
-from fairlane.gateway.errors import invalid
+from fairlane.gateway.account.statements import INVOICE_PARAMETERS, RECORD_PARAMETERS, USAGE_PARAMETERS, Statements
+from fairlane.gateway.account.tables import page_of, paging, wants_newest_first
+from fairlane.gateway.admin.lookup import account_in_path, find_account
 from fairlane.gateway.http.responses import json_response
-from fairlane.gateway.http.routing import Guard, guarded_route, query_limit
-from fairlane.gateway.usage import USAGE_PARAMETERS, csv_response, usage_report, wants_csv
+from fairlane.gateway.http.routing import Guard, guarded_route
 from fairlane.tenancy.directory import Directory
-from fairlane.tenancy.reports import RECORD_COLUMNS, Row, record_row
-from fairlane.tenancy.stores.base import BadCursor, DirectoryStore, LedgerStore
+from fairlane.tenancy.pricing import Account
+from fairlane.tenancy.store_api import DirectoryStore
 
-MAX_PAGE_ROWS = 1000
+_NO_ACTOR = {"actor": None, "actor_key_id": None}  # as in the entries of format 1
 
 
 @dataclass(frozen=True)
 class RecordRoutes:
     directory: Directory
     directory_store: DirectoryStore  # which holds the audit log
-    ledger: LedgerStore
+    statements: Statements
 
     def routes(self, guard: Guard) -> list[Route]:
         route = partial(guarded_route, guard)
+        statements = self.statements
         return [
+            route("/admin/usage", ("from", "to", "group_by", "format"), GET=lambda r: statements.usage(r, None)),
             route("/admin/tenants/{tenant_id}/usage", USAGE_PARAMETERS, GET=self._usage),
-            route("/admin/ledger", ("tenant", "after", "limit", "format"), GET=self._ledger),
-            route("/admin/audit", ("after", "limit"), GET=self._audit),
+            route("/admin/tenants/{tenant_id}/invoice", INVOICE_PARAMETERS, GET=self._invoice),
+            route("/admin/tenants/{tenant_id}/prices", GET=self._prices),
+            route("/admin/ledger", ("tenant", *RECORD_PARAMETERS), GET=self._ledger),
+            route("/admin/requests/{request_id}", GET=lambda request: statements.look_up(request, None)),
+            route("/admin/audit", ("after", "limit", "order"), GET=self._audit),
         ]
 
     async def _usage(self, request: Request) -> Response:
-        tenant = await find_tenant(request.path_params["tenant_id"], self.directory, include_deleted=True)
-        return await usage_report(request, self.ledger, tenant.id)
+        return await self.statements.usage(request, (await self._account(request)).tenant.id)
+
+    async def _invoice(self, request: Request) -> Response:
+        return await self.statements.invoice(request, await self._account(request))
+
+    async def _prices(self, request: Request) -> Response:
+        account = await self._account(request)
+        terms = {"currency": account.pricing.currency, "discount_percent": account.tenant.discount_percent}
+        return json_response({"object": "list", "data": self.statements.prices_in_force(account)} | terms)
 
     async def _ledger(self, request: Request) -> Response:
         if (tenant_id := request.query_params.get("tenant")) is not None:
-            await find_tenant(tenant_id, self.directory, include_deleted=True)
-        with _paging(request) as (after, limit):
-            records = await self.ledger.records(tenant_id, after, limit)
-        page = _page(list(map(record_row, records)), after, limit)
-        if wants_csv(request):
-            return await csv_response(RECORD_COLUMNS, page["data"], {"x-next-cursor": page["next"] or ""})
-        return json_response(page)
+            await find_account(tenant_id, self.directory, include_deleted=True)
+        return await self.statements.records(request, tenant_id)
 
     async def _audit(self, request: Request) -> Response:
-        with _paging(request) as (after, limit):
-            entries = await self.directory_store.audit_log(after, limit)
-        rows = [{"cursor": cursor} | msgspec.json.decode(entry) for cursor, entry in entries]
-        return json_response(_page(rows, after, limit))
+        with paging(request) as (after, limit):
+            entries = await self.directory_store.audit_log(after, limit, wants_newest_first(request))
+        rows = [{"cursor": cursor} | _NO_ACTOR | msgspec.json.decode(entry) for cursor, entry in entries]
+        return json_response(page_of(rows, after, limit))
 
-
-@contextmanager
-def _paging(request: Request) -> Iterator[tuple[str | None, int]]:
-    """Gives the query's cursor and limit, and turns the store's refusal of the cursor into a 400."""
-    try:
-        yield request.query_params.get("after") or None, query_limit(request, MAX_PAGE_ROWS, MAX_PAGE_ROWS)
-    except BadCursor as error:
-        raise invalid("after", "after must be a cursor from an earlier page.") from error
-
-
-def _page(rows: list[Row], after: str | None, limit: int) -> Row:
-    return {
-        "object": "list",
-        "data": rows,
-        "next": rows[-1]["cursor"] if rows else after,
-        "has_more": len(rows) == limit,
-    }
+    async def _account(self, request: Request) -> Account:
+        return await account_in_path(request, self.directory, include_deleted=True)

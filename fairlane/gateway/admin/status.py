@@ -14,10 +14,11 @@ from starlette.routing import Route
 from fairlane import __version__
 from fairlane.config import Settings
 from fairlane.engine_api import Capacity, EnginePort, EngineStats
-from fairlane.gateway.admin.tenants import tenant_in_path
+from fairlane.gateway.admin.lookup import account_in_path
 from fairlane.gateway.errors import engine_unavailable
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route
+from fairlane.gateway.observability.history import History
 from fairlane.gateway.observability.prefix_divergence import RecentPrompts, divergence
 from fairlane.gateway.pipeline.structured_output import StructuredOutput
 from fairlane.gateway.replica_registry import ReplicaRegistry
@@ -38,11 +39,13 @@ class StatusRoutes:
     structured_output: StructuredOutput
     directory: Directory
     recent_prompts: RecentPrompts
+    history: History
 
     def routes(self, guard: Guard) -> list[Route]:
         route = partial(guarded_route, guard)
         return [
             route("/admin/status", GET=self._status),
+            route("/admin/history", GET=self._history),
             route("/admin/pages", GET=self._audit_pages),
             route("/admin/tenants/{tenant_id}/prefixes", GET=self._prefixes),
         ]
@@ -74,6 +77,9 @@ class StatusRoutes:
             }
         )
 
+    async def _history(self, request: Request) -> Response:
+        return json_response({"replica": self.registry.id, "now": time.time(), "data": list(self.history.samples)})
+
     async def _audit_pages(self, request: Request) -> Response:
         engine = self.engine
         try:
@@ -85,7 +91,7 @@ class StatusRoutes:
         return json_response({"balanced": fault is None, "fault": fault, "kv_used_tokens": engine.stats.kv_used_tokens})
 
     async def _prefixes(self, request: Request) -> Response:
-        tenant = await tenant_in_path(request, self.directory)
+        tenant = (await account_in_path(request, self.directory)).tenant
         report = await asyncio.to_thread(divergence, self.recent_prompts.of(tenant.id))
         return json_response(report | {"page_tokens": self.settings.block_size})
 
@@ -93,6 +99,7 @@ class StatusRoutes:
 def _load_document(stats: EngineStats) -> dict[str, Any]:
     """The API's names for the grammar totals are not the engine's."""
     document = asdict(stats)
+    del document["prefilled_tokens"]
     document["guidance"] = document.pop("grammar_stats")
     document["guidance"]["forced_tokens"] = document["guidance"].pop("jump_tokens")
     return document

@@ -2,11 +2,19 @@
 
 from dataclasses import dataclass
 
+from fairlane.engine_api import ServiceTier
 from fairlane.gateway.anthropic.protocol import MessagesRequest, parse_request
 from fairlane.gateway.anthropic.replies import StreamedMessage, ThinkingDisplay, WholeMessage
 from fairlane.gateway.anthropic.requests import to_generation_request, wants_thinking
 from fairlane.gateway.inference.call import Delivery, Reply
 from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext
+
+_TIERS: dict[str, ServiceTier | None] = {
+    "auto": None,
+    "standard_only": "default",
+    "priority": "priority",
+    "flex": "flex",
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +30,9 @@ class MessagesCall:
 
 def parse_call(data: bytes) -> MessagesCall:
     body = parse_request(data, MessagesRequest)
-    tier = body.service_tier if body.service_tier in ("priority", "flex") else "default"
-    return MessagesCall(to_generation_request(body), Delivery(body.stream, tier, body.deadline_ms), _display(body))
+    user = body.metadata.get("user_id")
+    delivery = Delivery(body.stream, _TIERS[body.service_tier], body.deadline_ms, user if isinstance(user, str) else "")
+    return MessagesCall(to_generation_request(body), delivery, _display(body))
 
 
 def _display(body: MessagesRequest) -> ThinkingDisplay:

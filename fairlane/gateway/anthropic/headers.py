@@ -3,6 +3,7 @@
 import math
 from datetime import UTC, datetime
 
+from fairlane.gateway.inference.headers import buckets_of
 from fairlane.tenancy.meter import LimitStatus
 
 
@@ -16,12 +17,10 @@ def rfc3339(unix_s: int) -> str:
 
 def _rate_limit_headers(status: LimitStatus) -> dict[str, str]:
     """A reset is the time at which the bucket is full again."""
-    limits, meter, _ = status
     headers = {}
-    for unit, debt in (("requests", meter.request_debt), ("tokens", meter.token_debt)):
-        if per_minute := getattr(limits, f"{unit}_per_minute"):
-            prefix = f"anthropic-ratelimit-{unit}"
-            headers[f"{prefix}-limit"] = str(per_minute)
-            headers[f"{prefix}-remaining"] = str(meter.remaining(limits)[f"{unit}_per_minute"])
-            headers[f"{prefix}-reset"] = rfc3339(math.ceil(meter.at_ms / 1000 + 60 * debt / per_minute))
+    for bucket in buckets_of(status):
+        prefix = f"anthropic-ratelimit-{bucket.kind.unit}"
+        headers[f"{prefix}-limit"] = str(bucket.limit)
+        headers[f"{prefix}-remaining"] = str(bucket.remaining)
+        headers[f"{prefix}-reset"] = rfc3339(math.ceil(bucket.meter.at_ms / 1000 + 60 * bucket.used / bucket.limit))
     return headers

@@ -46,11 +46,11 @@ class AnthropicRoutes:
     bodies: BodyReader
     pipeline: Pipeline
 
-    def routes(self, guard: Guard) -> list[Route]:
+    def routes(self, guard: Guard, any_scope: Guard) -> list[Route]:
         """Mount them before OpenAI's."""
         model_routes = [
-            guarded_route(guard, _MODELS_PATH, None, GET=self._list_models),
-            guarded_route(guard, _MODELS_PATH + "/{model:path}", None, GET=self._get_model),
+            guarded_route(any_scope, _MODELS_PATH, None, GET=self._list_models),
+            guarded_route(any_scope, _MODELS_PATH + "/{model:path}", None, GET=self._get_model),
         ]
         return [
             self.endpoint.route(MESSAGES_PATH, parse_call),
@@ -65,11 +65,13 @@ class AnthropicRoutes:
         return _response(request, {"input_tokens": len(tokens)})
 
     async def _list_models(self, request: Request) -> Response:
-        name = self.pipeline.model.name
-        page = {"data": [self._model_document()], "has_more": False, "first_id": name, "last_id": name}
+        name = self.pipeline.model.name if caller_of(request).may_use(self.pipeline.model.name) else None
+        page = {"data": [self._model_document()] if name else [], "has_more": False, "first_id": name, "last_id": name}
         return _response(request, page)
 
     async def _get_model(self, request: Request) -> Response:
+        caller = caller_of(request)
+        self.pipeline.model.require_access(caller.tenant, caller.key)
         self.pipeline.model.require(request.path_params["model"])
         return _response(request, self._model_document())
 

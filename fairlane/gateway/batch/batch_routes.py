@@ -21,7 +21,7 @@ from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route, query_limit
 from fairlane.gateway.pipeline.admission import TenantQueues
 from fairlane.gateway.validation import Strict
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
@@ -66,14 +66,15 @@ class BatchRoutes:
         return json_response(await self._find(request, tenant_id))
 
     async def _create(self, request: Request) -> Response:
-        tenant, key_id = caller_of(request)
+        caller = caller_of(request)
+        tenant = caller.tenant
         storage = self.storage
         with self.queues.reserve(tenant.id):
             body = await self.bodies.read_as(request, NewBatch)
             file = await storage.find_file(tenant.id, body.input_file_id, "input_file_id")
             if file.purpose != "batch":
                 raise invalid("input_file_id", "input_file_id must be a file uploaded with the purpose 'batch'.")
-            job = BatchJob(self._new_batch(body), key_id, lifetime_s(storage, body.output_expires_after))
+            job = BatchJob(self._new_batch(body), caller.key.id, lifetime_s(storage, body.output_expires_after))
             try:
                 await storage.run(tenant.id, storage.folder.add_job, tenant.id, job, file)
             except StoreUnavailable:

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from fairlane.tenancy.stores.base import LockStore, StoreUnavailable
+from fairlane.tenancy.store_api import LockStore, StoreUnavailable
 
 CLAIM_S = 15.0  # after which another replica takes over the batch of one that has died
 _TRUSTED_SHARE = 0.7  # of that time, for which this replica keeps writing without a renewal

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from fairlane.batches.lines import Line, ScannedLine, scan_lines
 from fairlane.batches.records import BatchError, line_request_id, new_id
 from fairlane.batches.steps import Steps
 from fairlane.engine_api import Usage
-from fairlane.gateway.batch.prepaid import PrepaidMeter
+from fairlane.gateway.batch.billed_meter import BilledMeter
 from fairlane.gateway.batch.storage import BatchStorage
 from fairlane.gateway.batch.tenant_slots import TenantSlots
 from fairlane.gateway.errors import (
@@ -31,6 +30,7 @@ from fairlane.gateway.errors import (
     unsupported,
 )
 from fairlane.gateway.inference.call import Call, Reply
+from fairlane.gateway.inference.client_ids import as_label
 from fairlane.gateway.observability.recorder import RequestRecorder
 from fairlane.gateway.observability.request_stats import RequestStats
 from fairlane.gateway.openai.adapter.call import CompletionCall, parse_call
@@ -43,9 +43,9 @@ from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext
 from fairlane.gateway.storage import Interrupted, OutOfRoom
 from fairlane.gateway.tasks import run_until
 from fairlane.tenancy.directory import Directory
-from fairlane.tenancy.meter import DAY_MS
-from fairlane.tenancy.records import BATCH_TIER, QUOTAS, Labels, Lease, Limits
-from fairlane.tenancy.stores.base import MeterStore, StoreUnavailable
+from fairlane.tenancy.meter import Allowance
+from fairlane.tenancy.records import BATCH_TIER, Key, Labels, Lease
+from fairlane.tenancy.store_api import MeterStore, StoreUnavailable
 from fairlane.throttle import Throttle
 
 logger = logging.getLogger(__name__)
@@ -60,9 +60,9 @@ Result = TypeVar("Result")
 
 
 class _QuotaExhausted(GatewayError):
-    def __init__(self, *, retryable: bool) -> None:
-        message = "The token quota has too few tokens left for this request's whole reply."
-        super().__init__(429, message, code="insufficient_quota", retryable=retryable)
+    def __init__(self, limit: str | None, *, retryable: bool) -> None:
+        message = "A quota, a spend limit or the prepaid balance has too little left for this request's whole reply."
+        super().__init__(429, message, code="insufficient_quota", retryable=retryable, limit=limit)
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,13 @@ class LineRunner:
         self._owns_batch = owns_batch
         self._stopped = asyncio.Event()
         self._has_logged_loss = False
+        self.latest_key: Key | None = (
+            None  # the batch's, or the last that has replaced it; its worker keeps it up to date
+        )
         self.out_of_room: BatchError | None = None  # set if it stopped because a result did not fit on disk
         self._near_quota = False  # then lines run one at a time, so that what is left goes to whole replies
-        self._limits_and_day: tuple[Limits, int] | None = None
-        self._quota_left_at_failures: list[float] = []
+        self._quota_periods: list[tuple[str, int, range | None]] | None = None  # each one's title, size and period
+        self._quotas_at_failures: list[list[Allowance]] = []
 
     def stop(self) -> None:
         """Aborts the running lines, which are not billed."""
@@ -188,6 +191,7 @@ class LineRunner:
             stats = RequestStats("POST", line.url, tenant=self._tenant_id, key_id=self._key_id, batch_id=self._batch_id)
             stats.request_id = line_request_id(self._batch_id, number)
             stats.tier = BATCH_TIER
+            stats.is_inference = True
             try:
                 if await self._attempt(number, line, stats):
                     self._recorder.record(stats)
@@ -207,7 +211,7 @@ class LineRunner:
         output = results.output_line(number, line.custom_id, error.status, stats.request_id, error_document(error))
         await self._write(LineResult(number, output))
         stats.status = error.status
-        stats.code = error.code
+        stats.note_error(error)
         self._recorder.record(stats)
 
     async def _attempt(self, number: int, line: Line, stats: RequestStats) -> bool:
@@ -239,33 +243,32 @@ class LineRunner:
         if not await self._acquire(self._slots.exclusive):
             return False
         try:
-            await self._check_for_new_quota()
-            failures = self._quota_left_at_failures
-            if len(failures) >= _MAX_QUOTA_FAILURES and await self._quota_left() <= failures[-1]:
-                raise _QuotaExhausted(retryable=False)
+            self._check_for_new_quota(quotas := await self._quotas())
+            failures = self._quotas_at_failures
+            if len(failures) >= _MAX_QUOTA_FAILURES and not _has_grown(quotas, failures[-1]):
+                raise _QuotaExhausted(None, retryable=False)
             return not self._stopped.is_set() and await self._answer(number, line, call, stats)
         except _QuotaExhausted as error:
             if not error.retryable:
-                self._quota_left_at_failures.append(await self._quota_left())
+                self._quotas_at_failures.append(await self._quotas())
             raise
         finally:
             self._slots.exclusive.release()
 
-    async def _check_for_new_quota(self) -> None:
-        """With new limits, or on a new day, lines run together again."""
-        limits, meter, _ = await self._meter.limit_status(self._tenant_id)
-        current = (limits, meter.at_ms // DAY_MS)
-        if self._limits_and_day not in (None, current):
+    def _check_for_new_quota(self, quotas: list[Allowance]) -> None:
+        """With new limits or credit, or in a new day or month, lines run together again."""
+        current = [(quota.title, quota.limit, quota.period_ms) for quota in quotas]
+        if self._quota_periods not in (None, current):
             self._near_quota = False
-            self._quota_left_at_failures = []
-        self._limits_and_day = current
+            self._quotas_at_failures = []
+        self._quota_periods = current
 
-    async def _quota_left(self) -> float:
-        limits, meter, _ = await self._meter.limit_status(self._tenant_id)
-        return min(meter.remaining(limits).get(name, math.inf) for name in QUOTAS)
+    async def _quotas(self) -> list[Allowance]:
+        status = await self._meter.limit_status(self._tenant_id, self._key_id)
+        return [each for each in status.allowances() if each.kind.is_quota]
 
     async def _answer(self, number: int, line: Line, call: Call, stats: RequestStats) -> bool:
-        context = await self._context(stats)
+        context = await self._context(stats, call)
         request, reply = await call.open(context)
         with closing(reply):
             finished = await self._generate(request, context, reply)
@@ -295,7 +298,7 @@ class LineRunner:
                 ran_alone = self._near_quota and self._slots.generating == 1
                 self._near_quota = True
                 await self._billing.release(finished.lease)
-                raise _QuotaExhausted(retryable=not ran_alone)
+                raise _QuotaExhausted(context.stats.limit, retryable=not ran_alone)
             return finished
         finally:
             self._slots.generating -= 1
@@ -305,11 +308,11 @@ class LineRunner:
         if not self._has_logged_loss:
             self._has_logged_loss = True
             logger.error("The journal of batch %s has lost billed answers, which are run again free", self._batch_id)
-        context = await self._context(stats)
+        context = await self._context(stats, call)
         request, reply = await call.open(context)
         lease = self._billing.new_lease(context)
         stats.request_id = new_id("req_")  # so that nothing that this run does touches the line's record
-        pipeline = self._pipeline.with_meter(PrepaidMeter(self._meter))
+        pipeline = self._pipeline.with_meter(BilledMeter(self._meter))
         with closing(reply):
             async with aclosing(pipeline.generate(request, context)) as events:
                 finished = await reply.collect(events)
@@ -319,11 +322,20 @@ class LineRunner:
         is_written = await self._write_answer(number, line, parts, finished)
         return is_written and await self._write(Billed(number, finished.usage))
 
-    async def _context(self, stats: RequestStats) -> RequestContext:
-        tenant = await self._directory.tenant(self._tenant_id)
-        if not (tenant and tenant.active):
+    async def _context(self, stats: RequestStats, call: Call) -> RequestContext:
+        account = await self._directory.account(self._tenant_id)
+        if not (account and account.tenant.active):
             raise tenant_suspended()
-        return RequestContext(stats=stats, tenant=tenant, key_id=self._key_id, tier=BATCH_TIER, aborted=self._stopped)
+        return RequestContext(
+            stats=stats,
+            tenant=account.tenant,
+            key_id=self._key_id,
+            tier=BATCH_TIER,
+            aborted=self._stopped,
+            key=self.latest_key,
+            price_tables=account.price_tables,
+            user=as_label(call.delivery.user),
+        )
 
     async def _write_answer(self, number: int, line: Line, parts: Iterator[bytes], finished: Finished) -> bool:
         lease = finished.lease
@@ -369,6 +381,10 @@ class LineRunner:
                 logger.error("Batch %s is waiting for the store, or for space in --files-dir", self._batch_id)
             await asyncio.sleep(RETRY_S)
         return None
+
+
+def _has_grown(quotas: list[Allowance], earlier: list[Allowance]) -> bool:
+    return any(now.remaining > then.remaining for now, then in zip(quotas, earlier, strict=False))
 
 
 def _is_transient(error: GatewayError) -> bool:

@@ -16,7 +16,7 @@ from fairlane.gateway.batch.worker import BatchWorker
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.storage import OutOfRoom
 from fairlane.gateway.tasks import background, run_until
-from fairlane.tenancy.stores.base import LockStore, StoreUnavailable
+from fairlane.tenancy.store_api import LockStore, StoreUnavailable
 from fairlane.throttle import Metered, open_tab
 
 logger = logging.getLogger(__name__)

@@ -20,7 +20,8 @@ from fairlane.gateway.batch.tenant_slots import TenantSlots
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.storage import Interrupted, OutOfRoom
 from fairlane.gateway.tasks import background
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.records import Key
+from fairlane.tenancy.store_api import StoreUnavailable
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class BatchWorker:
         self._max_line_chars = max_line_chars
         self._folder = storage.folder
         self._workspace = storage.folder.workspace(tenant_id, batch_id)
-        self._latest_key_id: str | None = None  # the batch's key, or the last that replaced it
+        self._latest_key: Key | None = None  # the batch's key, or the last that replaced it
         # Two queues, so that reading a large file does not delay progress reports and cancellation.
         self._quick_io = partial(storage.run, f"{tenant_id}/state")
         self._bulk_io = partial(storage.run_steps, f"{tenant_id}/bulk", go_on=self._may_go_on)
@@ -145,6 +146,8 @@ class BatchWorker:
             self._dependencies, self._tenant_id, job.key_id, self._batch_id, journal, self._slots, self._claim.is_held
         )
 
+        runner.latest_key = self._latest_key
+
         def is_wanted() -> bool:
             return only_billed or not _early_end(job)
 
@@ -160,6 +163,7 @@ class BatchWorker:
                         if not await self._quick_io(self._workspace.path.exists):  # its tenant was deleted
                             break
                         await self._cancel_if_key_is_revoked(job)
+                        runner.latest_key = self._latest_key
                         await self._publish_progress(job, journal)
                     if not (is_wanted() and self._may_go_on()):
                         runner.stop()
@@ -175,10 +179,10 @@ class BatchWorker:
         if _early_end(job):
             return
         find = partial(self._dependencies.directory.key_by_id, self._tenant_id)
-        key = await find(self._latest_key_id or job.key_id)
+        key = await find(self._latest_key.id if self._latest_key else job.key_id)
         while key and key.replaced_by:
-            self._latest_key_id = key.replaced_by
             key = await find(key.replaced_by)
+        self._latest_key = key
         if key and key.revoked_at:
             await self._quick_io(self._folder.cancel, self._tenant_id, self._batch_id)
             job.batch.cancelling_at = int(time.time())

@@ -17,7 +17,7 @@ def with_cors(router: ASGIApp, middleware: Callable[[ASGIApp], ASGIApp], origins
     cors = partial(
         CORSMiddleware,
         allow_origins=origins,
-        allow_methods=["GET", "POST", "DELETE"],
+        allow_methods=["GET", "POST", "PATCH", "DELETE"],
         allow_headers=["*"],
         expose_headers=["*"],
         allow_private_network=True,

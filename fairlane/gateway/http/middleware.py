@@ -89,8 +89,7 @@ class RequestMiddleware:
                 else as_gateway_error(error, stats.request_id)
             )
             release_frames(error)
-            stats.code = failure.code
-            stats.param = failure.param
+            stats.note_error(failure)
             return failure.status, self.error_response(failure, Request(scope))
         return None
 

@@ -20,11 +20,12 @@ Document = dict[str, Any]
 
 
 class Delivery(NamedTuple):
-    """How and how soon the caller wants its reply."""
+    """How and how soon the caller wants its reply, and for whom."""
 
     stream: bool = False
-    tier: ServiceTier = "default"
+    tier: ServiceTier | None = None  # None is the tenant's default
     deadline_ms: float | None = None
+    user: str = ""
 
 
 class Reply(ABC):

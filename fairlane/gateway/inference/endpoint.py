@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +17,7 @@ from fairlane.gateway.http.body import BodyReader, declared_bytes, watch_disconn
 from fairlane.gateway.http.middleware import stats_of
 from fairlane.gateway.http.responses import EventStream, send_json_parts
 from fairlane.gateway.inference.call import MAX_DEADLINE_MS, Call, CallParser, DeadlineMs, Delivery, Reply
+from fairlane.gateway.inference.client_ids import Retries, as_label, note_client_ids
 from fairlane.gateway.inference.idempotency.keyed_requests import (
     KeyedRequest,
     KeyedRequests,
@@ -47,34 +48,48 @@ class InferenceEndpoint:
     keyed_requests: KeyedRequests
     state: ServerState
     keep_alive_s: float
+    _retries: Retries = field(init=False, default_factory=Retries)
 
     def route(self, path: str, parse: CallParser) -> Route:
         return Route(path, _AsgiApp(self, parse), methods=["POST"])
 
     async def serve(self, request: Request, send: Send, parse: CallParser) -> None:
-        await self.auth.require_tenant(request)
+        stats_of(request).is_inference = True
+        await self.auth.require_tenant(request, "inference")
         if not self.state.accepting:
             raise shutting_down()
-        tenant = caller_of(request).tenant
+        note_client_ids(request)
+        caller = caller_of(request)
         if not (key := idempotency_key(request)):
-            await self.pipeline.admission.refuse_early(tenant, declared_bytes(request))
+            await self.pipeline.refuse_early(*caller, declared_bytes(request))
         # The slot is held while the body is read, so that the tenant's queue depth bounds that memory too.
-        with self.pipeline.queues.reserve(tenant.id):
+        with self.pipeline.queues.reserve(caller.tenant.id):
             if key:
                 await self._serve_keyed(request, send, parse, key)
             else:
-                call = await self.bodies.read(request, parse)
+                call = await self._read_call(request, parse)
                 context = request_context(request, call.delivery)
                 await self._answer(call, context, watch_disconnect(request, context.aborted), send)
 
+    async def _read_call(self, request: Request, parse: CallParser) -> Call:
+        stats = stats_of(request)
+        if stats.retry_count is None:
+            return await self.bodies.read(request, parse)
+        call, digest = await self._read_with_fingerprint(request, parse)
+        self._retries.link(stats, digest)
+        return call
+
+    async def _read_with_fingerprint(self, request: Request, parse: CallParser) -> tuple[Call, str]:
+        route = request.scope["route"].path
+        return await self.bodies.read(request, lambda body: (parse(body), fingerprint(route, body)))
+
     async def _serve_keyed(self, request: Request, send: Send, parse: CallParser, key: str) -> None:
         """A disconnect does not end the request, and the tenant's limits do not refuse a replay."""
-        route = request.scope["route"].path
-        call, digest = await self.bodies.read(request, lambda body: (parse(body), fingerprint(route, body)))
+        call, digest = await self._read_with_fingerprint(request, parse)
         context = request_context(request, call.delivery)
 
         async def answer(record: Send) -> None:
-            await self.pipeline.admission.refuse_early(context.tenant, declared_bytes(request))
+            await self.pipeline.refuse_early(*caller_of(request), declared_bytes(request))
             await self._answer(call, context, nullcontext(), record)
 
         disconnected = request.state.client.disconnected
@@ -145,17 +160,21 @@ class _AsgiApp:
 
 
 def request_context(request: Request, delivery: Delivery) -> RequestContext:
-    tenant, key_id = caller_of(request)
+    account, key = caller_of(request)
+    tenant = account.tenant
     stats = stats_of(request)
     within_ms = _deadline_ms(delivery.deadline_ms, request.headers.get("x-deadline-ms"))
     stats.tier = allowed_tier(delivery.tier, tenant)
     return RequestContext(
         stats=stats,
         tenant=tenant,
-        key_id=key_id,
+        key_id=key.id,
         tier=stats.tier,
         aborted=asyncio.Event(),
         deadline_s=stats.arrived_s + within_ms / 1000 if within_ms else None,
+        key=key,
+        price_tables=account.price_tables,
+        user=as_label(delivery.user),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fairlane.gateway.errors import GatewayError
 from fairlane.grammar.spec import Problem
-from fairlane.tenancy.meter import LimitStatus
+from fairlane.tenancy.meter import Allowance, LimitStatus
 
 _MAX_HEADER_CHARS = 2048
 
@@ -23,14 +23,18 @@ def error_headers(error: GatewayError) -> dict[str, str]:
     return headers
 
 
+def buckets_of(status: LimitStatus) -> list[Allowance]:
+    """For requests and for tokens, the tenant's or the key's, whichever has less left."""
+    return [each for each in status.tightest().values() if each.kind.window == "minute"]
+
+
 def rate_limit_headers(status: LimitStatus) -> dict[str, str]:
-    limits, meter, _ = status
     headers = {}
-    for unit, debt in (("requests", meter.request_debt), ("tokens", meter.token_debt)):
-        if per_minute := getattr(limits, f"{unit}_per_minute"):
-            headers[f"x-ratelimit-limit-{unit}"] = str(per_minute)
-            headers[f"x-ratelimit-remaining-{unit}"] = str(meter.remaining(limits)[f"{unit}_per_minute"])
-            headers[f"x-ratelimit-reset-{unit}"] = _duration(math.ceil(60_000 * debt / per_minute))
+    for bucket in buckets_of(status):
+        unit = bucket.kind.unit
+        headers[f"x-ratelimit-limit-{unit}"] = str(bucket.limit)
+        headers[f"x-ratelimit-remaining-{unit}"] = str(bucket.remaining)
+        headers[f"x-ratelimit-reset-{unit}"] = _duration(math.ceil(60_000 * bucket.used / bucket.limit))
     return headers
 
 

@@ -14,6 +14,7 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from fairlane.config import Settings
+from fairlane.gateway.observability.history import LiveTotals
 from fairlane.gateway.observability.request_stats import RequestStats
 
 # Label values that cannot clash with a tenant's id, which has no brackets.
@@ -31,6 +32,7 @@ class Metrics:
 
     def __init__(self, settings: Settings, *collectors: Collector) -> None:
         self._settings = settings
+        self.totals = LiveTotals()
         self._labelled_tenants: set[str] = set()
         self._deleted_tenants: deque[str] = deque(maxlen=_KEPT_DELETIONS)  # their last requests may end later
         self._per_tenant: list[Counter | Histogram] = []
@@ -69,14 +71,19 @@ class Metrics:
     def on_first_token(self, stats: RequestStats) -> None:
         if not stats.is_batch:
             self._ttft.labels(self._label(stats.tenant)).observe(stats.ttft_s or 0)
+            self.totals.first_tokens += 1
+            self.totals.ttft_s += stats.ttft_s or 0
 
     def on_tokens(self, stats: RequestStats, tokens: int, since_previous_s: float | None) -> None:
+        self.totals.output_tokens += tokens
         label = self._label(stats.tenant)
         if label not in self._generated_by_label:
             self._generated_by_label[label] = self._generated.labels(label)
         self._generated_by_label[label].inc(tokens)
         if since_previous_s is not None and not stats.is_batch:
             self._itl.observe(since_previous_s)
+            self.totals.gaps += 1
+            self.totals.gaps_s += since_previous_s
 
     def on_request_end(self, stats: RequestStats) -> None:
         if stats.outcome and (usage := stats.usage):

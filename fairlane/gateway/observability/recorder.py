@@ -1,19 +1,17 @@
-"""Hands each finished request to the metrics and the request log."""
+"""Hands each finished request to whatever observes them: the metrics, the request log and so on."""
 
 import time
+from collections.abc import Callable
 
-from fairlane.gateway.observability.metrics import Metrics
-from fairlane.gateway.observability.request_log import RequestLog
 from fairlane.gateway.observability.request_stats import RequestStats
 
 
 class RequestRecorder:
-    def __init__(self, metrics: Metrics, log: RequestLog) -> None:
-        self._metrics = metrics
-        self._log = log
+    def __init__(self, *observers: Callable[[RequestStats], None]) -> None:
+        self._observers = observers
 
     def record(self, stats: RequestStats) -> None:
         """Call it once for each request, when the request has ended."""
         stats.ended_s = time.monotonic()
-        self._metrics.on_request_end(stats)
-        self._log.add(stats)
+        for observe in self._observers:
+            observe(stats)

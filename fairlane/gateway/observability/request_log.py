@@ -25,7 +25,13 @@ _FIELDS = (
     "tier",
     "batch_id",
     "outcome",
+    "finish_reason",
+    "limit",
+    "client_request_id",
+    "retry_count",
+    "retry_of",
 )
+_DURATIONS = ("duration", "queue", "ttft", "tpot", "gateway", "ledger", "throttled")
 
 
 class RequestLog:
@@ -68,7 +74,7 @@ class RequestLog:
 
 
 def _line(stats: RequestStats) -> bytes:
-    times_s = {name: getattr(stats, f"{name}_s") for name in ("duration", "queue", "ttft", "tpot", "gateway", "ledger")}
+    times_s = {name: getattr(stats, f"{name}_s") for name in _DURATIONS}
     fields = {
         "time": datetime.fromtimestamp(stats.arrived_at, UTC),
         **{name: value for name in _FIELDS if (value := getattr(stats, name)) is not None},

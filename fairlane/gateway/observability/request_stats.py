@@ -1,11 +1,17 @@
-"""What the metrics and the log know of one request. Of the caller's text it holds only a bad field's name."""
+"""What the metrics and the log know of one request. Of the caller's text it holds only its own id for the
+request, and a bad field's name.
+"""
 
 import secrets
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from fairlane.engine_api import Tier, Usage
-from fairlane.tenancy.records import BATCH_TIER, Outcome
+from fairlane.gateway.errors import GatewayError
+from fairlane.tenancy.records import BATCH_TIER, Details, Outcome
+
+_DETAILS = ("finish_reason", "limit", "client_request_id", "retry_count", "retry_of", "batch_id")
 
 
 @dataclass(slots=True)
@@ -26,6 +32,12 @@ class RequestStats:
     usage: Usage | None = None
     finish_reasons: list[str] = field(default_factory=list)
     longest_choice_tokens: int = 0
+    is_inference: bool = False
+    limit: str | None = None  # that refused it, slowed it or cut it short
+    spent_limit: str | None = None  # the same, if waiting for other requests would not have helped
+    client_request_id: str | None = None
+    retry_count: int | None = None  # as its client says
+    retry_of: str | None = None
 
     arrived_at: float = field(default_factory=time.time)
     arrived_s: float = field(default_factory=time.monotonic)
@@ -36,8 +48,33 @@ class RequestStats:
     left_engine_s: float | None = None
     ended_s: float | None = None
 
-    grammar_s: float | None = None  # these two are durations
+    grammar_s: float | None = None  # these are durations
     ledger_s: float | None = None
+    throttled_s: float | None = None
+
+    def note_error(self, error: GatewayError) -> None:
+        self.code = error.code
+        self.param = error.param
+        self.limit = error.limit or self.limit
+        self.spent_limit = None if error.retryable else error.limit
+
+    @property
+    def finish_reason(self) -> str | None:
+        """Of several choices, `length` if any was cut short."""
+        return min(self.finish_reasons, default=None)
+
+    def details(self) -> Details:
+        """For its ledger record."""
+        spans_s = {
+            "throttled_ms": self.throttled_s,
+            "prepare_ms": _between(self.arrived_s, self.submitted_s),
+            "queue_ms": self.queue_s,
+            "prefill_ms": _between(self.scheduled_s, self.first_token_s),
+            "decode_ms": _between(self.first_token_s, self.left_engine_s),
+        }
+        spans_ms = {name: max(0, round(1000 * span_s)) for name, span_s in spans_s.items() if span_s is not None}
+        fields: dict[str, Any] = {name: getattr(self, name) for name in _DETAILS} | spans_ms
+        return Details(**fields)
 
     @property
     def is_batch(self) -> bool:

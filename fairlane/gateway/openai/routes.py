@@ -28,18 +28,21 @@ class OpenAIRoutes:
     bodies: BodyReader
     pipeline: Pipeline
 
-    def routes(self, guard: Guard) -> list[Route]:
+    def routes(self, guard: Guard, any_scope: Guard) -> list[Route]:
         return [
             *(self.endpoint.route(path, partial(parse_call, path)) for path in (CHAT_PATH, COMPLETIONS_PATH)),
-            guarded_route(guard, "/v1/models", None, GET=self._list_models),
-            guarded_route(guard, "/v1/models/{model:path}", None, GET=self._get_model),
+            guarded_route(any_scope, "/v1/models", None, GET=self._list_models),
+            guarded_route(any_scope, "/v1/models/{model:path}", None, GET=self._get_model),
             guarded_route(guard, "/v1/schemas/check", None, POST=self._check_schema),
         ]
 
     async def _list_models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model_document()]})
+        models = [self._model_document()] if caller_of(request).may_use(self.pipeline.model.name) else []
+        return json_response({"object": "list", "data": models})
 
     async def _get_model(self, request: Request) -> Response:
+        caller = caller_of(request)
+        self.pipeline.model.require_access(caller.tenant, caller.key)
         self.pipeline.model.require(request.path_params["model"])
         return json_response(self._model_document())
 

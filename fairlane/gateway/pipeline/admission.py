@@ -5,18 +5,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
-from fairlane.engine_api import Usage
+from fairlane.engine_api import SERVICE_TIERS, Usage
 from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.pipeline.credit import max_credit_per_choice
-from fairlane.gateway.pipeline.limit_errors import BUSY_RETRY_MS, limit_exceeded, tenant_queue_full, token_bucket_empty
+from fairlane.gateway.pipeline.limit_errors import (
+    BUSY_RETRY_MS,
+    limit_exceeded,
+    not_priced,
+    tenant_queue_full,
+    token_bucket_empty,
+)
 from fairlane.gateway.pipeline.preprocess import PreparedRequest
 from fairlane.gateway.pipeline.prompt_logprobs import PromptLogprobReporter
 from fairlane.gateway.pipeline.request import RequestContext
 from fairlane.gateway.pipeline.scored_tokens import ScoredPrompt
 from fairlane.tenancy.ledger_writer import LedgerWriter
 from fairlane.tenancy.meter import Grant
-from fairlane.tenancy.records import NO_LIMITS, Lease, Tenant
-from fairlane.tenancy.stores.base import MeterStore, StoreUnavailable
+from fairlane.tenancy.pricing import Account, label_for
+from fairlane.tenancy.records import NO_LIMITS, Key, Labels, Lease
+from fairlane.tenancy.store_api import MeterStore, StoreUnavailable
 
 MAX_OPEN_SCORINGS = 4  # times the prompt logprobs of the largest request, that a tenant's open requests may have
 
@@ -68,24 +75,29 @@ class Admission:
         self._meter = meter
         self._ledger_writer = ledger_writer
 
-    async def refuse_early(self, tenant: Tenant, body_bytes: int) -> None:
-        """Refuses before the body is read if no prompt at all would be admitted.
+    async def refuse_early(self, account: Account, key: Key, model: str, body_bytes: int) -> None:
+        """Refuses before the body is read if no prompt at all would be admitted, at the cheapest tier.
 
         An empty token bucket's retry time depends on the prompt's length. For a large body that is guessed, and a small
         one is tokenized first, which costs less than a wrong guess's retry.
         """
-        if tenant.limits == NO_LIMITS:
+        tenant = account.tenant
+        if tenant.limits == NO_LIMITS and not (tenant.prepaid or key.budget_id):
             return
-        status = await self._meter.limit_status(tenant.id)
-        exceeded = set(status.meter.exceeded(status.limits, 1))
-        if exceeded - {"tokens_per_minute"}:
+        tables = account.price_tables
+        offers = (Labels(key.id, model, tier, label_for(tenant, tables, model, tier)) for tier in SERVICE_TIERS)
+        cheapest = min(offers, key=lambda labels: labels.terms.max_cost(1, 1))
+        status = (await self._meter.limit_status(tenant.id, key.id)).for_request(cheapest)
+        exceeded = status.exceeded(1)
+        if any(each.name != "tokens_per_minute" for each in exceeded):
             raise limit_exceeded(status, None)
         if exceeded and body_bytes > _SMALL_BODY_BYTES:
-            guessed_tokens = min(body_bytes // _BYTES_PER_TOKEN, (status.limits.tokens_per_minute or 0) - 1)
-            raise token_bucket_empty(status, guessed_tokens)
+            raise token_bucket_empty(status, exceeded[0], min(body_bytes // _BYTES_PER_TOKEN, exceeded[0].limit - 1))
 
-    async def admit(self, lease: Lease, prepared: PreparedRequest) -> Grant:
-        """Opens the lease, which reserves the prompt and the first credit from the tenant's limits."""
+    async def admit(self, lease: Lease, prepared: PreparedRequest, *, is_prepaid: bool) -> Grant:
+        """Opens the lease, which reserves the prompt and the first credit from the limits of its tenant and key."""
+        if is_prepaid and not lease.labels.prices:
+            raise not_priced()
         request = prepared.request
         max_credit = max_credit_per_choice(request.choice_count)
         wanted_tokens = request.n * sum(min(max_credit, prompt.sampling.max_tokens) for prompt in prepared.prompts)

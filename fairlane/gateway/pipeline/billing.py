@@ -1,18 +1,20 @@
 """Where tokens are billed: which tokens count, at what price, and the one ledger record that a request ends with."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from fairlane.engine_api import Tier, Usage
+from msgspec.structs import replace
+
+from fairlane.engine_api import Usage
 from fairlane.gateway.errors import GatewayError, store_unavailable
 from fairlane.gateway.observability.request_stats import RequestStats
 from fairlane.gateway.pipeline.output_processor import Choice
 from fairlane.gateway.pipeline.request import RequestContext
-from fairlane.prices import Price
 from fairlane.tenancy.ledger_writer import LedgerWriter
+from fairlane.tenancy.pricing import label_for
 from fairlane.tenancy.records import Labels, Lease, LedgerRecord, Outcome
-from fairlane.tenancy.stores.base import LedgerStore
+from fairlane.tenancy.store_api import LedgerStore
 
 
 class Ending(NamedTuple):
@@ -45,19 +47,24 @@ def count_usage(choices: Sequence[Choice]) -> Usage:
     )
 
 
+def with_details(lease: Lease, stats: RequestStats) -> Lease:
+    return replace(lease, details=stats.details())
+
+
 class Billing:
-    def __init__(
-        self, model_name: str, prices: Mapping[Tier, Price] | None, ledger: LedgerStore, writer: LedgerWriter
-    ) -> None:
+    def __init__(self, model_name: str, ledger: LedgerStore, writer: LedgerWriter) -> None:
         self._model_name = model_name
-        self._prices = prices
         self._ledger = ledger
         self.writer = writer
 
     def new_lease(self, context: RequestContext) -> Lease:
-        """The lease carries the price at admission, so that a later change of prices leaves the record alone."""
-        labels = Labels(context.key_id, self._model_name, context.tier, self._price_label(context))
-        return Lease(context.stats.request_id, context.tenant.id, labels, int(context.stats.arrived_at * 1000))
+        """The lease carries the price on arrival, so that a later change of prices leaves the record alone."""
+        stats = context.stats
+        prices = label_for(context.tenant, context.price_tables, self._model_name, context.tier)
+        labels = Labels(context.key_id, self._model_name, context.tier, prices)
+        return Lease(
+            stats.request_id, context.tenant.id, labels, int(stats.arrived_at * 1000), context.user, stats.details()
+        )
 
     async def settle(
         self, lease: Lease, ending: Ending, choices: Sequence[Choice], stats: RequestStats
@@ -112,9 +119,3 @@ class Billing:
     async def release(self, lease: Lease) -> None:
         """Returns a lease with no charge and no record."""
         await self.writer.settle(lease, None, Usage())
-
-    def _price_label(self, context: RequestContext) -> str:
-        for table in (context.tenant.prices, self._prices):
-            if table and (price := table.get(context.tier) or table.get("default")):
-                return price.as_label()
-        return ""

@@ -1,7 +1,7 @@
 """Keeps a request's choices supplied with credit: the output tokens that the engine may generate for them.
 
-This one mechanism serves rate limits, quotas and slow readers. A choice gets more credit only while its tenant has
-tokens and its client is reading, and the scheduler parks a choice that has none.
+This one mechanism serves rate limits, quotas, balances and slow readers. A choice gets more credit only while its
+tenant has tokens and its client is reading, and the scheduler parks a choice that has none.
 """
 
 import asyncio
@@ -12,11 +12,12 @@ from contextlib import suppress
 
 from fairlane.engine_api import EnginePort
 from fairlane.gateway.errors import store_unavailable, tenant_suspended
+from fairlane.gateway.observability.request_stats import RequestStats
 from fairlane.gateway.pipeline.billing import Ending, count_usage
 from fairlane.gateway.pipeline.output_processor import Choice
 from fairlane.tenancy.meter import MIN_GRANT_TOKENS, Grant
-from fairlane.tenancy.records import QUOTAS, Lease
-from fairlane.tenancy.stores.base import LEASE_S, MeterStore, StoreUnavailable
+from fairlane.tenancy.records import Lease
+from fairlane.tenancy.store_api import LEASE_S, MeterStore, StoreUnavailable
 
 # The most unspent credit that a request holds. It bounds what a slow reader costs, and what a crash leaves unbilled.
 MAX_CREDIT_TOKENS = 128
@@ -43,6 +44,7 @@ class CreditManager:
         meter: MeterStore,
         engine: EnginePort,
         park_timeout_s: float,
+        stats: RequestStats,
     ) -> None:
         """Divides the first grant between the choices, which have not been submitted yet."""
         self._lease = lease
@@ -50,11 +52,13 @@ class CreditManager:
         self._meter = meter
         self._engine = engine
         self._park_timeout_s = park_timeout_s
+        self._stats = stats
         self._max_credit_tokens = max_credit_per_choice(len(choices))
         self._spare_tokens = first_grant_tokens
         self._requested_tokens = 0  # in the latest renewal
         self._renewed_at_s = time.monotonic()
         self._starved_since_s: float | None = None
+        self._waiting_for: tuple[str, float] | None = None  # the limit that had no token at that renewal, and when
         self._renew_now = asyncio.Event()
         self._distribute()
         if any(choice.prompt.sampling.max_tokens and not choice.granted_tokens for choice in choices):
@@ -84,6 +88,7 @@ class CreditManager:
                 return Ending("failed", store_unavailable())
             if not grant.limit_status.active:
                 return Ending("cancelled", tenant_suspended())
+            self._count_throttled_time()
             self._spare_tokens += grant.tokens
             for choice, tokens in self._distribute():
                 self._engine.grant(choice.request_id, tokens)
@@ -125,20 +130,34 @@ class CreditManager:
                         return grant
         return None
 
+    def _starved_choices(self) -> list[Choice]:
+        return [c for c in self._choices if self._wanted_tokens(c) and c.granted_tokens == c.output_tokens]
+
+    def _count_throttled_time(self) -> None:
+        """A choice that has spent its credit has been waiting since its last token."""
+        if self._waiting_for and (starved := self._starved_choices()):
+            self._stats.limit, since_s = self._waiting_for
+            waited_s = time.monotonic() - max(since_s, min(choice.last_token_at_s for choice in starved))
+            self._stats.throttled_s = (self._stats.throttled_s or 0) + waited_s
+        self._waiting_for = None
+
     def _handle_shortage(self, grant: Grant) -> float:
         """Aborts the choices that can get no more credit, and returns how long to wait before the next renewal."""
         if grant.tokens or not self._requested_tokens:
             return 0
-        limits, meter, _ = grant.limit_status
+        if not (spent := grant.limit_status.exceeded(0, requests=0)):
+            return _MIN_POLL_S
+        limit = max(spent, key=lambda each: each.kind.is_quota)
         now_s = time.monotonic()
-        starved = [c for c in self._choices if self._wanted_tokens(c) and c.granted_tokens == c.output_tokens]
+        self._waiting_for = (limit.title, now_s)
+        starved = self._starved_choices()
         self._starved_since_s = (self._starved_since_s or now_s) if starved else None
-        out_of_quota = 0 in map(meter.remaining(limits).get, QUOTAS)
-        if out_of_quota or now_s - (self._starved_since_s or now_s) >= self._park_timeout_s:
+        if limit.kind.is_quota or now_s - (self._starved_since_s or now_s) >= self._park_timeout_s:
             for choice in starved:
+                self._stats.limit = limit.title
                 choice.out_of_credit = True
                 self._engine.abort(choice.request_id)
-        if out_of_quota or not limits.tokens_per_minute:
+        if limit.kind.is_quota:
             return _MAX_POLL_S
-        refill_s = 60 * MIN_GRANT_TOKENS * meter.open_requests / limits.tokens_per_minute
+        refill_s = 60 * MIN_GRANT_TOKENS * limit.meter.open_requests / limit.limit
         return min(max(refill_s, _MIN_POLL_S), _MAX_POLL_S, self._park_timeout_s)

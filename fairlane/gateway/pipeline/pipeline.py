@@ -7,7 +7,7 @@ from fairlane.gateway.errors import RequestAborted, engine_unavailable, shutting
 from fairlane.gateway.observability.metrics import Metrics
 from fairlane.gateway.observability.prefix_divergence import RecentPrompts
 from fairlane.gateway.pipeline.admission import Admission, TenantQueues
-from fairlane.gateway.pipeline.billing import Billing, count_usage
+from fairlane.gateway.pipeline.billing import Billing, count_usage, with_details
 from fairlane.gateway.pipeline.credit import CreditManager
 from fairlane.gateway.pipeline.engine_client import EngineClient
 from fairlane.gateway.pipeline.events import ChoiceDelta, Event, Finished, Output, Started
@@ -20,7 +20,9 @@ from fairlane.gateway.pipeline.revocations import Revocations
 from fairlane.gateway.pipeline.served_model import ServedModel
 from fairlane.gateway.pipeline.structured_output import StructuredOutput
 from fairlane.gateway.tasks import run_until
-from fairlane.tenancy.stores.base import MeterStore
+from fairlane.tenancy.pricing import Account
+from fairlane.tenancy.records import Key
+from fairlane.tenancy.store_api import MeterStore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +44,10 @@ class Pipeline:
         """Yields the request's events, or raises GatewayError, RequestAborted or StoreUnavailable.
 
         Use it under `contextlib.aclosing`, so that a caller that stops early is billed at once. A live request's route
-        calls `Admission.refuse_early` and takes one slot of `TenantQueues` before it reads the body. The other choices
+        calls `refuse_early` and takes one slot of `TenantQueues` before it reads the body. The other choices
         take their slots here.
         """
+        self.model.require_access(context.tenant, context.key)
         self.preprocessor.validate(request)
         if not self.engine_client.engine.healthy:
             raise engine_unavailable()
@@ -59,9 +62,9 @@ class Pipeline:
 
             # From here on nothing cancels the task: every way out waits for the engine and passes through billing.
             lease = self.billing.new_lease(context)
-            grant = await self.admission.admit(lease, prepared)
+            grant = await self.admission.admit(lease, prepared, is_prepaid=context.tenant.prepaid)
             engine = self.engine_client.engine
-            credit = CreditManager(lease, choices, grant.tokens, self.meter, engine, self.park_timeout_s)
+            credit = CreditManager(lease, choices, grant.tokens, self.meter, engine, self.park_timeout_s, context.stats)
             generation = Generation(
                 prepared, context, choices, credit, reporter, self.engine_client, self.structured_output, self.metrics
             )
@@ -76,6 +79,7 @@ class Pipeline:
                             yield Output(deltas, count_usage(choices), _reasoning_tokens(choices))
             finally:
                 ending = await generation.finish()
+                lease = with_details(lease, context.stats)
                 ending, usage = await self.billing.settle(lease, ending, choices, context.stats)
             if ending.error:
                 raise ending.error
@@ -86,6 +90,9 @@ class Pipeline:
         """The tokens that `generate` would bill for the request's first prompt, even if they overflow the context."""
         self.preprocessor.validate(request)
         return await self.preprocessor.tokenize(request, tenant_id)
+
+    async def refuse_early(self, account: Account, key: Key, body_bytes: int) -> None:
+        await self.admission.refuse_early(account, key, self.model.name, body_bytes)
 
     def with_meter(self, meter: MeterStore) -> "Pipeline":
         """The same pipeline, taking its grants from another meter."""

@@ -10,7 +10,8 @@ from fairlane.engine_api import MAX_TOP_LOGPROBS, TIERS, ServiceTier, Tier
 from fairlane.gateway.observability.request_stats import RequestStats
 from fairlane.grammar.spec import OutputSpec
 from fairlane.parsers.tool_format import Message
-from fairlane.tenancy.records import Tenant
+from fairlane.prices import PriceTable
+from fairlane.tenancy.records import Key, Tenant
 
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
@@ -132,11 +133,14 @@ class RequestContext(Struct, frozen=True, kw_only=True):
     """Who is asking, and at what priority."""
 
     stats: RequestStats
-    tenant: Tenant
+    tenant: Tenant  # with its plan's settings
     key_id: str
     tier: Tier
     aborted: asyncio.Event  # once it is set, the request ends with RequestAborted, wherever it is
     deadline_s: float | None = None  # on the monotonic clock
+    key: Key | None = None  # the one with that id, or for a batch the latest that has replaced it
+    price_tables: Sequence[PriceTable] = ()
+    user: str = ""
 
     @property
     def queue(self) -> str:
@@ -148,6 +152,10 @@ class RequestContext(Struct, frozen=True, kw_only=True):
         return ("group", group, salt) if group else ("tenant", self.tenant.id, salt)
 
 
-def allowed_tier(requested: ServiceTier, tenant: Tenant) -> Tier:
+def may_use_model(tenant: Tenant, key: Key | None, name: str) -> bool:
+    return all(models is None or name in models for models in (tenant.models, key.models if key else None))
+
+
+def allowed_tier(requested: ServiceTier | None, tenant: Tenant) -> Tier:
     """Lowers a request's tier to the highest that its tenant may use."""
-    return max(requested, tenant.max_service_tier, key=TIERS.index)
+    return max(requested or tenant.default_service_tier, tenant.max_service_tier, key=TIERS.index)

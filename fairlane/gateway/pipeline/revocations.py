@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from fairlane.gateway.pipeline.request import RequestContext
 from fairlane.tenancy.directory import Directory
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 
 _RETRY_S = 0.25
 

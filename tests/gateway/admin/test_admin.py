@@ -45,7 +45,9 @@ def test_usage_is_the_sum_of_what_the_tenants_replies_said(live):
     expected = {name: sum(usage[name] for usage in seen) for name in ("prompt_tokens", "completion_tokens")}
     expected |= {"requests": 24, "cached_tokens": sum(u["prompt_tokens_details"]["cached_tokens"] for u in seen)}
     assert expected["cached_tokens"]
-    assert live.admin("GET", "/tenants/acme/usage").json == expected | {"cost": None, "unpriced_requests": 24}
+    period = {"from_inclusive": None, "to_exclusive": None, "time_zone": "UTC"}
+    unpriced = {"cost": None, "unpriced_requests": 24, "currency": "USD", "period": period}
+    assert live.admin("GET", "/tenants/acme/usage").json == expected | unpriced
     assert live.call("GET", "/v1/usage", key=key).json.items() >= expected.items()
     assert live.call("GET", "/v1/usage").json["requests"] == 1
 
@@ -100,7 +102,9 @@ def test_new_tenants_take_the_default_limits_and_a_patch_changes_only_what_it_na
     made = live.admin(
         "POST", "/tenants", {"id": "a", "weight": 2, "limits": {"max_concurrent": 3, "tokens_per_day": None}}
     )
-    unset = dict.fromkeys(["tokens_per_minute", "tokens_per_day", "tokens_per_month"])
+    unset = dict.fromkeys(
+        ["tokens_per_minute", "tokens_per_day", "tokens_per_month", "spend_per_day", "spend_per_month"]
+    )
     assert made.json["limits"] == unset | {"requests_per_minute": 7, "max_concurrent": 3}
     patched = live.admin("PATCH", "/tenants/a", {"limits": {"max_concurrent": None}, "max_service_tier": "fast"}).json
     assert patched == made.json | {
@@ -115,7 +119,9 @@ def test_concurrent_patches_all_take_effect(redis_url, live):
     names = list(live.admin("GET", "/tenants/default").json["limits"])
     with ThreadPoolExecutor(5) as pool:
         list(pool.map(lambda name: live.admin("PATCH", "/tenants/default", {"limits": {name: 99}}), names))
-    assert live.admin("GET", "/tenants/default").json["limits"] == dict.fromkeys(names, 99)
+    assert live.admin("GET", "/tenants/default").json["limits"] == {
+        name: "99" if "spend" in name else 99 for name in names
+    }
 
 
 @pytest.mark.parametrize("change", [("PATCH", {"suspended": True}), ("DELETE", None)], ids=["suspend", "delete"])

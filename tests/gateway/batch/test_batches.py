@@ -6,7 +6,7 @@ import pytest
 from fairlane.batches import space
 from fairlane.batches.journal import Billed, Journal
 from fairlane.gateway.batch import batch_routes, line_runner
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 from tests.support import wait_until
 from tests.support.batches import assert_billed_once, ended, line, once, read, slow_down, submit
 from tests.support.contract import check, error_of

@@ -13,7 +13,7 @@ import pytest
 from fairlane.gateway import replica_registry
 from fairlane.gateway.inference.idempotency import attempts, recording
 from fairlane.gateway.stored_objects import StoredObjects
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 from tests.support import wait_until
 from tests.support.data_folders import flip
 from tests.support.live import CHAT, HELLO, TEXT, read_until, serving

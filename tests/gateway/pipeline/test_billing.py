@@ -15,7 +15,7 @@ from fairlane.gateway.pipeline.structured_output import StructuredOutput
 from fairlane.prices import Price
 from fairlane.spreadsheet import csv_lines
 from fairlane.tenancy import ledger_writer
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 from tests.support import wait_until
 from tests.support.contract import error_of
 from tests.support.live import CHAT, TEXT, read_until
@@ -67,7 +67,7 @@ def test_a_cell_that_looks_like_a_formula_stays_text(text):
 
 def test_neither_prompts_nor_replies_nor_keys_are_stored(live):
     live.say("Zanzibar")
-    live.post(TEXT, prompt="Timbuktu", user="Kathmandu")
+    live.post(TEXT, prompt="Timbuktu", metadata={"place": "Kathmandu"})
     stored = b"".join(path.read_bytes() for path in live.folder.iterdir())
     assert (
         b"req_" in stored,

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from fairlane.gateway.pipeline.limit_errors import limit_exceeded
-from fairlane.tenancy.meter import LimitStatus, Meter
+from fairlane.tenancy.meter import LimitStatus, Meter, Scope
 from fairlane.tenancy.records import Limits
 
 NOW_MS = int(datetime(2026, 12, 26, 8, 45, tzinfo=UTC).timestamp()) * 1000
@@ -47,5 +47,5 @@ NOW_MS = int(datetime(2026, 12, 26, 8, 45, tzinfo=UTC).timestamp()) * 1000
     ],
 )
 def test_a_limit_error_says_which_limit_was_reached_and_when_to_try_again(limits, used, message):
-    status = LimitStatus(Limits(**limits), Meter(at_ms=NOW_MS, **used), True)
+    status = LimitStatus([Scope("", Limits(**limits), Meter(at_ms=NOW_MS, **used))])
     assert limit_exceeded(status, prompt_tokens=10).message == message

@@ -1,7 +1,6 @@
 """What every store must do. Each test runs on SQLite and on a real Redis, with a clock that the test moves."""
 
 import asyncio
-import itertools
 import random
 from collections import Counter
 from datetime import UTC, datetime
@@ -12,83 +11,10 @@ from msgspec.structs import replace
 
 from fairlane.engine_api import Usage
 from fairlane.tenancy import reports
-from fairlane.tenancy.directory import Directory
-from fairlane.tenancy.meter import DAY_MS, HOUR_MS
-from fairlane.tenancy.records import Labels, Lease, Limits, Tenant
-from fairlane.tenancy.stores.base import LEASE_S, BadCursor, Change
-from fairlane.tenancy.stores.redis.store import RedisStore
-from fairlane.tenancy.stores.sqlite.store import SqliteStore
-
-
-def at(text):
-    return datetime.fromisoformat(text).replace(tzinfo=UTC).timestamp()
-
-
-class Blocking:
-    """One part of a store, with calls that block."""
-
-    def __init__(self, part, run):
-        self._part = part
-        self._run = run
-
-    def __getattr__(self, name):
-        return lambda *arguments: self._run(getattr(self._part, name)(*arguments))
-
-
-class Harness:
-    """A store's parts with calls that block, and the store's clock."""
-
-    def __init__(self, runner, folder, url):
-        self.run = runner.run
-        self.now = at("2028-02-28T12:00")
-        self._folder = folder
-        self._url = url
-        self._ids = itertools.count()
-        self._open()
-
-    def _open(self):
-        self.store = (
-            RedisStore(self._url, lambda: self.now) if self._url else SqliteStore(self._folder, lambda: self.now)
-        )
-        self.tenants = Blocking(Directory(self.store.directory), self.run)
-        self.directory = Blocking(self.store.directory, self.run)
-        self.meter = Blocking(self.store.meter, self.run)
-        self.ledger = Blocking(self.store.ledger, self.run)
-        self.locks = Blocking(self.store.locks, self.run)
-
-    def restart(self):
-        self.run(self.store.aclose())
-        self._open()
-
-    def tenant(self, name="a", **limits):
-        assert self.tenants.add_tenant(Tenant(name, 1, limits=Limits(**limits)))
-
-    def lease(self, tenant="a", key="key", prices="", tier="default"):
-        return Lease(f"req_{next(self._ids)}", tenant, Labels(key, 'm "é"', tier, prices), int(self.now * 1000))
-
-    def remaining(self, tenant="a"):
-        limits, meter, _ = self.meter.limit_status(tenant)
-        return meter.remaining(limits)
-
-    def spend(self, usage, **lease):
-        made = self.lease(**lease)
-        assert self.meter.admit(made, usage.prompt_tokens, usage.completion_tokens).tokens
-        assert self.ledger.settle(made, "completed", usage)
-        return made
-
-    def usage(self, *arguments, tenant="a"):
-        return self.run(reports.usage(self.store.ledger, tenant, *arguments))
-
-    def billed(self):
-        return [(record.outcome, *record.counts[1:]) for record in self.ledger.records(None, None, 1000)]
-
-
-@pytest.fixture
-def harness(tmp_path, redis_url):
-    with asyncio.Runner() as runner:
-        harness = Harness(runner, tmp_path, redis_url)
-        yield harness
-        runner.run(harness.store.aclose())
+from fairlane.tenancy.periods import DAY_MS, HOUR_MS
+from fairlane.tenancy.records import Limits
+from fairlane.tenancy.store_api import LEASE_S, BadCursor, Change
+from tests.support.stores import at
 
 
 def test_documents_change_together_or_not_at_all_and_survive_a_restart(harness):
@@ -125,7 +51,7 @@ def test_limits_are_debited_together_or_not_at_all(harness, tight):
         name: 14 if "tokens" in name else 1 for name in ROOMY
     }
     grant = harness.meter.admit(harness.lease(), 11, 4)
-    assert (grant.tokens, grant.limit_status.meter.exceeded(grant.limit_status.limits, 11), harness.remaining()) == (
+    assert (grant.tokens, [each.name for each in grant.limit_status.exceeded(11)], harness.remaining()) == (
         0,
         [tight],
         after,
@@ -368,7 +294,7 @@ def test_a_batch_tier_lease_counts_only_against_quotas_and_leaves_no_record_if_i
     harness.tenant(**whole)
     harness.spend(Usage(90, 0, 10), tier="batch")
     grant = harness.meter.admit(lease := harness.lease(tier="batch"), 50, 8)
-    assert (grant.tokens, grant.limit_status.limits) == (8, Limits(tokens_per_day=1000))
+    assert (grant.tokens, [each.name for each in grant.limit_status.allowances()]) == (8, ["tokens_per_day"])
     assert harness.meter.renew(lease, Usage(50, 0, 4), 8).tokens == 8
     assert harness.remaining() == whole | {"tokens_per_day": 834}
     harness.restart()

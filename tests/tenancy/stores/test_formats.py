@@ -10,9 +10,10 @@ import pytest
 
 from fairlane.errors import StartupError
 from fairlane.tenancy import reports
+from fairlane.tenancy.admin_keys import AdminKeys
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.records import hash_secret
-from fairlane.tenancy.stores.redis import schema as redis_schema
+from fairlane.tenancy.stores.redis import migrations
 from fairlane.tenancy.stores.redis.store import RedisStore
 from fairlane.tenancy.stores.sqlite import schema
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME
@@ -34,7 +35,7 @@ def assert_holds_the_sample(store):
         assert (acme.weight, acme.limits.tokens_per_day, acme.prices["default"].as_label()) == (2, 5000, "0.1/0.1/0.4")
         assert (gone.id, gone.deleted, len(await store.directory.audit_log(None, 99))) == ("gone", True, 7)
         assert [key.name for key in await directory.keys("acme")] == ["ci"]
-        assert len(await directory.admin_hash()) == len(hash_secret(""))
+        assert len(await AdminKeys(store.directory).root_hash()) == len(hash_secret(""))
         records = await store.ledger.records("acme", None, 99)
         assert [(record.outcome, *record.counts) for record in records] == [
             ("completed", 1, 10, 4, 3),
@@ -76,7 +77,7 @@ def test_a_migration_that_fails_leaves_the_older_file_intact(folder, monkeypatch
 
 
 def test_a_redis_migration_runs_once(filled_redis, monkeypatch):
-    monkeypatch.setattr(redis_schema, "MIGRATIONS", [*redis_schema.MIGRATIONS, "redis.call('INCR', '{fairlane}:runs')"])
+    monkeypatch.setattr(migrations, "STEPS", [*migrations.STEPS, lambda client: [("INCR", "runs")]])
     for _ in range(2):
         assert_holds_the_sample(RedisStore(filled_redis.url))
     assert filled_redis.command("GET", "{fairlane}:runs") == b"1"

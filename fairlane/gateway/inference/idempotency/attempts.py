@@ -18,7 +18,7 @@ from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.pipeline.billing import Billing
 from fairlane.gateway.pipeline.request import RequestContext
 from fairlane.tenancy.records import Lease, LedgerRecord
-from fairlane.tenancy.stores.base import LockStore, StoreUnavailable
+from fairlane.tenancy.store_api import LockStore, StoreUnavailable
 from fairlane.tenancy.stores.lanes import Lanes
 
 logger = logging.getLogger(__name__)

@@ -33,7 +33,7 @@ from fairlane.gateway.storage import OutOfRoom, Storage
 from fairlane.gateway.stored_objects import StoredObjects
 from fairlane.gateway.tasks import background, run_until
 from fairlane.tenancy.directory import Directory
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.observability.request_stats import RequestStats
 from fairlane.gateway.storage import OutOfRoom
 from fairlane.gateway.stored_objects import ObjectLost, StoredObjects
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 
 OBJECT_PREFIX = "reply_"
 PART_BYTES = 128 << 10

@@ -18,9 +18,17 @@ from fairlane.gateway.openai.protocol import (
     SharedFields,
 )
 from fairlane.gateway.openai.protocol_tools import CustomTool, StructuredOutputs, Tool, ToolChoice
-from fairlane.gateway.pipeline.request import ChatInput, FieldName, GenerationRequest, SamplingOptions, TextInput
+from fairlane.gateway.pipeline.request import (
+    ChatInput,
+    FieldName,
+    GenerationRequest,
+    RequestContext,
+    SamplingOptions,
+    TextInput,
+)
 from fairlane.grammar.spec import AnswerConstraint, Choices, CustomGrammar, OutputSpec, Regex, Tools
 from fairlane.parsers.tool_format import Message
+from fairlane.prices import find_price
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 _SERVICE_TIERS: dict[str, ServiceTier] = {"priority": "priority", "fast": "priority", "flex": "flex"}
@@ -53,13 +61,17 @@ def to_generation_request(body: ChatCompletionRequest | CompletionRequest) -> Ge
     )
 
 
-def requested_tier(name: RequestedTier) -> ServiceTier:
-    return _SERVICE_TIERS.get(name, "default")
+def requested_tier(name: RequestedTier) -> ServiceTier | None:
+    return None if name == "auto" else _SERVICE_TIERS.get(name, "default")
 
 
-def reported_tier(tier: str) -> str:
-    """For a batch line, flex is the nearest tier that OpenAI's types allow."""
-    return tier if tier in SERVICE_TIERS else "flex"
+def tier_fields(context: RequestContext, model: str) -> dict[str, str | None]:
+    """A batch line names the tier whose price it is billed at. OpenAI's types allow no `batch` in `service_tier`."""
+    if context.tier in SERVICE_TIERS:
+        return {"service_tier": context.tier}
+    found = find_price(context.price_tables, model, context.tier)
+    billed = found.tier if found else "default"
+    return {"service_tier": billed if billed in SERVICE_TIERS else None, "billed_tier": billed}
 
 
 def shared_sampling(body: SharedFields) -> SamplingOptions:

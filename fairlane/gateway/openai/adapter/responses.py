@@ -13,7 +13,7 @@ import msgspec
 from fairlane.gateway.inference.call import Document
 from fairlane.gateway.inference.json_parts import EncodedArray, encode_in_parts
 from fairlane.gateway.openai.adapter import logprobs as formats
-from fairlane.gateway.openai.adapter.requests import reported_tier
+from fairlane.gateway.openai.adapter.requests import tier_fields
 from fairlane.gateway.pipeline.events import ChoiceDelta, ChoiceFinish, Finished, Output, TokenLogprob
 from fairlane.gateway.pipeline.request import ChatInput, GenerationRequest, RequestContext
 from fairlane.gateway.pipeline.scored_tokens import ScoredTokens
@@ -61,12 +61,12 @@ class ResponseBuilder(ABC):
         self._echo_logprobs = request.echo_logprobs
         self._prompt_logprobs = request.sampling.prompt_logprobs
         self._include_usage = include_usage
-        self._fields = {
+        self._fields: dict[str, Any] = {
             "id": self._ID_PREFIX + context.stats.request_id,
             "object": self._OBJECT,
             "created": int(time.time()),
             "model": request.model,
-            "service_tier": reported_tier(context.tier),
+            **tier_fields(context, request.model),
         }
         self._chunk_fields = self._fields | {"object": self._CHUNK_OBJECT} | ({"usage": None} if include_usage else {})
         self._collected: dict[int, _Collected] = {}

@@ -13,7 +13,7 @@ from fairlane.gateway.errors import GatewayError, RequestAborted, invalid
 from fairlane.gateway.http.body import LARGE_BYTES, BodyReader
 from fairlane.gateway.inference.call import Delivery, Document, Reply
 from fairlane.gateway.json_decoding import decode_object
-from fairlane.gateway.openai.adapter.requests import reported_tier, requested_tier
+from fairlane.gateway.openai.adapter.requests import requested_tier, tier_fields
 from fairlane.gateway.openai.responses.items import item_document, new_item_id, new_response_id, type_of
 from fairlane.gateway.openai.responses.output import OutputBuilder
 from fairlane.gateway.openai.responses.protocol import ResponseRequest, parse_request
@@ -59,7 +59,8 @@ class _Prepared(NamedTuple):
 
 class ResponseCall:
     def __init__(self, adapter: ResponsesAdapter, body: ResponseRequest, size_bytes: int) -> None:
-        self.delivery = Delivery(body.stream, requested_tier(body.service_tier), body.deadline_ms)
+        user = body.user or body.safety_identifier or ""
+        self.delivery = Delivery(body.stream, requested_tier(body.service_tier), body.deadline_ms, user)
         self._pipeline = adapter.pipeline
         self._bodies = adapter.bodies
         self._store = adapter.store
@@ -161,7 +162,7 @@ class ResponseCall:
             "temperature": default_temperature if body.temperature is None else body.temperature,
             "top_p": defaults.top_p if body.top_p is None else body.top_p,
             "background": False,
-            "service_tier": reported_tier(context.tier),
+            **tier_fields(context, body.model),
         }
 
     async def _compute(self, context: RequestContext, work: Callable[[], Result], extra_bytes: int = 0) -> Result:

@@ -13,10 +13,10 @@ from fairlane.tenancy.stores.redis.watermark import Watermark
 COMMANDS = (
     *("GET k", "SET k 0", "INCR k", "DEL k", "EXISTS k", "TIME"),
     *("HGET k 0", "HMGET k 0", "HGETALL k", "HVALS k", "HSET k 0 0", "HINCRBY k 0 0", "HDEL k 0"),
-    *("ZADD k 0 0", "ZRANGE k 0 0", "ZREM k 0", "XADD k 0 0 0", "XRANGE k 0 0", "XDEL k 0"),
+    *("ZADD k 0 0", "ZRANGE k 0 0", "ZREM k 0", "XADD k 0 0 0", "XRANGE k 0 0", "XREVRANGE k 0 0", "XDEL k 0"),
     *("EVALSHA 0 1 k", "SCRIPT LOAD 0"),
 )
-_MOVE_COMMANDS = ("SCAN 0", "XLEN k", "XREVRANGE k 0 0")
+_MOVE_COMMANDS = ("SCAN 0", "XLEN k")
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 

@@ -12,11 +12,11 @@ from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.backoff import NoBackoff
 
-from fairlane.tenancy.meter import GRANT_DIVISOR, MIN_GRANT_TOKENS
+from fairlane.tenancy.meter import BALANCE, GRANT_DIVISOR, LIMITS, MIN_GRANT_TOKENS, Meter
 from fairlane.tenancy.records import BATCH_TIER
-from fairlane.tenancy.stores.base import LEASE_S, BadCursor, StoreUnavailable
+from fairlane.tenancy.store_api import LEASE_S, BadCursor, StoreUnavailable
 from fairlane.tenancy.stores.lanes import Lanes
-from fairlane.tenancy.stores.redis import schema
+from fairlane.tenancy.stores.redis import migrations, schema
 from fairlane.tenancy.stores.redis.address import async_client
 from fairlane.tenancy.stores.redis.failover import FailoverGate
 from fairlane.tenancy.stores.redis.watermark import Watermark
@@ -30,12 +30,30 @@ _WAIT_S = 4  # for a lane, again for a connection, and again for a failover
 # Redis refuses only these at its maxmemory. What has been admitted can still be billed, and a key can be revoked.
 _NEED_FREE_MEMORY = ("admit", "probe", "import_records")
 
-_LUA_FILES = ("prelude.lua", "directory.lua", "meter.lua", "ledger.lua", "locks.lua")
+_LUA_FILES = (
+    "prelude.lua",
+    "money.lua",
+    "directory.lua",
+    "meter.lua",
+    "rollups.lua",
+    "ledger.lua",
+    "outbox.lua",
+    "locks.lua",
+)
 _DISPATCH = "local reply = operations[ARGV[1]](unpack(ARGV, 5)) or false\nreturn {text(commits), reply}"
 SCRIPT = Template(
     "\n".join([*(resources.files(__package__).joinpath(name).read_text() for name in _LUA_FILES), _DISPATCH])
 ).substitute(
-    LEASE_MS=int(1000 * LEASE_S), GRANT_DIVISOR=GRANT_DIVISOR, MIN_GRANT_TOKENS=MIN_GRANT_TOKENS, BATCH_TIER=BATCH_TIER
+    LEASE_MS=int(1000 * LEASE_S),
+    GRANT_DIVISOR=GRANT_DIVISOR,
+    MIN_GRANT_TOKENS=MIN_GRANT_TOKENS,
+    BATCH_TIER=BATCH_TIER,
+    BALANCE=BALANCE,
+    METER_FIELDS=", ".join(map(repr, Meter.__struct_fields__)),
+    LIMITS=", ".join(
+        f"{name} = {{unit = {kind.unit!r}, counter = {kind.counter!r}, is_quota = {str(kind.is_quota).lower()}}}"
+        for name, kind in LIMITS.items()
+    ),
 )
 
 
@@ -79,9 +97,17 @@ class Connection:
     async def read_values(self, key: str) -> list[str]:
         return list(await self._send(lambda: self._client.hvals(key)))
 
-    async def read_stream(self, stream: str, first: str, last: str, limit: int) -> list[tuple[str, dict[str, str]]]:
-        """(cursor, fields), for XRANGE's bounds."""
-        return list(await self._send(lambda: self._client.xrange(schema.PREFIX + stream, first, last, limit)))
+    async def read_hash(self, key: str) -> dict[str, str]:
+        return dict(await self._send(lambda: self._client.hgetall(key)))
+
+    async def read_stream(
+        self, stream: str, after: str | None, limit: int, newest_first: bool, first: str = "-", last: str = "+"
+    ) -> list[tuple[str, dict[str, str]]]:
+        """(cursor, fields) of the entries from `first` to `last`, which follow a pagination cursor."""
+        if after is not None and not re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", after):
+            raise BadCursor
+        read, start, end = (self._client.xrevrange, last, first) if newest_first else (self._client.xrange, first, last)
+        return list(await self._send(lambda: read(schema.PREFIX + stream, f"({after}" if after else start, end, limit)))
 
     async def follow_sentinels(self) -> None:
         if self._failover:
@@ -95,7 +121,7 @@ class Connection:
     async def _run(self, operation: str, *arguments: Any) -> Any:
         script = self._script_if_memory_is_free if operation in _NEED_FREE_MEMORY else self._script
         now_ms = int(self._clock() * 1000) if self._clock else ""
-        header = (operation, now_ms, len(schema.MIGRATIONS), self._watermark.commits)
+        header = (operation, now_ms, len(migrations.STEPS), self._watermark.commits)
         commits, reply = await self._send(lambda: script([schema.PREFIX], [*header, *arguments]))
         self._watermark.commits = max(self._watermark.commits, int(commits))
         return reply
@@ -110,10 +136,3 @@ class Connection:
                 raise NoReply(str(error)) from error
             except redis.RedisError as error:
                 raise StoreUnavailable(str(error)) from error
-
-
-def bound_after(cursor: str | None) -> str:
-    """XRANGE's lower bound for the entries after a pagination cursor, which is a stream entry's id."""
-    if cursor is not None and not re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}", cursor):
-        raise BadCursor
-    return f"({cursor}" if cursor else "-"

@@ -11,7 +11,7 @@ from typing import Any
 
 import redis
 
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 
 _MAX_HOLD_S = 30.0
 _POLL_S = 0.05

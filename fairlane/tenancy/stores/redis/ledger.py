@@ -3,18 +3,34 @@
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from fairlane.engine_api import Usage
-from fairlane.tenancy.meter import HOUR_MS
-from fairlane.tenancy.records import Counts, Labels, Lease, LedgerRecord, Outcome, Rollup
-from fairlane.tenancy.stores.redis.connection import Connection, bound_after
+from fairlane.money import format_money
+from fairlane.tenancy.periods import HOUR_MS
+from fairlane.tenancy.records import (
+    CORRECTION,
+    NO_DETAILS,
+    Counts,
+    Details,
+    Labels,
+    Lease,
+    LedgerRecord,
+    Outcome,
+    Rollup,
+)
+from fairlane.tenancy.store_api import EVERY_RECORD, Posted, Posting, Selection
+from fairlane.tenancy.stores.redis.connection import Connection
+from fairlane.tenancy.stores.redis.directory import call_swap
+from fairlane.tenancy.stores.redis.schema import PREFIX
 
 # Redis serves no one else while a script runs. Each of these takes it about a millisecond.
 _RECORDS_PER_SUM = 64
+_RECORDS_PER_READ = 128
 _ROLLUPS_PER_READ = 64
 _LEASES_PER_REAP = 100
 
-_Row = tuple[int, str, str, int, int, int, int]  # a period's start, the labels as JSON, the outcome, and Counts
+_Row = tuple[int, str, str, int, int, int, int, str]  # a period's start, the labels as JSON, outcome, Counts and user
 
 
 class RedisLedger:
@@ -24,7 +40,17 @@ class RedisLedger:
     async def settle(self, lease: Lease, outcome: Outcome | None, used: Usage) -> bool:
         counts = (used.prompt_tokens, used.cached_tokens, used.completion_tokens)
         lane = ("lease", lease.tenant)
-        return bool(await self._connection.call("settle", lease.request_id, outcome or "", *counts, lane=lane))
+        details = [] if lease.details == NO_DETAILS else [msgspec.json.encode(lease.details)]
+        return bool(
+            await self._connection.call("settle", lease.request_id, outcome or "", *counts, *details, lane=lane)
+        )
+
+    async def post(self, posting: Posting) -> Posted:
+        lease = posting.correction
+        record = [msgspec.json.encode(_stored_form(lease, CORRECTION, Counts()))] if lease else []
+        arguments = (posting.audit_entry, posting.tenant, format_money(posting.debit), *record)
+        posted: Posted = await call_swap(self._connection, "post", posting.changes, *arguments)
+        return posted
 
     async def reap(self) -> None:
         while await self._connection.call("reap", _LEASES_PER_REAP):
@@ -34,19 +60,51 @@ class RedisLedger:
         found = await self._connection.call("find_record", request_id)
         return _parse_record(*found) if found else None
 
-    async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
+    async def records(
+        self, tenant: str | None, after: str | None, limit: int, selection: Selection = EVERY_RECORD
+    ) -> list[LedgerRecord]:
+        """A cursor's time is never before its record's, and is after it only if the record is backdated."""
+        start_ms, end_ms, newest_first = selection
+        last_ms = end_ms
+        if end_ms != EVERY_RECORD.end_ms and (backdated := await self._connection.call("last_backdated")):
+            last_ms = max(end_ms, int(backdated.partition("-")[0]))
         stream = "ledger" if tenant is None else f"ledger:{tenant}"
-        entries = await self._connection.read_stream(stream, bound_after(after), "+", limit)
-        return [_parse_record(cursor, fields["record"]) for cursor, fields in entries]
+        found: list[LedgerRecord] = []
+        while len(found) < limit:
+            count = min(limit, _RECORDS_PER_READ)
+            entries = await self._connection.read_stream(
+                stream, after, count, newest_first, str(start_ms), str(last_ms)
+            )
+            records = (_parse_record(cursor, fields["record"]) for cursor, fields in entries)
+            found += (record for record in records if start_ms <= record.finished_ms < end_ms)
+            if len(entries) < count:
+                break
+            after = entries[-1][0]
+        return found[:limit]
 
-    async def rollups(self, tenant: str, period_ms: int | None, start_ms: int, end_ms: int) -> list[Rollup]:
+    async def rollups(
+        self, tenant: str, period_ms: int | None, start_ms: int, end_ms: int, by_user: bool = False
+    ) -> list[Rollup]:
         if period_ms:
             return await self._stored_rollups(tenant, period_ms, start_ms, end_ms)
-        return await self._summed_records(tenant, start_ms, end_ms)
+        return await self._summed_records(tenant, start_ms, end_ms, by_user)
+
+    async def daily_sums(self, tenant: str | None, start_ms: int, end_ms: int) -> list[Rollup]:
+        rollups: list[Rollup] = []
+        after = f"{start_ms:015}"
+        while after:
+            page = (tenant or "", after, end_ms, _ROLLUPS_PER_READ)
+            after, rows = await self._connection.call("read_daily_sums", *page, lane="reports")
+            rollups += _parse_rollups(rows)
+        return rollups
+
+    async def last_uses(self, tenant: str) -> dict[str, int]:
+        uses = await self._connection.read_hash(f"{PREFIX}last_uses:{tenant}")
+        return {key_id: int(at_ms) for key_id, at_ms in uses.items()}
 
     async def import_records(self, records: Sequence[LedgerRecord]) -> None:
         """Appends another store's records, keeping their times."""
-        rows = [(_stored_form(record), record.finished_ms) for record in records]
+        rows = [(_stored_form(record.lease, record.outcome, record.counts), record.finished_ms) for record in records]
         await self._connection.call("import_records", msgspec.json.encode(rows))
 
     async def _stored_rollups(self, tenant: str, period_ms: int, start_ms: int, end_ms: int) -> list[Rollup]:
@@ -61,36 +119,36 @@ class RedisLedger:
             rollups += _parse_rollups(rows)
             first = f"({last}"
 
-    async def _summed_records(self, tenant: str, start_ms: int, end_ms: int) -> list[Rollup]:
+    async def _summed_records(self, tenant: str, start_ms: int, end_ms: int, by_user: bool) -> list[Rollup]:
         """Redis does the sums, a page at a time. A record is found by its cursor's time, unless it is backdated."""
         ranges = [(str(start_ms), str(end_ms - 1), 0)]
         for hour_ms in range(start_ms // HOUR_MS * HOUR_MS, end_ms, HOUR_MS):
             if cursors := await self._connection.call("backdated", tenant, hour_ms):
                 first, last = cursors.split()
                 ranges.append((first, last, hour_ms))
-        sums: dict[tuple[int, Labels, str], Counts] = {}
+        sums: dict[Rollup, Counts] = {}
         for first, last, hour_ms in ranges:
             while True:
-                cursor, rows = await self._connection.call(
-                    "sum_records", tenant, first, last, _RECORDS_PER_SUM, hour_ms, start_ms, end_ms, lane="reports"
-                )
+                page = (first, last, _RECORDS_PER_SUM, hour_ms, start_ms, end_ms, "1" if by_user else "")
+                cursor, rows = await self._connection.call("sum_records", tenant, *page, lane="reports")
                 for rollup in _parse_rollups(rows):
-                    sums[rollup[:3]] = sums.get(rollup[:3], Counts()).plus(rollup.counts)
+                    group = rollup._replace(counts=Counts())
+                    sums[group] = sums.get(group, Counts()).plus(rollup.counts)
                 if not cursor:
                     break
-                first = bound_after(cursor)
-        return [Rollup(*group, counts) for group, counts in sums.items()]
+                first = f"({cursor}"
+        return [group._replace(counts=counts) for group, counts in sums.items()]
 
 
-def _stored_form(record: LedgerRecord) -> dict[str, str]:
+def _stored_form(lease: Lease, outcome: str, counts: Counts) -> dict[str, str]:
     return {
-        "tenant": record.lease.tenant,
-        "lease": msgspec.json.encode(record.lease).decode(),
-        "labels": msgspec.json.encode(record.lease.labels).decode(),
-        "outcome": record.outcome,
-        "prompt": str(record.counts.prompt_tokens),
-        "cached": str(record.counts.cached_tokens),
-        "completion": str(record.counts.completion_tokens),
+        "tenant": lease.tenant,
+        "lease": msgspec.json.encode(lease).decode(),
+        "labels": msgspec.json.encode(lease.labels).decode(),
+        "outcome": outcome,
+        "prompt": str(counts.prompt_tokens),
+        "cached": str(counts.cached_tokens),
+        "completion": str(counts.completion_tokens),
     }
 
 
@@ -98,6 +156,8 @@ def _parse_record(cursor: str, body: str) -> LedgerRecord:
     record = msgspec.json.decode(body)
     counts = Counts(1, int(record["prompt"]), int(record["cached"]), int(record["completion"]))
     lease = msgspec.json.decode(record["lease"], type=Lease)
+    if "details" in record:
+        lease = replace(lease, details=msgspec.json.decode(record["details"], type=Details))
     finished_ms = int(record.get("finished") or cursor.partition("-")[0])
     return LedgerRecord(cursor, lease, record["outcome"], counts, finished_ms)
 
@@ -106,7 +166,7 @@ def _parse_rollups(rows: str) -> list[Rollup]:
     if rows == "{}":  # how cjson writes an empty list
         return []
     return [
-        Rollup(start_ms, msgspec.json.decode(labels, type=Labels), outcome, Counts(*counts))
-        for start_ms, labels, outcome, *counts in msgspec.json.decode(rows, type=list[_Row], strict=False)
+        Rollup(start_ms, msgspec.json.decode(labels, type=Labels), outcome, Counts(*counts), user)
+        for start_ms, labels, outcome, *counts, user in msgspec.json.decode(rows, type=list[_Row], strict=False)
         if counts[0]  # a refund may have emptied a rollup
     ]

@@ -1,4 +1,4 @@
-"""Checks the Redis server, upgrades its data, and assembles the store's four parts."""
+"""Checks the Redis server, upgrades its data, and assembles the store's parts."""
 
 import asyncio
 import logging
@@ -15,7 +15,9 @@ from fairlane.tenancy.stores.redis.directory import RedisDirectory
 from fairlane.tenancy.stores.redis.ledger import RedisLedger
 from fairlane.tenancy.stores.redis.locks import RedisLocks
 from fairlane.tenancy.stores.redis.meter import RedisMeter
-from fairlane.tenancy.stores.redis.schema import MOVING_KEY, migrate
+from fairlane.tenancy.stores.redis.migrations import migrate
+from fairlane.tenancy.stores.redis.outbox import RedisOutbox
+from fairlane.tenancy.stores.redis.schema import MOVING_KEY
 from fairlane.tenancy.stores.redis.watermark import Watermark
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class RedisStore:
         self.directory = RedisDirectory(self._connection)
         self.meter = RedisMeter(self._connection)
         self.ledger = RedisLedger(self._connection)
+        self.outbox = RedisOutbox(self._connection)
         self.locks = RedisLocks(self._connection)
 
     async def probe(self) -> None:

@@ -17,15 +17,16 @@ import msgspec
 from fairlane.engine_api import Usage
 from fairlane.executor import FairExecutor
 from fairlane.tenancy.records import Lease
-from fairlane.tenancy.stores.base import BadCursor, StoreUnavailable
+from fairlane.tenancy.store_api import BadCursor, StoreUnavailable
 from fairlane.tenancy.stores.sqlite.file_system import is_on_network
 from fairlane.tenancy.stores.sqlite.schema import BUSY_TIMEOUT_S
 from fairlane.tenancy.stores.sqlite.witness import Witness, committed_in
 
-RECORD_COLUMNS = (
+_BILL_COLUMNS = (
     "request_id, tenant, key_id, model, tier, prices, outcome, prompt_tokens, cached_tokens, completion_tokens, "
     "started_ms, finished_ms"
 )
+RECORD_COLUMNS = f"{_BILL_COLUMNS}, end_user, details"
 
 # Each statement takes all of its rows as one JSON value. `executemany` releases the GIL for each row, and would wait
 # for a busy event loop to return it every time.
@@ -38,6 +39,7 @@ _ADD_RECORDS = f"""
 _DELETE_LEASES = "DELETE FROM leases WHERE request_id IN (SELECT value FROM json_each(?))"
 _WAL_BUSY_TIMEOUT_S = 1
 _READERS = 4
+_END_POSITION = 10**18
 _GROUP_BYTES = 128 << 10  # more than a request's admission and its record write together
 
 Result = TypeVar("Result")
@@ -70,9 +72,14 @@ class WriteGroup:
                 self.new_records = cursor.rowcount
 
 
+def record_columns_in(version: int) -> str:
+    """RECORD_COLUMNS, from a file of this format."""
+    return RECORD_COLUMNS if version >= 3 else f"{_BILL_COLUMNS}, '', ''"
+
+
 def record_checksum(row: Sequence[object]) -> int:
-    """Of a row of RECORD_COLUMNS."""
-    return zlib.crc32("\0".join(map(str, row)).encode())
+    """Of a row of RECORD_COLUMNS. Empty columns at its end do not count, so adding a column changes no checksum."""
+    return zlib.crc32("\0".join(map(str, row)).rstrip("\0").encode())
 
 
 class Database:
@@ -132,9 +139,15 @@ class Database:
             return await _result_of(self._tenant_read_threads.run(tenant, read))
         return await _result_of(self._tenant_read_threads.run(tenant, lambda: self._write_thread.submit(read).result()))
 
-    async def transact(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
-        """`work` begins its own transaction, which is then committed with fsync, or rolled back if `work` raises."""
-        return await _run(self._write_thread, partial(self._transact, work, fsync=True))
+    async def transact(
+        self,
+        work: Callable[[sqlite3.Connection], Result],
+        *,
+        fsync: bool = True,
+        new_records: Callable[[], int] = lambda: 0,
+    ) -> Result:
+        """`work` begins its own transaction, which is then committed, or rolled back if `work` raises."""
+        return await _run(self._write_thread, partial(self._transact, work, fsync=fsync, new_records=new_records))
 
     async def probe(self) -> None:
         """Raises StoreUnavailable unless a request's writes would succeed."""
@@ -213,11 +226,11 @@ class Database:
         self._write_failed = False
 
 
-def cursor_position(cursor: str | None) -> int:
-    """A pagination cursor is a row's `position`, in decimal. None is before the first row."""
+def cursor_range(cursor: str | None, newest_first: bool) -> tuple[int, int]:
+    """The positions between which the rows after a pagination cursor lie. A cursor is a `position`, in decimal."""
     if cursor is not None and not (cursor.isascii() and cursor.isdigit() and len(cursor) <= 18):
         raise BadCursor
-    return int(cursor or 0)
+    return (0, int(cursor or _END_POSITION)) if newest_first else (int(cursor or 0), _END_POSITION)
 
 
 async def _run(thread: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:

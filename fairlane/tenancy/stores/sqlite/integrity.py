@@ -10,14 +10,19 @@ import msgspec
 
 from fairlane.engine_api import Usage
 from fairlane.errors import StartupError
-from fairlane.tenancy.meter import DAY_MS, HOUR_MS
-from fairlane.tenancy.records import Key, Lease, Tenant
-from fairlane.tenancy.stores.base import KEY, TENANT
+from fairlane.tenancy.admin_keys import ADMIN_KEY, AdminKey
+from fairlane.tenancy.payments import Entry
+from fairlane.tenancy.periods import DAY_MS, HOUR_MS
+from fairlane.tenancy.plans import Plan
+from fairlane.tenancy.pricing import Pricing
+from fairlane.tenancy.records import Budget, Credited, Key, Lease, Message, Tenant
+from fairlane.tenancy.store_api import BUDGET, CREDITED, KEY, PLAN, PRICING, TENANT
 from fairlane.tenancy.stores.sqlite import schema, wal
 from fairlane.tenancy.stores.sqlite.change_log import CHANGE_LOG_NAME, DirectoryCopy, read_change_log
-from fairlane.tenancy.stores.sqlite.database import RECORD_COLUMNS, record_checksum
+from fairlane.tenancy.stores.sqlite.database import record_checksum, record_columns_in
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME, connect_briefly, read_version, sibling
 from fairlane.tenancy.stores.sqlite.witness import WITNESS_NAME, read_witness
+from fairlane.tenancy.webhooks import WEBHOOK, Webhook
 
 # A start checks every page and every sum. Indexes and each record's checksum take four times as long again, so it
 # checks those only up to this many records.
@@ -35,6 +40,11 @@ _STORED_ROLLUPS = f"""
     SELECT start_ms, {GROUP_COLUMNS}, requests, prompt_tokens, cached_tokens, completion_tokens FROM tallies
     WHERE period_ms = ?
 """
+_DAILY_TOTALS = "SELECT total(requests), total(prompt_tokens), total(cached_tokens), total(completion_tokens) FROM"
+_SHAPES = {
+    **{PLAN: Plan, PRICING: Pricing, BUDGET: Budget, ADMIN_KEY: AdminKey, WEBHOOK: Webhook},
+    **{CREDITED: Credited, "credit": Entry, "correction": Entry},
+}
 _NOT_DAMAGE = (
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PERM),
     *(sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_READONLY),
@@ -104,9 +114,13 @@ def check_database(connection: sqlite3.Connection, path: Path, *, thorough: bool
     if _fingerprint(_summed_records(connection)) != hours or days[DAY_MS] != hours[DAY_MS]:
         raise Damage("has usage records that do not add up to its totals")
     if thorough and version > 1:
-        for checksum, *row in connection.execute(f"SELECT checksum, {RECORD_COLUMNS} FROM ledger"):
+        for checksum, *row in connection.execute(f"SELECT checksum, {record_columns_in(version)} FROM ledger"):
             if checksum not in (None, record_checksum(row)):
                 raise Damage("has a usage record that fails its checksum")
+    if version > 2 and _daily_sums_differ(connection, thorough=thorough):
+        raise Damage("has daily totals that its usage records do not add up to")
+    for (body,) in connection.execute("SELECT body FROM outbox") if version > 2 else ():
+        msgspec.json.decode(body, type=Message)
     for (body,) in connection.execute("SELECT body FROM leases"):
         msgspec.json.decode(body, type=tuple[Lease, Usage])
     return version
@@ -120,6 +134,8 @@ def is_well_formed(kind: str, name: str, body: str) -> bool:
         if kind == KEY:
             has_known_fields = set(msgspec.json.decode(body, type=dict)) <= set(Key.__struct_fields__)
             return has_known_fields and msgspec.json.decode(body, type=Key).secret_hash == name
+        if shape := _SHAPES.get(kind.partition(":")[0]):
+            msgspec.json.decode(body, type=shape)
     except ValueError:
         return False
     return True
@@ -144,6 +160,14 @@ def _check_directory(stored: DirectoryCopy, logged: DirectoryCopy) -> bool:
     if not is_right:
         raise Damage("has a damaged tenant or key")
     return is_logged
+
+
+def _daily_sums_differ(connection: sqlite3.Connection, *, thorough: bool) -> bool:
+    """They are for reports and not for bills, so only their grand totals are compared."""
+    pairs = [("daily_sums WHERE tenant = ''", f"tallies WHERE period_ms = {DAY_MS}")]
+    if thorough:
+        pairs.append(("daily_sums WHERE tenant != ''", "(SELECT 1 AS requests, * FROM ledger WHERE end_user != '')"))
+    return any(len({connection.execute(f"{_DAILY_TOTALS} {each}").fetchone() for each in pair}) > 1 for pair in pairs)
 
 
 def _summed_records(connection: sqlite3.Connection) -> Iterator[Sequence[Any]]:

@@ -2,73 +2,124 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from fairlane.engine_api import Usage
-from fairlane.tenancy.meter import HOUR_MS, MINUTE_MS
-from fairlane.tenancy.records import Counts, Labels, Lease, LedgerRecord, Outcome, Rollup
-from fairlane.tenancy.stores.sqlite.database import RECORD_COLUMNS, Database, WriteGroup, cursor_position
-from fairlane.tenancy.stores.sqlite.meter import BILLED_DAYS, OpenLease, SqliteMeter
+from fairlane.tenancy.meter import Amounts
+from fairlane.tenancy.periods import HOUR_MS
+from fairlane.tenancy.records import (
+    CORRECTION,
+    NO_DETAILS,
+    Counts,
+    Details,
+    Labels,
+    Lease,
+    LedgerRecord,
+    Outcome,
+    Rollup,
+)
+from fairlane.tenancy.store_api import EVERY_RECORD, Posted, Posting, Selection
+from fairlane.tenancy.stores.sqlite.database import RECORD_COLUMNS, Database, WriteGroup, cursor_range
+from fairlane.tenancy.stores.sqlite.directory import SqliteDirectory
+from fairlane.tenancy.stores.sqlite.meter import OpenLease, SqliteMeter
 
 _LABELS = "key_id, model, tier, prices, outcome"
+_COUNTS = "requests, prompt_tokens, cached_tokens, completion_tokens"
+_FIND = f"SELECT position, {RECORD_COLUMNS} FROM ledger WHERE request_id = ?"
 _STORED_ROLLUPS = f"""
-    SELECT start_ms, {_LABELS}, requests, prompt_tokens, cached_tokens, completion_tokens FROM tallies
+    SELECT start_ms, '', {_LABELS}, {_COUNTS} FROM tallies
     WHERE tenant = ? AND period_ms = ? AND start_ms >= ? AND start_ms < ? AND requests
 """
 _SUMMED_RECORDS = f"""
-    SELECT finished_ms / {HOUR_MS} * {HOUR_MS} AS hour, {_LABELS},
+    SELECT finished_ms / {HOUR_MS} * {HOUR_MS} AS hour, CASE WHEN ?2 THEN end_user ELSE '' END AS shown_user, {_LABELS},
         count(*), sum(prompt_tokens), sum(cached_tokens), sum(completion_tokens)
-    FROM ledger WHERE tenant = ? AND finished_ms >= ? AND finished_ms < ? GROUP BY hour, {_LABELS}
+    FROM ledger WHERE tenant = ?1 AND finished_ms >= ?3 AND finished_ms < ?4 GROUP BY hour, shown_user, {_LABELS}
+"""
+_DAILY_SUMS = f"""
+    SELECT start_ms, end_user, {_LABELS}, {_COUNTS} FROM daily_sums
+    WHERE tenant = ? AND start_ms >= ? AND start_ms < ? AND requests
 """
 
 
 class SqliteLedger:
-    def __init__(self, database: Database, meter: SqliteMeter) -> None:
+    def __init__(self, database: Database, directory: SqliteDirectory, meter: SqliteMeter) -> None:
         self._database = database
+        self._directory = directory
         self._meter = meter
 
     async def settle(self, lease: Lease, outcome: Outcome | None, used: Usage) -> bool:
         if opened := self._meter.leases.get(lease.request_id):
             async with opened.settling:
                 if lease.request_id in self._meter.leases:
-                    await self._bill(opened, outcome, used)
+                    await self._bill(opened, outcome, used, lease.details)
                     return True
         return await self._settle_again(lease, outcome)
 
-    async def _bill(self, opened: OpenLease, outcome: Outcome | None, used: Usage) -> None:
-        """The record and the lease's deletion share a transaction. The meter changes only once that is committed."""
-        lease = opened.lease
-        meter = self._meter.current(lease.tenant).meter
-        finished_ms = meter.at_ms
-        if outcome:
-            self._database.pending.records.append(record_row(lease, outcome, used, finished_ms))
-        self._database.pending.released.append(lease.request_id)
-        await self._database.commit(fsync=outcome is not None)
-        tokens = used.prompt_tokens + used.completion_tokens
-        self._meter.release(opened, tokens, counts_as_request=outcome is not None)
-        meter.add_billed(tokens, finished_ms)
+    async def _bill(self, opened: OpenLease, outcome: Outcome | None, used: Usage, details: Details) -> None:
+        """The record and the lease's deletion share a transaction. The meters change only once that is committed."""
+        lease = opened.lease if details == NO_DETAILS else replace(opened.lease, details=details)
+        labels = lease.labels
+        meters, status = await self._meter.current(lease.tenant, labels.key_id)
+        finished_ms = status.meter.at_ms
+        counts = Counts(1, used.prompt_tokens, used.cached_tokens, used.completion_tokens) if outcome else Counts()
+        with meters.billing():
+            if outcome:
+                self._database.pending.records.append(record_row(lease, outcome, used, finished_ms))
+            self._database.pending.released.append(lease.request_id)
+            await self._database.commit(fsync=outcome is not None)
+            self._meter.release(opened, Amounts(counts.requests, counts.total_tokens))
+            meters.add_billed(labels.key_id, labels.prices, finished_ms, counts)
 
     async def _settle_again(self, lease: Lease, outcome: Outcome | None) -> bool:
         """For a lease that is released already. Only `failed` changes anything: it refunds the earlier record."""
-        meter = self._meter.current(lease.tenant).meter
-        refund = WriteGroup(records=[record_row(lease, "failed", Usage(), meter.at_ms)])
+        meters, status = await self._meter.current(lease.tenant, "")
+        now_ms = status.meter.at_ms
 
-        def find_or_refund(connection: sqlite3.Connection) -> Any:
-            query = "SELECT outcome, prompt_tokens + completion_tokens, finished_ms FROM ledger WHERE request_id = ?"
-            row = connection.execute(query, [lease.request_id]).fetchone()
-            if row and outcome == "failed" and row[0] != "failed":
+        def find_or_refund(connection: sqlite3.Connection) -> LedgerRecord | None:
+            if not (row := connection.execute(_FIND, [lease.request_id]).fetchone()):
+                return None
+            record = parse_record(row)
+            if outcome == "failed" != record.outcome:
                 connection.execute("BEGIN IMMEDIATE")
                 connection.execute("DELETE FROM ledger WHERE request_id = ?", [lease.request_id])
-                refund.write(connection)
-            return row
+                WriteGroup(records=[record_row(record.lease, "failed", Usage(), now_ms)]).write(connection)
+            return record
 
-        recorded_outcome, tokens, finished_ms = await self._database.transact(find_or_refund) or (None, 0, 0)
-        if outcome == "failed":
-            meter.add_billed(-tokens, finished_ms)
-        return outcome in (recorded_outcome, "failed")
+        with meters.billing():
+            record = await self._database.transact(find_or_refund)
+            if record and outcome == "failed":
+                labels = record.lease.labels
+                meters.add_billed(labels.key_id, labels.prices, record.finished_ms, record.counts, sign=-1)
+        return outcome in (record.outcome if record else None, "failed")
+
+    async def post(self, posting: Posting) -> Posted:
+        """Shielded, so that a caller's cancellation cannot leave the meter behind the file."""
+        return await asyncio.shield(self._post(posting))
+
+    async def _post(self, posting: Posting) -> Posted:
+        """The debit is reserved while the file is written, so that no request is granted the same money."""
+        meters, status = await self._meter.current(posting.tenant, "")
+        meter = status.meter
+        finished_ms = meter.at_ms
+        debit = max(0, posting.debit)
+        if debit and status.balance - meter.reserved_spend < debit:
+            return "insufficient"
+        lease = posting.correction
+        records = [record_row(lease, CORRECTION, Usage(), finished_ms)] if lease else []
+        meter.reserved_spend += debit
+        try:
+            with meters.billing():
+                if not await self._directory.swap(posting.changes, posting.audit_entry, records):
+                    return "conflict"
+                if lease:
+                    meters.add_billed("", lease.labels.prices, finished_ms, Counts(1))
+        finally:
+            meter.reserved_spend -= debit
+        return "done"
 
     async def reap(self) -> None:
         expired = self._meter.expired_leases()
@@ -76,19 +127,34 @@ class SqliteLedger:
             *(self.settle(opened.lease, opened.lease.outcome_if_expired, opened.checkpoint) for opened in expired)
         )
 
-    async def records(self, tenant: str | None, after: str | None, limit: int) -> list[LedgerRecord]:
-        of_tenant = "?1 IS NULL" if tenant is None else "tenant = ?1"
-        query = f"SELECT position, {RECORD_COLUMNS} FROM ledger WHERE {of_tenant} AND position > ?2 ORDER BY 1 LIMIT ?3"
-        return await self._database.read_for(tenant or "", parse_record, query, tenant, cursor_position(after), limit)
+    async def records(
+        self, tenant: str | None, after: str | None, limit: int, selection: Selection = EVERY_RECORD
+    ) -> list[LedgerRecord]:
+        source = "ledger WHERE ?1 IS NULL" if tenant is None else "ledger INDEXED BY ledger_by_tenant WHERE tenant = ?1"
+        query = f"""
+            SELECT position, {RECORD_COLUMNS} FROM {source}
+                AND position > ?2 AND position < ?3 AND finished_ms >= ?4 AND finished_ms < ?5
+            ORDER BY 1 {"DESC" if selection.newest_first else "ASC"} LIMIT ?6
+        """
+        bounds = (*cursor_range(after, selection.newest_first), selection.start_ms, selection.end_ms)
+        return await self._database.read_for(tenant or "", parse_record, query, tenant, *bounds, limit)
 
     async def find(self, request_id: str) -> LedgerRecord | None:
-        query = f"SELECT position, {RECORD_COLUMNS} FROM ledger WHERE request_id = ?"
-        rows = await self._database.read(query, request_id)
+        rows = await self._database.read(_FIND, request_id)
         return parse_record(rows[0]) if rows else None
 
-    async def rollups(self, tenant: str, period_ms: int | None, start_ms: int, end_ms: int) -> list[Rollup]:
-        query = (_STORED_ROLLUPS, tenant, period_ms) if period_ms else (_SUMMED_RECORDS, tenant)
+    async def rollups(
+        self, tenant: str, period_ms: int | None, start_ms: int, end_ms: int, by_user: bool = False
+    ) -> list[Rollup]:
+        query = (_STORED_ROLLUPS, tenant, period_ms) if period_ms else (_SUMMED_RECORDS, tenant, by_user)
         return await self._database.read_for(tenant, _parse_rollup, *query, start_ms, end_ms)
+
+    async def daily_sums(self, tenant: str | None, start_ms: int, end_ms: int) -> list[Rollup]:
+        return await self._database.read_for(tenant or "", _parse_rollup, _DAILY_SUMS, tenant or "", start_ms, end_ms)
+
+    async def last_uses(self, tenant: str) -> dict[str, int]:
+        query = "SELECT key_id, at_ms FROM last_uses WHERE tenant = ?"
+        return dict(await self._database.read_for(tenant, lambda row: (row[0], row[1]), query, tenant))
 
     def settle_orphaned_leases(self) -> None:
         """For startup. The caller has the data folder's lock, so the server that opened these leases is dead."""
@@ -102,32 +168,23 @@ class SqliteLedger:
         if group.released:
             self._database.write_now(group)
 
-    def rebuild_meters(self, tenants: Iterable[str]) -> None:
-        """For startup. Quotas come from the daily rollups, and rate limits from the last minute's records."""
-        execute = self._database.writer.execute
-        for tenant in tenants:
-            meter = self._meter.current(tenant).meter
-            end_ms = meter.at_ms + 1
-            for tokens, day_ms in execute(BILLED_DAYS, [tenant]):
-                meter.add_billed(tokens, day_ms)
-            for recent in map(_parse_rollup, execute(_SUMMED_RECORDS, (tenant, meter.at_ms - MINUTE_MS, end_ms))):
-                if recent.labels.is_rate_limited:
-                    meter.request_debt += recent.counts.requests
-                    meter.token_debt += recent.counts.total_tokens
-
 
 def parse_record(row: Sequence[Any]) -> LedgerRecord:
     """From a row of `position` and RECORD_COLUMNS."""
-    position, request_id, tenant, *labels, outcome, prompt, cached, completion, started_ms, finished_ms = row
-    lease = Lease(request_id, tenant, Labels(*labels), started_ms)
+    position, request_id, tenant, *labels, outcome, prompt, cached, completion, started_ms, finished_ms = row[:-2]
+    user, details = row[-2:]
+    parsed = msgspec.json.decode(details, type=Details) if details else NO_DETAILS
+    lease = Lease(request_id, tenant, Labels(*labels), started_ms, user, parsed)
     return LedgerRecord(str(position), lease, outcome, Counts(1, prompt, cached, completion), finished_ms)
 
 
 def record_row(lease: Lease, outcome: str, used: Usage, finished_ms: int) -> Sequence[object]:
     counts = (used.prompt_tokens, used.cached_tokens, used.completion_tokens)
-    return (lease.request_id, lease.tenant, *lease.labels, outcome, *counts, lease.started_ms, finished_ms)
+    details = "" if lease.details == NO_DETAILS else msgspec.json.encode(lease.details).decode()
+    times_ms = (lease.started_ms, finished_ms)
+    return (lease.request_id, lease.tenant, *lease.labels, outcome, *counts, *times_ms, lease.user, details)
 
 
 def _parse_rollup(row: Sequence[Any]) -> Rollup:
-    start_ms, key_id, model, tier, prices, outcome, *counts = row
-    return Rollup(start_ms, Labels(key_id, model, tier, prices), outcome, Counts(*counts))
+    start_ms, user, key_id, model, tier, prices, outcome, *counts = row
+    return Rollup(start_ms, Labels(key_id, model, tier, prices), outcome, Counts(*counts), user)

@@ -60,6 +60,53 @@ MIGRATIONS = [
     CREATE TABLE commits (count INTEGER NOT NULL);
     INSERT INTO commits VALUES (0)
     """,
+    # `daily_sums` has each tenant's records that name a user, and under the tenant '' all records, without their keys.
+    """
+    ALTER TABLE ledger ADD COLUMN end_user TEXT NOT NULL DEFAULT '';
+    ALTER TABLE ledger ADD COLUMN details TEXT NOT NULL DEFAULT '';
+    CREATE TABLE daily_sums (
+        tenant TEXT, start_ms INTEGER, end_user TEXT, key_id TEXT, model TEXT, tier TEXT, prices TEXT, outcome TEXT,
+        requests INTEGER, prompt_tokens INTEGER, cached_tokens INTEGER, completion_tokens INTEGER,
+        PRIMARY KEY (tenant, start_ms, end_user, key_id, model, tier, prices, outcome)
+    ) WITHOUT ROWID;
+    INSERT INTO daily_sums
+    SELECT '', start_ms, '', '', model, tier, prices, outcome,
+        sum(requests), sum(prompt_tokens), sum(cached_tokens), sum(completion_tokens)
+    FROM tallies WHERE period_ms = 86400000 GROUP BY start_ms, model, tier, prices, outcome;
+    CREATE TABLE last_uses (tenant TEXT, key_id TEXT, at_ms INTEGER, PRIMARY KEY (tenant, key_id)) WITHOUT ROWID;
+    INSERT INTO last_uses SELECT tenant, key_id, max(start_ms) FROM tallies GROUP BY tenant, key_id;
+    CREATE TRIGGER sum_record AFTER INSERT ON ledger BEGIN
+        INSERT INTO daily_sums
+        SELECT owner, new.finished_ms / 86400000 * 86400000, who, by_key, new.model, new.tier, new.prices, new.outcome,
+            1, new.prompt_tokens, new.cached_tokens, new.completion_tokens
+        FROM (
+            SELECT '' AS owner, '' AS who, '' AS by_key
+            UNION ALL SELECT new.tenant, new.end_user, new.key_id WHERE new.end_user != ''
+        ) WHERE true
+        ON CONFLICT (tenant, start_ms, end_user, key_id, model, tier, prices, outcome) DO UPDATE SET
+            requests = requests + 1, prompt_tokens = prompt_tokens + new.prompt_tokens,
+            cached_tokens = cached_tokens + new.cached_tokens,
+            completion_tokens = completion_tokens + new.completion_tokens;
+        INSERT INTO last_uses VALUES (new.tenant, new.key_id, new.finished_ms)
+        ON CONFLICT (tenant, key_id) DO UPDATE SET at_ms = max(at_ms, new.finished_ms);
+    END;
+    CREATE TRIGGER unsum_record AFTER DELETE ON ledger BEGIN
+        UPDATE daily_sums SET
+            requests = requests - 1, prompt_tokens = prompt_tokens - old.prompt_tokens,
+            cached_tokens = cached_tokens - old.cached_tokens,
+            completion_tokens = completion_tokens - old.completion_tokens
+        WHERE tenant IN ('', old.tenant) AND end_user IN ('', old.end_user) AND key_id IN ('', old.key_id)
+            AND start_ms = old.finished_ms / 86400000 * 86400000
+            AND (model, tier, prices, outcome) = (old.model, old.tier, old.prices, old.outcome);
+    END;
+    CREATE TABLE outbox (
+        webhook TEXT, id TEXT, created_ms INTEGER NOT NULL, due_ms INTEGER, body TEXT NOT NULL,
+        PRIMARY KEY (webhook, id)
+    ) WITHOUT ROWID;
+    CREATE INDEX outbox_by_age ON outbox (webhook, created_ms);
+    CREATE INDEX outbox_by_due ON outbox (webhook, due_ms) WHERE due_ms IS NOT NULL;
+    CREATE TABLE outbox_cursors (webhook TEXT PRIMARY KEY, cursor TEXT NOT NULL) WITHOUT ROWID
+    """,
 ]
 
 

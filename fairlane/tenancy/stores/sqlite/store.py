@@ -1,4 +1,4 @@
-"""Opens the data folder's database, recovers from a crash, and assembles the store's four parts."""
+"""Opens the data folder's database, recovers from a crash, and assembles the store's parts."""
 
 import sqlite3
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from fairlane.tenancy.stores.sqlite.integrity import has_store
 from fairlane.tenancy.stores.sqlite.ledger import SqliteLedger
 from fairlane.tenancy.stores.sqlite.locks import SingleServerLocks
 from fairlane.tenancy.stores.sqlite.meter import SqliteMeter
+from fairlane.tenancy.stores.sqlite.outbox import SqliteOutbox
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME, migrate
 
 
@@ -46,7 +47,8 @@ class SqliteStore:
             self.database = resources.enter_context(closing(Database(path)))
             self.directory = SqliteDirectory(self.database, ChangeLog(folder))
             self.meter = SqliteMeter(self.database, self.directory, clock)
-            self.ledger = SqliteLedger(self.database, self.meter)
+            self.ledger = SqliteLedger(self.database, self.directory, self.meter)
+            self.outbox = SqliteOutbox(self.database)
             self.locks = SingleServerLocks()
             if not beside_server:
                 self._recover(is_logged=is_logged)
@@ -68,7 +70,6 @@ class SqliteStore:
         self.directory.load_cache()
         self.database.start_witness()
         self.ledger.settle_orphaned_leases()
-        self.ledger.rebuild_meters(self.directory.tenants)
         with suppress(sqlite3.OperationalError, OSError):  # a full disk must not stop the server starting
             # A killed server's last commit may not have been synced, and the change log must not lead the disk.
             self.database.write_now()

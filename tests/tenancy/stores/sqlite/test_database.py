@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.tenancy.stores.sqlite.database import RECORD_COLUMNS, Database
 from fairlane.tenancy.stores.sqlite.schema import migrate
 
@@ -21,7 +21,8 @@ def database(tmp_path):
 
 
 def records(count):
-    return [(f"r{n}", "7", "key", 'm "é"', "default", "", "completed", 3, 2, 1, 10**12, 10**12) for n in range(count)]
+    rest = ("7", "key", 'm "é"', "default", "", "completed", 3, 2, 1, 10**12, 10**12, "007", '{"limit":"é"}')
+    return [(f"r{n}", *rest) for n in range(count)]
 
 
 async def lease(database, count):

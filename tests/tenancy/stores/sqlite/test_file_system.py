@@ -58,7 +58,9 @@ def test_a_folder_whose_server_crashed_in_wal_mode_opens_intact_and_may_move_bac
         old.post(TEXT)
         records = old.records()
         share = shutil.copytree(tmp_path / "old", tmp_path / "share")
-    assert (share / f"{FILE_NAME}-wal").stat().st_size > (share / FILE_NAME).stat().st_size
+    request_id = records[0]["request_id"].encode()
+    assert request_id in (share / f"{FILE_NAME}-wal").read_bytes()
+    assert request_id not in (share / FILE_NAME).read_bytes()
     pretend_mounts(monkeypatch, (share, *NFS))
     (index := share / f"{FILE_NAME}-shm").write_bytes(b"stale")
     with serving(share, smollm_encoder) as new:

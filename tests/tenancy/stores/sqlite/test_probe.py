@@ -10,7 +10,7 @@ import pytest
 from fairlane.engine_api import Usage
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.records import Labels, Lease, Tenant
-from fairlane.tenancy.stores.base import StoreUnavailable
+from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME
 from fairlane.tenancy.stores.sqlite.store import SqliteStore
 

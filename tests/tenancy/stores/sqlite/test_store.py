@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fairlane.engine_api import Usage
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.records import Labels, Lease, Limits, Tenant, hash_secret
-from fairlane.tenancy.stores.base import LEASE_S
+from fairlane.tenancy.store_api import LEASE_S
 from fairlane.tenancy.stores.sqlite.store import SqliteStore
 
 JUMP_S = 40 * 86_400
@@ -42,7 +42,9 @@ def test_deleted_tenants_take_no_memory_before_or_after_a_restart(tmp_path):
 
     def traced_bytes():
         gc.collect()
-        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/fairlane/tenancy/*")])
+        ours = tracemalloc.Filter(True, "*/fairlane/tenancy/*")
+        cursors = tracemalloc.Filter(False, "*/sqlite/database.py")  # a connection remembers its last 200
+        kept = tracemalloc.take_snapshot().filter_traces([ours, cursors])
         return sum(trace.size for trace in kept.traces)
 
     async def run():
@@ -50,9 +52,9 @@ def test_deleted_tenants_take_no_memory_before_or_after_a_restart(tmp_path):
             await come_and_go(store, range(3))
             tracemalloc.start()
             await come_and_go(store, range(3, 53))
-            assert traced_bytes() < 20_000
+            assert traced_bytes() < 5_000
         async with aclosing(SqliteStore(tmp_path)):
-            assert traced_bytes() < 20_000
+            assert traced_bytes() < 5_000
 
     try:
         asyncio.run(run())
