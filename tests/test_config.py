@@ -23,7 +23,8 @@ def test_a_flag_overrides_a_variable_which_overrides_the_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("512MiB", 512 << 20), ("1.5 GiB", 3 << 29), ("2gb", 2 * 10**9), ("99", 99)]
+    ("text", "size"),
+    [("512MiB", 512 << 20), ("1.5 GiB", 3 << 29), ("2gb", 2 * 10**9), ("99", 99), ("1,024MiB", 1 << 30)],
 )
 def test_sizes_take_units(text, size):
     assert load_settings({"kv_cache_memory": text}, {}, None).kv_cache_memory == size
@@ -67,6 +68,12 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
         ("max_num_seq = 3", "did you mean max_num_seqs"),
         ("port = 70000", "port: 70000 is not valid; give a whole number from 0 to 65535$"),
         ("port = ", "not valid TOML"),
+        ("port = 1\nport = 2", "not valid TOML: Cannot overwrite"),
+        ("device = cpu", 'line 1 has text with no quotes; write device = "..."$'),
+        ("revision = 1.10", "1.10 is a number, and text is needed; put it in quotes"),
+        ("kv_cache_memory = '1.500GB'", "write 1500 or 1.5$"),
+        ("[prices.default]\ninput = 0,5\noutput = 1", "input, output and optionally cached"),
+        ("otlp_traces_endpoint = 'me:secret@localhost:4318'", "otlp_traces_endpoint: give an http or https URL"),
         ("dtype = 'int4'", "give one of auto, bfloat16, float16, float32$"),
         ("kv_cache_memory = 'lots'", "like 512MiB"),
         ("block_size = 1\nblock-size = 2", "set twice"),
@@ -92,6 +99,72 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
 def test_a_bad_setting_is_named(tmp_path, text, message):
     with pytest.raises(StartupError, match=message):
         from_file(tmp_path, text)
+
+
+def from_each_source(tmp_path, name, text):
+    """Ways to load a flag, a variable, and a key of the file with and without quotes."""
+    return [
+        lambda: load_settings({name: text}, {}, None),
+        lambda: load_settings({}, {f"FAIRLANE_{name.upper()}": text}, None),
+        lambda: from_file(tmp_path, f'{name} = "{text}"'),
+        lambda: from_file(tmp_path, f"{name} = {text}"),
+        lambda: from_file(tmp_path, f"port = 1\n{name}={text}  # why\nthreads = 1"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        *[("default_tokens_per_month", text, 10**6) for text in ["1,000,000", "1_000_000", "1 000 000", "1.000.000"]],
+        ("default_tokens_per_month", "1e6", 10**6),
+        ("default_tokens_per_month", "500.0", 500),
+        ("slo_ttft_ms", "2,000", 2000.0),
+        ("grammar_timeout", "2.125", 2.125),
+        ("max_slowdown", "1.500", 1.5),
+        ("gpu_memory_utilization", "0.900", 0.9),
+        ("max_body_size", "1,000,000", 10**6),
+        ("max_body_size", "1e6", 10**6),
+        ("request_log", "False", False),
+        ("redis_accept_data_loss", "TRUE", True),
+    ],
+)
+def test_a_value_is_read_as_people_type_it(tmp_path, name, text, value):
+    assert {getattr(load(), name) for load in from_each_source(tmp_path, name, text)} == {value}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("default_tokens_per_month", "500.000", "'500.000' is ambiguous, .* write 500000 or 500$"),
+        ("default_tokens_per_month", "1,5", "decimal comma"),
+        ("default_tokens_per_month", "1.5", "has a fraction"),
+        ("slo_ttft_ms", "2.000", "is ambiguous"),
+        ("max_body_size", "500.000", "is ambiguous"),
+        ("gpu_memory_utilization", "0,9", "write 0.9$"),
+        ("step_timeout", "nan", "give a number above 0"),
+    ],
+)
+def test_an_ambiguous_number_is_refused_with_its_cause(tmp_path, name, text, message):
+    for load in from_each_source(tmp_path, name, text):
+        with pytest.raises(StartupError, match=message):
+            load()
+
+
+def test_choices_booleans_and_keys_take_any_letter_case_and_text_keeps_its_own(tmp_path):
+    text = 'device = "CPU"\nQuantization = "Int8"\nrequest_log = "No"\nrevision = "V1"'
+    assert from_file(tmp_path, text) == Settings(device="cpu", quantization="int8", request_log=False, revision="V1")
+
+
+def test_a_number_inside_a_string_of_the_file_is_left_alone(tmp_path):
+    assert from_file(tmp_path, 'model = """\na = 1,000\n"""\nport = 1,000') == Settings(model="a = 1,000\n", port=1000)
+
+
+def test_a_price_with_more_digits_than_a_float_keeps_them_all(tmp_path):
+    price = "123456789.123456789012"
+    in_file = from_file(tmp_path, f"[prices.Flex]\ninput = {price}\noutput = 2.500")
+    in_flag = load_settings({"prices": f'{{"FLEX": {{"input": {price}, "output": 2.500}}}}'}, {}, None)
+    assert in_file.prices["flex"].as_label() == in_flag.prices["flex"].as_label() == f"{price}/{price}/2.5"
+    assert msgspec.json.decode(msgspec.json.encode(in_file), type=Settings) == in_file
 
 
 def test_prices_are_exact_from_the_file_and_from_a_flag(tmp_path):

@@ -1,6 +1,8 @@
+from decimal import Decimal
+
 import pytest
 
-from fairlane.numbers import parse_whole
+from fairlane.numbers import parse_number, parse_whole
 
 
 @pytest.mark.parametrize(
@@ -43,3 +45,10 @@ def test_other_numbers_are_exact(text, number):
 def test_a_refusal_names_its_cause(text, message):
     with pytest.raises(ValueError, match=message):
         parse_whole(text)
+
+
+def test_a_number_that_may_have_a_fraction_is_ambiguous_only_if_both_meanings_are_likely():
+    assert [*map(parse_number, ["1.125", "0.900", "1,500.25"])] == [*map(Decimal, ["1.125", "0.9", "1500.25"])]
+    assert parse_number("1.500", high=1000) == Decimal("1.5")
+    with pytest.raises(ValueError, match=r"write 1500 or 1\.5$"):
+        parse_number("1.500")

@@ -1,25 +1,14 @@
-"""Server settings. A flag overrides a FAIRLANE_* variable, which overrides the TOML file."""
+"""Every setting, with its type, range, default and help."""
 
-import difflib
-import logging
-import re
-import tomllib
-from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 import platformdirs
 from msgspec import Meta
-from msgspec.inspect import BoolType, FloatType, IntType, LiteralType, Metadata, StrType, Type, UnionType, type_info
 
-from fairlane.engine_api import DEFAULT_MAX_SLOWDOWN, TIERS, Tier
-from fairlane.errors import StartupError
-from fairlane.files import read_text
-from fairlane.prices import PRICE_RANGE, Price
-
-logger = logging.getLogger(__name__)
+from fairlane.engine_api import DEFAULT_MAX_SLOWDOWN, Tier
+from fairlane.prices import Price
 
 # A type's title is its placeholder in --help.
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -261,6 +250,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     )
 
     request_log: Annotated[bool, _help("Write a JSON line for each request to standard output.")] = True
+    otlp_traces_endpoint: Annotated[
+        Url | None,
+        _help(
+            "Send an OpenTelemetry trace of each inference request to this OTLP/HTTP collector, such as "
+            "http://localhost:4318. Traces hold no prompt or reply text. Default: off."
+        ),
+    ] = None
     max_metric_tenants: Annotated[
         Annotated[int, Meta(ge=0)],
         _help("Maximum number of tenants with their own label in metrics; the rest share one."),
@@ -332,178 +328,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def files_folder(self) -> Path:
         return Path(self.files_dir).expanduser() if self.files_dir else self.data_folder / "files"
 
-
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
-_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/*")
-_DEFAULT_PORTS = {"http": 80, "https": 443}
-_SECRETS = ("admin_key", "metrics_key")  # variables only, so that they stay out of files and process lists
-_CLI_VARIABLES = ("config", "url")
-_FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def load_settings(
-    flags: Mapping[str, object],
-    environment: Mapping[str, str],
-    file: Path | None,
-    defaults: Mapping[str, Any] | None = None,
-) -> Settings:
-    """Flags that are None, and variables that are empty, count as not given."""
-    values = {**(defaults or {}), **(_read_file(file) if file else {})}
-    for name in _FIELDS:
-        variable = f"FAIRLANE_{name.upper()}"
-        if flags.get(name) is not None:
-            values[name] = _parse(name, flags[name], flag(name))
-        elif environment.get(variable):
-            values[name] = _parse(name, environment[variable], variable)
-    for variable in environment:
-        name = variable.removeprefix("FAIRLANE_").lower()
-        if variable.startswith("FAIRLANE_") and name not in (*_FIELDS, *_SECRETS, *_CLI_VARIABLES):
-            logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name, "FAIRLANE_"))
-    settings = Settings(**values)
-    _check_combinations(settings)
-    return settings
-
-
-def _check_combinations(settings: Settings) -> None:
-    if settings.ranks > 1 and (settings.kv_host_memory or settings.kv_disk_space):
-        raise StartupError("--kv-host-memory and --kv-disk-space do not work with tensor or pipeline parallelism")
-    if settings.speculative == "draft" and not settings.draft_model:
-        raise StartupError("--speculative draft needs --draft-model")
-    if settings.draft_model and settings.speculative in ("off", "ngram"):
-        raise StartupError(f"--draft-model is not used with --speculative {settings.speculative}; remove one of them")
-    if settings.ssl_keyfile and not settings.ssl_certfile:
-        raise StartupError("--ssl-keyfile needs --ssl-certfile")
-    if settings.admin_port and settings.admin_port == settings.port:
-        raise StartupError("--admin-port must differ from --port")
-
-
-def parse_size(text: str, source: str) -> int:
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise StartupError(f"{source}: {text!r} is not a size; write it like 512MiB or 2GB")
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
-
-
-def _parse_origins(value: object, source: str) -> tuple[str, ...]:
-    """From comma-separated text, or from a list in the file."""
-    items = value if isinstance(value, list | tuple) else str(value).split(",")
-    origins = dict.fromkeys(_parse_origin(text, source) for item in items if (text := str(item).strip()))
-    return ("*",) if "*" in origins else tuple(origins)
-
-
-def _parse_origin(text: str, source: str) -> str:
-    """Spells it as a browser's Origin header does: in lower-case ASCII, with no default port and no slash."""
-    if text == "*":
-        return text
-    if match := _ORIGIN.fullmatch(text.lower()):
-        scheme, host, port = match.groups()
-        with suppress(UnicodeError):
-            origin = f"{scheme}://{host.encode('idna').decode()}"
-            if port is None or int(port) == _DEFAULT_PORTS.get(scheme):
-                return origin
-            if int(port) <= 65535:
-                return f"{origin}:{int(port)}"
-    raise StartupError(
-        f"{source}: {text!r} is not an origin; give a scheme, a whole host name and optionally a port, with no path, "
-        "like https://app.example.com or http://localhost:3000, or * for all"
-    )
-
-
-def _hint(name: str, variable_prefix: str = "") -> str:
-    """Suggests the nearest name to a misspelt one: as a variable if there is a prefix, and else as a file's key."""
-    for match in difflib.get_close_matches(name, [*_FIELDS, *_SECRETS], 1):
-        if match in _SECRETS and not variable_prefix:
-            return f"; set the variable FAIRLANE_{match.upper()} instead"
-        return f"; did you mean {variable_prefix + match.upper() if variable_prefix else match}?"
-    return ""
-
-
-def _read_file(file: Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(read_text(file))
-    except tomllib.TOMLDecodeError as error:
-        raise StartupError(f"{file} is not valid TOML: {error}") from error
-    values = {}
-    for key, value in table.items():
-        name = key.replace("-", "_")
-        if name not in _FIELDS:
-            raise StartupError(f"{file}: there is no setting {key!r}{_hint(name.lower())}")
-        if name in values:
-            raise StartupError(f"{file}: {name} is set twice")
-        values[name] = _parse(name, value, f"{file}: {key}")
-    return values
-
-
-def _parse(name: str, value: object, source: str) -> object:
-    """`source` names the flag, variable or key that the value came from."""
-    title = _inspect(name)[1].get("title")
-    if name == "allowed_origins":
-        return _parse_origins(value, source)
-    if title == "SIZE" and isinstance(value, str):
-        value = parse_size(value, source)
-    try:
-        if title == "JSON" and isinstance(value, str):
-            return msgspec.json.decode(value, type=_FIELDS[name].type)
-        return msgspec.convert(value, _FIELDS[name].type, strict=False)
-    except msgspec.DecodeError as error:
-        raise StartupError(f"{source}: {value!r} is not valid; give {_valid_values(name)}") from error
-
-
-def _inspect(name: str) -> tuple[Type, dict[str, Any]]:
-    """A setting's type without None, and the title and description that annotate it."""
-    kind = type_info(_FIELDS[name].type)
-    notes: dict[str, Any] = {}
-    while isinstance(kind, Metadata | UnionType):
-        if isinstance(kind, Metadata):
-            notes |= kind.extra_json_schema or {}
-            kind = kind.type
-        else:
-            kind = kind.types[0]
-    return kind, notes
-
-
-def _valid_values(name: str) -> str:
-    match _inspect(name)[0]:
-        case LiteralType(values=values):
-            return f"one of {', '.join(map(str, values))}"
-        case BoolType():
-            return "true or false"
-        case StrType():
-            return "text that is not empty"
-        case IntType(ge=low, le=None):
-            return f"a whole number of at least {low}"
-        case IntType(ge=low, le=high):
-            return f"a whole number from {low} to {high}"
-        case FloatType(gt=None, ge=low, le=high):
-            return f"a number from {low} to {high}"
-        case FloatType(gt=low, le=high):
-            return f"a number above {low} and at most {high}"
-        case _:
-            return f"prices by tier ({', '.join(TIERS)}), each with input, output and optionally cached, {PRICE_RANGE}"
-
-
-def placeholder(name: str) -> str:
-    """What stands for a setting's value in --help."""
-    kind, notes = _inspect(name)
-    if isinstance(kind, LiteralType):
-        return "|".join(map(str, kind.values))
-    return "true|false" if isinstance(kind, BoolType) else str(notes.get("title", "N"))
-
-
-def help_text(name: str) -> str:
-    """A setting's entry in --help, with its default. Where there is none, the description says what happens."""
-    notes = _inspect(name)[1]
-    default = _FIELDS[name].default
-    if default in (None, ()):
-        return str(notes["description"])
-    if notes.get("title") == "SIZE":
-        default = f"{default >> 30}GiB" if default % 2**30 == 0 else f"{default / 2**20:g}MiB"
-    elif isinstance(default, bool):
-        default = str(default).lower()
-    elif isinstance(default, float):
-        default = f"{default:g}"
-    return f"{notes['description']} Default: {default}."
+    def redacted(self) -> "Settings":
+        """Fit to be shown: without the URLs, which may hold a password or a token."""
+        hidden = {name: "(set)" for name in ("redis_url", "otlp_traces_endpoint") if getattr(self, name)}
+        return msgspec.structs.replace(self, **hidden)

@@ -1,0 +1,75 @@
+"""Gathers the settings from flags, variables and the file, and checks them against each other."""
+
+import difflib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fairlane.config.fields import FIELDS, flag
+from fairlane.config.settings import Settings
+from fairlane.config.toml_file import read_toml
+from fairlane.config.values import parse_value
+from fairlane.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_SECRETS = ("admin_key", "metrics_key")  # variables only, so that they stay out of files and process lists
+_CLI_VARIABLES = ("config", "url")
+
+
+def load_settings(
+    flags: Mapping[str, object],
+    environment: Mapping[str, str],
+    file: Path | None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    """Flags that are None, and variables that are empty, count as not given."""
+    values = {**(defaults or {}), **(_read_file(file) if file else {})}
+    for name in FIELDS:
+        variable = f"FAIRLANE_{name.upper()}"
+        if flags.get(name) is not None:
+            values[name] = parse_value(name, flags[name], flag(name))
+        elif environment.get(variable):
+            values[name] = parse_value(name, environment[variable], variable)
+    for variable in environment:
+        name = variable.removeprefix("FAIRLANE_").lower()
+        if variable.startswith("FAIRLANE_") and name not in (*FIELDS, *_SECRETS, *_CLI_VARIABLES):
+            logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name, "FAIRLANE_"))
+    settings = Settings(**values)
+    _check_combinations(settings)
+    return settings
+
+
+def _check_combinations(settings: Settings) -> None:
+    if settings.ranks > 1 and (settings.kv_host_memory or settings.kv_disk_space):
+        raise StartupError("--kv-host-memory and --kv-disk-space do not work with tensor or pipeline parallelism")
+    if settings.speculative == "draft" and not settings.draft_model:
+        raise StartupError("--speculative draft needs --draft-model")
+    if settings.draft_model and settings.speculative in ("off", "ngram"):
+        raise StartupError(f"--draft-model is not used with --speculative {settings.speculative}; remove one of them")
+    if settings.ssl_keyfile and not settings.ssl_certfile:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile")
+    if settings.admin_port and settings.admin_port == settings.port:
+        raise StartupError("--admin-port must differ from --port")
+
+
+def _hint(name: str, variable_prefix: str = "") -> str:
+    """Suggests the nearest name to a misspelt one: as a variable if there is a prefix, and else as a file's key."""
+    for match in difflib.get_close_matches(name, [*FIELDS, *_SECRETS], 1):
+        if match in _SECRETS and not variable_prefix:
+            return f"; set the variable FAIRLANE_{match.upper()} instead"
+        return f"; did you mean {variable_prefix + match.upper() if variable_prefix else match}?"
+    return ""
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    values = {}
+    for key, value in read_toml(file).items():
+        name = key.replace("-", "_").lower()
+        if name not in FIELDS:
+            raise StartupError(f"{file}: there is no setting {key!r}{_hint(name)}")
+        if name in values:
+            raise StartupError(f"{file}: {name} is set twice")
+        values[name] = parse_value(name, value, f"{file}: {key}")
+    return values
