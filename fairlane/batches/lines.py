@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, TextIO, get_args
+from typing import Annotated, NamedTuple, TextIO, get_args
 
 import msgspec
 
@@ -21,12 +21,21 @@ MAX_ERRORS = 100
 _MAX_CUSTOM_ID_CHARS = 512
 _PIECE_CHARS = 64 << 10  # a long line is read in pieces, as decoding it whole would hold the GIL
 
+# A result gives it back in the same type, so that it still joins with the table that it came from.
+CustomId = Annotated[str, msgspec.Meta(min_length=1, max_length=_MAX_CUSTOM_ID_CHARS)] | int | float
+
 
 class Line(msgspec.Struct, forbid_unknown_fields=True):
-    custom_id: Annotated[str, msgspec.Meta(min_length=1, max_length=_MAX_CUSTOM_ID_CHARS)]
-    method: Literal["POST"]
+    custom_id: CustomId
+    method: Annotated[str, msgspec.Meta(pattern=r"(?i)\A\s*post\s*\Z")]
     url: Endpoint
     body: msgspec.Raw  # validated when the line is run, so that a bad body fails only this line
+
+    @property
+    def custom_id_text(self) -> str:
+        """The same for 1, 1.0 and "1", which a reader of the results may not tell apart."""
+        custom_id = self.custom_id
+        return str(int(custom_id) if isinstance(custom_id, float) and custom_id.is_integer() else custom_id)
 
 
 class Validation(NamedTuple):
@@ -40,7 +49,7 @@ ScannedLine = tuple[int, Line | BatchError] | None
 _DECODER = msgspec.json.Decoder(Line)
 _SHAPE = "Each line must be a JSON object with exactly these fields: custom_id, method, url and body."
 _FIELD_RULES = {
-    "custom_id": f"custom_id must be a string of 1 to {_MAX_CUSTOM_ID_CHARS} characters.",
+    "custom_id": f"custom_id must be a string of 1 to {_MAX_CUSTOM_ID_CHARS} characters, or a number.",
     "method": "method must be POST.",
     "url": f"url must be one of {', '.join(get_args(Endpoint))}.",
 }
@@ -88,7 +97,7 @@ def validate_input(
         elif endpoint not in (None, line.url):
             message = f"url must be the batch's endpoint, {endpoint}."
             errors.append(BatchError("mismatched_url", message, "url", number))
-        elif (first := first_lines.setdefault(hashlib.sha256(line.custom_id.encode()).digest(), number)) != number:
+        elif (first := first_lines.setdefault(_digest(line.custom_id_text), number)) != number:
             message = f"custom_id must be unique, and line {first} has the same one."
             errors.append(BatchError("duplicate_custom_id", message, "custom_id", number))
         elif max_lines and len(first_lines) > max_lines:
@@ -103,6 +112,10 @@ def validate_input(
     if not (first_lines or errors):
         errors.append(BatchError("empty_file", "The file has no requests."))
     return Validation(len(first_lines), errors, custom_id_bytes)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
 
 
 def _read_line(text: TextIO, piece: str, number: int, max_chars: int) -> Steps[Line | BatchError | None]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fairlane.batches.journal import Journal
-from fairlane.batches.lines import Line, Validation, scan_lines
+from fairlane.batches.lines import CustomId, Line, Validation, scan_lines
 from fairlane.batches.records import BatchError
 from fairlane.batches.steps import Steps
 from fairlane.batches.workspace import Workspace
@@ -16,7 +16,7 @@ _UNANSWERED_LINE_BYTES = 220  # without its custom_id
 _WRITE_BYTES = 256 << 10
 
 
-def output_line(number: int, custom_id: str, status_code: int, request_id: str, body: Any) -> str:
+def output_line(number: int, custom_id: CustomId, status_code: int, request_id: str, body: Any) -> str:
     response = {"status_code": status_code, "request_id": request_id, "body": body}
     return _output(custom_id, response=response, error=None, **({} if status_code == 200 else {"line": number}))
 
@@ -70,5 +70,5 @@ def _unanswered(number: int, line: Line | BatchError, ending: str) -> str:
     return _output(line.custom_id, response=None, error=error, line=number)
 
 
-def _output(custom_id: str | None, **fields: Any) -> str:
+def _output(custom_id: CustomId | None, **fields: Any) -> str:
     return encode_line({"id": f"batch_req_{secrets.token_hex(16)}", "custom_id": custom_id, **fields}).decode()

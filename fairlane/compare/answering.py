@@ -89,14 +89,14 @@ async def _answer(gateway: Gateway, number: int, line: Line) -> Answer:
                     for delta in event.deltas if isinstance(event, Output) else ():
                         outputs.setdefault(delta.index, ChoiceDelta(delta.index)).extend(delta)
     except GatewayError as error:
-        return Answer(number, line.custom_id, error=error.message)
+        return Answer(number, line.custom_id_text, error=error.message)
     choices = list(recorder.choices.values())
     for index, choice in enumerate(choices):
         choice.text = _text(outputs.get(index, ChoiceDelta(index)))
         del choice.tokens[stats.longest_choice_tokens :]  # the engine may have run on past a stop string
     ended_s = time.monotonic()
     first_token_s = (recorder.first_token_at_s or ended_s) - began_s
-    return Answer(number, line.custom_id, choices, None, first_token_s, ended_s - began_s)
+    return Answer(number, line.custom_id_text, choices, None, first_token_s, ended_s - began_s)
 
 
 def _for_model(body: msgspec.Raw, model: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +17,9 @@ _PROBLEM = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^
 _FIELD = re.compile(r"Object (?P<kind>contains unknown|missing required) field `(?P<name>.*)`", re.DOTALL)
 _TYPE_MISMATCH = ("Expected ", "Invalid ", "Integer ", "Number ")
 _PATH_STEP = re.compile(r"\[\.\.\.\]|\[\d+\]|\w+")
+_UNWANTED_FLOAT = "got `float`"
+
+_EXACT_FLOATS = 2**53  # from here on, a whole float may have been rounded
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -31,10 +35,54 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def convert(fields: dict[str, Any], shape: type[Shape]) -> Shape:
+    """A whole float counts as an integer, as pandas and spreadsheets write 1.0. Only such a body takes a second try."""
     try:
-        return msgspec.convert(fields, shape)
+        try:
+            return msgspec.convert(fields, shape)
+        except msgspec.ValidationError as error:
+            if _UNWANTED_FLOAT not in str(error):
+                raise
+        return msgspec.convert(_with_integers(fields, [_type_of(shape)]), shape)
     except msgspec.ValidationError as error:
-        raise _explain(error, inspect.type_info(shape)) from error
+        raise _explain(error, _type_of(shape)) from error
+
+
+@cache
+def _type_of(shape: type) -> inspect.Type:
+    return inspect.type_info(shape)
+
+
+def _with_integers(value: Any, kinds: list[inspect.Type]) -> Any:
+    """A copy with integers for whole floats, where one of `kinds` declares an integer. Free-form JSON is left alone."""
+    if isinstance(value, float):
+        is_whole = value.is_integer() and abs(value) < _EXACT_FLOATS
+        return int(value) if is_whole and any(map(_is_integer, kinds)) else value
+    for kind in kinds if isinstance(value, list | dict) else ():
+        match kind, value:
+            case inspect.CollectionType(), list():
+                item_kinds = _alternatives(kind.item_type)
+                return [_with_integers(item, item_kinds) for item in value]
+            case inspect.DictType(), dict():
+                item_kinds = _alternatives(kind.value_type)
+                return {name: _with_integers(item, item_kinds) for name, item in value.items()}
+            case inspect.StructType(), dict() if not kind.tag_field or value.get(kind.tag_field, kind.tag) == kind.tag:
+                given = {field.encode_name: field.type for field in kind.fields if field.encode_name in value}
+                return value | {name: _with_integers(value[name], _alternatives(given[name])) for name in given}
+    return value
+
+
+def _alternatives(kind: inspect.Type) -> list[inspect.Type]:
+    if isinstance(kind, inspect.Metadata):
+        return _alternatives(kind.type)
+    if isinstance(kind, inspect.UnionType):
+        return [each for member in kind.types for each in _alternatives(member)]
+    return [kind]
+
+
+def _is_integer(kind: inspect.Type) -> bool:
+    return isinstance(kind, inspect.IntType) or (
+        isinstance(kind, inspect.LiteralType) and int in map(type, kind.values)
+    )
 
 
 def _explain(error: msgspec.ValidationError, root: inspect.Type) -> GatewayError:

@@ -55,7 +55,8 @@ def test_a_file_that_is_empty_truncated_too_long_or_too_deep_is_refused(tmp_path
     [
         ('{"custom_id": "a"}', "The field 'method' is missing. Each line must be"),
         ('{"colour": 1}', "The field 'colour' is not allowed. Each line must be"),
-        ('{"custom_id": 7}', "custom_id must be a string of 1 to 512 characters."),
+        ('{"custom_id": true}', "custom_id must be a string of 1 to 512 characters, or a number."),
+        ('{"custom_id": 1e999}', "custom_id must be a string"),
         ('{"method": "GET"}', "method must be POST."),
         ('{"url": "/v1/images"}', "url must be one of /v1/chat/completions, /v1/completions, /v1/responses."),
         ("[]", "Each line must be a JSON object"),
@@ -78,6 +79,23 @@ def test_a_long_line_is_read_whole_but_in_pieces_with_a_pause_after_each(tmp_pat
     assert json.loads(bytes(first.body)) == json.loads(long)["body"]
     assert (number, second.custom_id, third.code) == (2, "2", "line_too_long")
     assert scanned.count(None) >= 2 * (chars >> 16)
+
+
+def with_custom_ids(path, *custom_ids):
+    path.write_text("\n".join(json.dumps(json.loads(line(0)) | {"custom_id": each}) for each in custom_ids))
+    return path
+
+
+def test_a_numeric_custom_id_keeps_its_type_and_all_its_digits(tmp_path):
+    custom_ids = [0, -1, 2.0, 2.5, 2**127 + 1, 2**127 + 2, "007", 7]
+    path = with_custom_ids(tmp_path / "in", *custom_ids)
+    assert finish(validate_input(path, 500, None)).errors == []
+    assert repr([found.custom_id for _, found in read_lines(path)]) == repr(custom_ids)
+
+
+def test_a_number_and_its_text_are_one_custom_id(tmp_path):
+    errors = finish(validate_input(with_custom_ids(tmp_path / "in", 1, "1", 1.0), 500, None)).errors
+    assert [(error.line, error.code) for error in errors] == [(2, "duplicate_custom_id"), (3, "duplicate_custom_id")]
 
 
 def test_validation_can_pause_among_blank_lines(tmp_path):
