@@ -6,16 +6,23 @@ from typing import Any
 import click
 
 from fairlane import __version__
+from fairlane.cli.admins import admins
 from fairlane.cli.batch import batch
 from fairlane.cli.compare import compare
 from fairlane.cli.data import backup, move_to_redis, repair, restore
 from fairlane.cli.doctor import doctor
+from fairlane.cli.invoice import invoice
 from fairlane.cli.keys import keys
+from fairlane.cli.payments import corrections, credit_commands
 from fairlane.cli.plan import plan
+from fairlane.cli.plans import plans
+from fairlane.cli.prices import prices
+from fairlane.cli.requests import requests
 from fairlane.cli.serve import serve
 from fairlane.cli.signals import end_on_sigterm
 from fairlane.cli.tenants import tenants
 from fairlane.cli.usage import usage
+from fairlane.cli.webhooks import webhooks
 from fairlane.errors import StartupError
 
 
@@ -29,7 +36,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, tenants, keys, usage, batch, compare, plan, doctor, backup, restore, repair, move_to_redis],
+    commands=[
+        *(serve, batch, compare, plan, doctor, backup, restore, repair, move_to_redis),
+        *(tenants, keys, plans, prices, credit_commands, corrections, invoice, usage, requests, admins, webhooks),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(__version__, prog_name="fairlane")

@@ -3,65 +3,96 @@
 import functools
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import click
 import httpx2
 
 from fairlane.cli.options import Command
+from fairlane.cli.terminal import echo_json, printable
 from fairlane.proxies import proxy_for
+
+Query = Mapping[str, str | int | None]  # a parameter that is None or False is left out
 
 _TIMEOUT_S = 120
 
 
-@dataclass(frozen=True)
 class AdminClient:
-    url: str
-    key: str
+    """Its requests share one connection."""
 
-    def request(self, method: str, *path: str, body: object = None, query: dict[str, Any] | None = None) -> Any:
-        """The JSON reply from /admin/PATH. Query parameters that are None are left out."""
-        for part in path:
-            if "/" in part or part in ("", ".", ".."):  # each would address another resource
-                raise click.ClickException(f"{part!r} is not a valid id")
-        url = "/".join([self.url.rstrip("/").removesuffix("/v1"), "admin", *(quote(part, safe="") for part in path)])
-        params = {name: value for name, value in (query or {}).items() if value is not None}
-        content = None if body is None else json.dumps(body)
+    def __init__(self, url: str, key: str) -> None:
+        self._url = url
+        self._key = key
+        self._client: httpx2.Client | None = None
+
+    def request(self, method: str, *path: str, body: object = None, query: Query | None = None) -> Any:
+        """The JSON reply from /admin/PATH."""
+        response = self._send(method, path, body, query or {})
         try:
-            headers = {b"authorization": f"Bearer {self.key}".encode("latin-1"), b"content-type": b"application/json"}
-            transport = httpx2.HTTPTransport(proxy=proxy_for(url))
-            with httpx2.Client(transport=transport, headers=headers, timeout=_TIMEOUT_S) as client:
-                response = client.request(method, url, params=params, content=content)
+            return response.json()
+        except ValueError as error:
+            raise _failure(response) from error
+
+    def show(self, method: str, *path: str, body: object = None, query: Query | None = None) -> None:
+        echo_json(self.request(method, *path, body=body, query=query))
+
+    def download(self, *path: str, query: Query) -> str:
+        return self._send("GET", path, None, query).text
+
+    def pages(self, path: str, query: Query, cursor_field: str = "next") -> Iterator[dict[str, Any]]:
+        while True:
+            yield (page := self.request("GET", path, query=query))
+            if not page["has_more"]:
+                return
+            query = {**query, "after": page[cursor_field]}
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+    def _send(self, method: str, path: tuple[str, ...], body: object, query: Query) -> httpx2.Response:
+        url = self._url.rstrip("/").removesuffix("/v1") + _target(path, query)
+        try:
+            self._client = self._client or self._new_client()
+            response = self._client.request(method, url, content=None if body is None else json.dumps(body))
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 remedy = "set SSL_CERT_FILE to the certificate of the authority that signed the server's"
             else:
                 remedy = "start one, or pass --url, with https:// if the server uses TLS"
             cause = str(error).rstrip(".")
-            raise click.ClickException(f"cannot reach a server at {self.url}: {cause}; {remedy}") from error
-        return _read(response)
+            raise click.ClickException(f"cannot reach a server at {self._url}: {cause}; {remedy}") from error
+        if not response.is_success:
+            raise _failure(response)
+        return response
 
-    def show(self, method: str, *path: str, body: object = None, query: dict[str, Any] | None = None) -> None:
-        click.echo(json.dumps(self.request(method, *path, body=body, query=query), indent=2))
-
-    def paginate(self, path: str, **query: Any) -> Iterator[dict[str, Any]]:
-        while (reply := self.request("GET", path, query=query))["data"]:
-            yield from reply["data"]
-            query["after"] = reply["next"]
+    def _new_client(self) -> httpx2.Client:
+        headers = {b"authorization": f"Bearer {self._key}".encode("latin-1"), b"content-type": b"application/json"}
+        transport = httpx2.HTTPTransport(proxy=proxy_for(self._url))
+        return httpx2.Client(transport=transport, headers=headers, timeout=_TIMEOUT_S)
 
 
-def _read(response: httpx2.Response) -> Any:
+def _target(path: tuple[str, ...], query: Query) -> str:
+    """A space is sent as %20 and a plus as %2B: after a date, a bare + could begin a time or an offset."""
+    for part in path:
+        if "/" in part or part in ("", ".", ".."):  # each would address another resource
+            raise click.ClickException(f"{part!r} is not a valid id")
+    given = {name: value for name, value in query.items() if value is not None and value is not False}
+    spelled = {name: "true" if value is True else value for name, value in given.items()}
+    parameters = urlencode(spelled, quote_via=quote, errors="replace")
+    route = "/".join(quote(part, safe="", errors="replace") for part in path)
+    return f"/admin/{route}?{parameters}" if parameters else f"/admin/{route}"
+
+
+def _failure(response: httpx2.Response) -> click.ClickException:
     try:
-        document = response.json()
-        if response.is_success:
-            return document
-        message = str(document["error"]["message"])
+        message = str(response.json()["error"]["message"])
     except (ValueError, LookupError, TypeError):
         message = f"{response.url} answered {response.status_code}, and is not a Fairlane server"
-    raise click.ClickException(message)
+    return click.ClickException(printable(message))
 
 
 def with_admin(command: Command) -> Command:
@@ -86,6 +117,7 @@ def with_admin(command: Command) -> Command:
             raise click.ClickException(
                 "set FAIRLANE_ADMIN_KEY to the admin key; if it is lost, run `fairlane keys reset-admin`"
             )
-        command(AdminClient(url, key), **options)
+        with closing(AdminClient(url, key)) as admin:
+            command(admin, **options)
 
     return wrapped

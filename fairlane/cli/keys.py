@@ -2,53 +2,74 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from typing import Any
 
 import click
 
+from fairlane.cli import values
 from fairlane.cli.client import AdminClient, with_admin
-from fairlane.cli.options import Command, with_settings
+from fairlane.cli.fields import Options, body_of, field_option, limit_options, models_option, together
+from fairlane.cli.options import with_settings
 from fairlane.config import Settings
 from fairlane.tenancy.admin_keys import AdminKeys
+from fairlane.tenancy.records import DEFAULT_SCOPES, KEY_SCOPES
 from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.tenancy.store_factory import open_store
 
+_DAYS = values.whole("DAYS", 1, 36_500)
+_EXPIRY = values.Value(_DAYS.name, lambda text: int(time.time()) + _DAYS.parse(text) * 86_400)
 
-def _expiry_option(default: str) -> Callable[[Command], Command]:
-    return click.option(
-        "--expires-in-days",
-        "days",
-        metavar="DAYS",
-        type=click.IntRange(1, 36_500),
-        help=f"Days until the new key expires. Default: {default}.",
-    )
+_permission_options = together(
+    field_option(
+        "scopes",
+        values.list_of(values.one_of(KEY_SCOPES)),
+        f"What the key may do, comma-separated: {', '.join(KEY_SCOPES)}; "
+        f"none is the default, {','.join(DEFAULT_SCOPES)}.",
+    ),
+    models_option("the key", "all that its tenant may"),
+    limit_options("the key", "none or unlimited leaves only its tenant's limit"),
+)
 
 
-def _expires_at(days: int | None) -> int | None:
-    return days and int(time.time()) + days * 86_400
+def _expiry_option(help_text: str, value: values.Value = _EXPIRY) -> Options:
+    return click.option("--expires-in-days", "expires_at", type=value, help=help_text)
 
 
 @click.group()
 def keys() -> None:
-    """Create, rotate and revoke API keys on a running server. Set FAIRLANE_ADMIN_KEY first."""
+    """Create, change, rotate and revoke API keys on a running server. Set FAIRLANE_ADMIN_KEY first."""
 
 
 @keys.command("list")
 @click.argument("tenant")
+@click.option("--revoked", is_flag=True, help="List revoked keys too.")
 @with_admin
-def list_all(admin: AdminClient, tenant: str) -> None:
+def list_all(admin: AdminClient, tenant: str, revoked: bool) -> None:
     """List a tenant's keys, without their secrets."""
-    admin.show("GET", "tenants", tenant, "keys")
+    admin.show("GET", "tenants", tenant, "keys", query={"revoked": revoked})
 
 
 @keys.command()
 @click.argument("tenant")
-@click.option("--name", metavar="NAME", help="Label for the key, shown when keys are listed.")
-@_expiry_option("never")
+@click.option("--name", metavar="NAME", help="Label for the key, shown in lists and usage reports.")
+@_expiry_option("Days until the new key expires. Default: never.")
+@_permission_options
 @with_admin
-def create(admin: AdminClient, tenant: str, name: str | None, days: int | None) -> None:
+def create(admin: AdminClient, tenant: str, **options: Any) -> None:
     """Create an API key for TENANT. Its secret is shown only once."""
-    admin.show("POST", "tenants", tenant, "keys", body={"name": name, "expires_at": _expires_at(days)})
+    admin.show("POST", "tenants", tenant, "keys", body=body_of(options))
+
+
+@keys.command()
+@click.argument("tenant")
+@click.argument("key_id")
+@field_option("name", values.text("NAME"), "Label for the key, shown in lists and usage reports; none removes it.")
+@_expiry_option("Days from now until the key expires; none is never.", _EXPIRY.or_none())
+@_permission_options
+@with_admin
+def update(admin: AdminClient, tenant: str, key_id: str, **options: Any) -> None:
+    """Change an API key, with immediate effect. Its secret stays the same."""
+    admin.show("PATCH", "tenants", tenant, "keys", key_id, body=body_of(options))
 
 
 @keys.command()
@@ -66,16 +87,14 @@ def revoke(admin: AdminClient, tenant: str, key_id: str) -> None:
 @click.option(
     "--grace-seconds",
     metavar="SECONDS",
-    type=int,
-    default=0,
+    type=values.WHOLE,
     help="Seconds for which the old key keeps working. Default: 0.",
 )
-@_expiry_option("when the old key would have")
+@_expiry_option("Days until the new key expires. Default: when the old key would have.")
 @with_admin
-def rotate(admin: AdminClient, tenant: str, key_id: str, grace_seconds: int, days: int | None) -> None:
+def rotate(admin: AdminClient, tenant: str, key_id: str, **options: Any) -> None:
     """Replace an API key with a new one."""
-    body = {"grace_seconds": grace_seconds, "expires_at": _expires_at(days)}
-    admin.show("POST", "tenants", tenant, "keys", key_id, "rotate", body=body)
+    admin.show("POST", "tenants", tenant, "keys", key_id, "rotate", body=body_of(options))
 
 
 @keys.command()

@@ -1,15 +1,25 @@
 """`fairlane tenants`."""
 
-import json
 from typing import Any
 
 import click
 
+from fairlane.cli import values
 from fairlane.cli.client import AdminClient, with_admin
-from fairlane.cli.options import Command
-from fairlane.config import flag
-from fairlane.engine_api import SERVICE_TIERS
-from fairlane.tenancy.records import Limits
+from fairlane.cli.fields import account_options, body_of, field_option, together
+from fairlane.cli.terminal import echo_json, echo_json_lines
+
+_BATCHES_PER_PAGE = 100
+
+_tenant_options = together(
+    click.argument("tenant"),
+    field_option(
+        "plan",
+        values.text("ID"),
+        "Plan from which the tenant takes each setting that it has not set itself; none takes it off its plan.",
+    ),
+    account_options(of_plan=False),
+)
 
 
 @click.group()
@@ -17,98 +27,42 @@ def tenants() -> None:
     """Create, change and delete tenants on a running server. Set FAIRLANE_ADMIN_KEY first."""
 
 
-_LIMIT_HELP = {
-    "requests_per_minute": "Requests per minute that the tenant may send",
-    "tokens_per_minute": "Prompt plus output tokens per minute that the tenant may use",
-    "max_concurrent": "Requests that the tenant may have open at once",
-    "tokens_per_day": "Prompt plus output tokens per UTC day that the tenant may use",
-    "spend_per_day": "Amount per UTC day that the tenant may spend",
-    "spend_per_month": "Amount per month that the tenant may spend",
-    "tokens_per_month": "Prompt plus output tokens per UTC month that the tenant may use",
-}
-
-
-def _tenant_options(command: Command) -> Command:
-    options = [
-        click.argument("tenant"),
-        click.option(
-            "--weight",
-            metavar="NUMBER",
-            type=float,
-            help="The tenant's share of a busy server, relative to other tenants' weights. A new tenant has 1.",
-        ),
-        click.option(
-            "--max-service-tier",
-            type=click.Choice(SERVICE_TIERS),
-            help="Highest service_tier that the tenant's requests may use.",
-        ),
-        *(
-            click.option(flag(name), metavar="N|none", help=f"{_LIMIT_HELP[name]}; none is no limit.")
-            for name in Limits.__struct_fields__
-        ),
-        click.option(
-            "--cache-group",
-            metavar="NAME|none",
-            help="Share the prefix cache with the other tenants in this group; none keeps it private.",
-        ),
-        click.option(
-            "--prices",
-            metavar="JSON|none",
-            help='The tenant\'s prices per million tokens, such as {"default": {"input": 0.1, "output": 0.4}}; '
-            "none uses the server's.",
-        ),
-        click.option(
-            "--suspend/--resume", "suspended", default=None, help="Refuse the tenant's requests, or accept them again."
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
-def _body(options: dict[str, Any]) -> dict[str, Any]:
-    """The admin API's document for the options that were given."""
-    body: dict[str, Any] = {}
-    for name, value in options.items():
-        if value is not None:
-            fields = body.setdefault("limits", {}) if name in Limits.__struct_fields__ else body
-            fields[name] = _parse(name, value)
-    return body
-
-
-def _parse(name: str, value: Any) -> Any:
-    if value == "none":
-        return None
-    try:
-        if name in Limits.__struct_fields__:
-            return int(value)
-        return json.loads(value, parse_float=str) if name == "prices" else value
-    except ValueError as error:
-        expected = "JSON" if name == "prices" else "a whole number"
-        raise click.BadParameter(f"give {expected} or none", param_hint=flag(name)) from error
-
-
 @tenants.command("list")
+@click.option("--search", metavar="TEXT", help="List only tenants whose id or name has this text, in any case.")
+@click.option("--plan", metavar="ID", help="List only tenants on this plan.")
+@click.option(
+    "--refused", is_flag=True, help="List only tenants whose latest request was refused, in the last 10 minutes."
+)
+@click.option("--used", is_flag=True, help="Add each tenant's present use of its limits, and its balance.")
+@click.option("--deleted", is_flag=True, help="List deleted tenants too.")
 @with_admin
-def list_all(admin: AdminClient) -> None:
+def list_all(admin: AdminClient, **filters: str | bool | None) -> None:
     """List the tenants."""
-    admin.show("GET", "tenants")
+    admin.show("GET", "tenants", query=filters)
 
 
 @tenants.command()
 @click.argument("tenant")
 @with_admin
 def show(admin: AdminClient, tenant: str) -> None:
-    """Show one tenant."""
-    admin.show("GET", "tenants", tenant)
+    """Show one tenant, with its present use of its limits, and its balance."""
+    admin.show("GET", "tenants", tenant, query={"used": True})
+
+
+@tenants.command()
+@click.argument("tenant")
+@with_admin
+def prices(admin: AdminClient, tenant: str) -> None:
+    """Show the prices per million tokens that are in force for a tenant, before its discount, and their source."""
+    admin.show("GET", "tenants", tenant, "prices")
 
 
 @tenants.command()
 @_tenant_options
 @with_admin
 def create(admin: AdminClient, tenant: str, **options: Any) -> None:
-    """Create a tenant. A limit that is not given is the server's default."""
-    admin.show("POST", "tenants", body={"id": tenant} | _body(options))
+    """Create a tenant. A limit that is not given is the plan's, or else the server's default."""
+    admin.show("POST", "tenants", body={"id": tenant} | body_of(options))
 
 
 @tenants.command()
@@ -116,7 +70,7 @@ def create(admin: AdminClient, tenant: str, **options: Any) -> None:
 @with_admin
 def update(admin: AdminClient, tenant: str, **options: Any) -> None:
     """Change a tenant, with immediate effect."""
-    admin.show("PATCH", "tenants", tenant, body=_body(options))
+    admin.show("PATCH", "tenants", tenant, body=body_of(options))
 
 
 @tenants.command()
@@ -140,21 +94,27 @@ def prefixes(admin: AdminClient, tenant: str) -> None:
 
 
 @tenants.command()
-@click.argument("tenant")
-@click.option("--cancel", metavar="BATCH_ID", help="Cancel this batch job instead of listing.")
+@click.argument("tenant", required=False)
+@click.option("--cancel", metavar="BATCH_ID", help="Cancel this batch job of TENANT instead of listing.")
 @with_admin
-def batches(admin: AdminClient, tenant: str, cancel: str | None) -> None:
-    """List a tenant's last 100 batch jobs."""
-    if cancel:
+def batches(admin: AdminClient, tenant: str | None, cancel: str | None) -> None:
+    """List TENANT's last 100 batch jobs, or the unfinished ones of all tenants."""
+    query = {"limit": _BATCHES_PER_PAGE}
+    if tenant is None:
+        if cancel:
+            raise click.UsageError("--cancel needs TENANT")
+        pages = admin.pages("batches", query, cursor_field="last_id")
+        echo_json({"object": "list", "data": [batch for page in pages for batch in page["data"]]})
+    elif cancel:
         admin.show("POST", "tenants", tenant, "batches", cancel, "cancel")
     else:
-        admin.show("GET", "tenants", tenant, "batches", query={"limit": 100})
+        admin.show("GET", "tenants", tenant, "batches", query=query)
 
 
 @tenants.command()
 @click.option("--after", metavar="CURSOR", help="Print only the entries after the one with this cursor.")
 @with_admin
 def audit(admin: AdminClient, after: str | None) -> None:
-    """Print the audit log of changes to tenants and keys, as JSON lines."""
-    for entry in admin.paginate("audit", after=after):
-        click.echo(json.dumps(entry))
+    """Print the audit log of who changed what, as JSON lines."""
+    for page in admin.pages("audit", {"after": after}):
+        echo_json_lines(page["data"])

@@ -13,23 +13,13 @@ def invoke(*arguments, **environment):
     return CliRunner().invoke(main, list(map(str, arguments)), env=environment, catch_exceptions=False)
 
 
-@pytest.fixture
-def fairlane(live):
-    def run(*arguments, fails=False):
-        result = invoke(*arguments, FAIRLANE_URL=f"http://127.0.0.1:{live.port}", FAIRLANE_ADMIN_KEY=live.admin_key)
-        assert bool(result.exit_code) == fails, result.output
-        return result.output
-
-    return run
-
-
 def test_a_tenant_is_created_changed_billed_and_deleted(live, fairlane):
     prices = '{"default": {"input": 0.1, "output": 0.3}}'
     fairlane(
         "tenants", "create", "acme", "--weight", 2, "--tokens-per-day", 99, "--max-concurrent", 3, "--prices", prices
     )
     changed = json.loads(fairlane("tenants", "update", "acme", "--max-concurrent", "none", "--tokens-per-month", 0))
-    assert (changed["weight"], list(changed["limits"].values())) == (2, [None, None, None, 99, 0])
+    assert (changed["weight"], list(changed["limits"].values())) == (2, [None, None, None, 99, 0, None, None])
     fairlane("tenants", "update", "acme", "--tokens-per-month", "none", "--resume")
     old = json.loads(fairlane("keys", "create", "acme", "--name", "ci", "--expires-in-days", 1))
     new = json.loads(fairlane("keys", "rotate", "acme", old["id"]))
@@ -39,8 +29,9 @@ def test_a_tenant_is_created_changed_billed_and_deleted(live, fairlane):
     fairlane("tenants", "delete", "acme", "--yes")
     assert [tenant["id"] for tenant in json.loads(fairlane("tenants", "list"))["data"]] == ["default"]
     assert fairlane("usage", "--csv", "--group-by", "tier").splitlines() == [
-        "tenant,tier,requests,prompt_tokens,cached_tokens,completion_tokens,cost,unpriced_requests",
-        "acme,default,1,1,0,6,0.0000019,0",
+        "tenant,tier,requests,prompt_tokens,cached_tokens,completion_tokens,cost,unpriced_requests,"
+        "from_inclusive,to_exclusive",
+        "acme,default,1,1,0,6,0.0000019,0,,",
     ]
     assert json.loads(fairlane("usage", "acme", "--records"))["key"] == new["id"]
     assert json.loads(fairlane("tenants", "audit").splitlines()[-1])["action"] == "tenant.delete"
