@@ -63,6 +63,7 @@ def _apart(settings: Settings, folder: Path) -> Settings:
         files_dir=None,
         redis_url=None,
         request_log=False,
+        otlp_traces_endpoint=None,
         kv_host_memory=None,
         kv_disk_space=None,
         max_queue_depth=_UNLIMITED,

@@ -1,5 +1,7 @@
 """Builds the gateway's parts, gives each what it uses, and mounts their routes."""
 
+from typing import TYPE_CHECKING
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
@@ -10,7 +12,6 @@ from fairlane.engine_api import Capacity, EnginePort
 from fairlane.gateway.account.keys import KeyManager
 from fairlane.gateway.account.routes import AccountRoutes
 from fairlane.gateway.account.statements import Statements
-from fairlane.gateway.admin import console_routes
 from fairlane.gateway.admin.batches import AdminBatchRoutes
 from fairlane.gateway.admin.keys import KeyRoutes
 from fairlane.gateway.admin.payments import PaymentRoutes
@@ -51,6 +52,7 @@ from fairlane.gateway.openai.responses.store import ResponseStore
 from fairlane.gateway.openai.routes import OpenAIRoutes
 from fairlane.gateway.openai.tokenizer_routes import TokenizerRoutes
 from fairlane.gateway.openapi import description_routes
+from fairlane.gateway.pages.routes import console_routes, portal_routes
 from fairlane.gateway.pipeline.admission import Admission, TenantQueues
 from fairlane.gateway.pipeline.billing import Billing
 from fairlane.gateway.pipeline.engine_client import EngineClient
@@ -75,6 +77,9 @@ from fairlane.tenancy.pricing import PriceList
 from fairlane.tenancy.store_api import Store
 from fairlane.tenancy.webhooks import Webhooks
 from fairlane.throttle import Throttle
+
+if TYPE_CHECKING:
+    from fairlane.gateway.observability.trace_export import TraceExport
 
 # Of a core, that one tenant may take outside the engine while others are present.
 _MAX_GATEWAY_SHARE = 0.5
@@ -118,7 +123,9 @@ class Gateway:
         self.notifier = Notifier(store)
         refusals = Refusals()
         observers = (self.metrics.on_request_end, self._request_log.add, refusals.add, self.notifier.on_request_end)
-        self.recorder = RequestRecorder(*observers)
+        self._traces = _trace_export(settings, model.name)
+        tracing = [self._traces.add] if self._traces else []
+        self.recorder = RequestRecorder(*observers, *tracing, is_tracing=bool(tracing))
         self.pipeline = self._build_pipeline(grammar_runtime)
         self._statements = Statements(store, model.name)
         self._tenant_keys = KeyManager(self._bodies, self.directory, store.ledger, self.pipeline.revocations)
@@ -147,6 +154,8 @@ class Gateway:
         self._bodies.close()
         self._storage.close()
         self._request_log.close()
+        if self._traces:
+            self._traces.close()
 
     def _build_pipeline(self, grammar_runtime: GrammarRuntime | None) -> Pipeline:
         settings = self.settings
@@ -180,6 +189,7 @@ class Gateway:
         batches = BatchRoutes(self._storage, self.pipeline.queues, bodies, self.model.name)
         tenant_routes = self._tenant_routes(bodies, batches)
         tenant_routes += description_routes(tuple(tenant_routes))
+        tenant_routes += portal_routes()
         admin_routes = self._admin_routes(bodies, batches)
         if admin_port is None:
             return self._mount([*tenant_routes, *admin_routes])
@@ -219,7 +229,7 @@ class Gateway:
         directory = self.directory
         plans = Plans(store.directory)
         status = StatusRoutes(
-            settings=self.settings,
+            settings=self.settings.redacted(),
             model_name=self.model.name,
             state=self.state,
             engine=self.engine_client.engine,
@@ -250,7 +260,7 @@ class Gateway:
             *RecordRoutes(directory, store.directory, self._statements).routes(guard),
             *status.routes(guard),
             metrics_route(self.metrics, self.auth.require_metrics_key),
-            *console_routes.ROUTES,
+            *console_routes(),
         ]
 
 
@@ -258,6 +268,14 @@ def _error_response(error: GatewayError, request: Request) -> Response:
     if is_anthropic(request.scope):
         return anthropic_errors.error_response(error, stats_of(request).request_id)
     return error_response(error)
+
+
+def _trace_export(settings: Settings, model_name: str) -> "TraceExport | None":
+    if not settings.otlp_traces_endpoint:
+        return None
+    from fairlane.gateway.observability.trace_export import TraceExport  # OpenTelemetry's SDK is slow to import
+
+    return TraceExport(settings.otlp_traces_endpoint, model_name)
 
 
 def _gateway_share(settings: Settings) -> float:

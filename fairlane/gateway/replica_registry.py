@@ -34,6 +34,7 @@ _LOCAL_SETTINGS = (
     "data_dir",
     "files_dir",
     "redis_url",
+    "otlp_traces_endpoint",
 )
 _MEASURED_SETTINGS = ("threads", "max_num_batched_tokens", "kv_cache_memory")
 

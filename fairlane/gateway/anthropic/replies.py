@@ -51,6 +51,8 @@ class _MessageReply(Reply):
         self._max_tokens = request.sampling.max_tokens or 0
         self._stop_sequences = request.sampling.stop or ()
         self._request_id = context.stats.request_id
+        self._id = "msg_" + self._request_id
+        context.stats.response_id = self._id
         self._tier = "priority" if context.tier == "priority" else "standard"
         self._display = display
         self._blocks: list[_Block] = []
@@ -78,7 +80,7 @@ class _MessageReply(Reply):
 
     def _message(self, output: Output) -> Document:
         return {
-            "id": "msg_" + self._request_id,
+            "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self._model,

@@ -32,7 +32,7 @@ from fairlane.gateway.errors import (
 from fairlane.gateway.inference.call import Call, Reply
 from fairlane.gateway.inference.client_ids import as_label
 from fairlane.gateway.observability.recorder import RequestRecorder
-from fairlane.gateway.observability.request_stats import RequestStats
+from fairlane.gateway.observability.request_stats import RequestStats, TraceNotes
 from fairlane.gateway.openai.adapter.call import CompletionCall, parse_call
 from fairlane.gateway.openai.adapter.errors import error_document
 from fairlane.gateway.openai.responses.call import ResponsesAdapter
@@ -192,6 +192,7 @@ class LineRunner:
             stats.request_id = line_request_id(self._batch_id, number)
             stats.tier = BATCH_TIER
             stats.is_inference = True
+            stats.trace = TraceNotes() if self._recorder.is_tracing else None
             try:
                 if await self._attempt(number, line, stats):
                     self._recorder.record(stats)

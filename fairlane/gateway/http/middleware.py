@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -12,13 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fairlane.gateway.errors import GatewayError, RequestAborted, as_gateway_error, release_frames, shorten
 from fairlane.gateway.observability.recorder import RequestRecorder
-from fairlane.gateway.observability.request_stats import RequestStats
+from fairlane.gateway.observability.request_stats import RequestStats, TraceNotes
 from fairlane.gateway.state import ServerState
 from fairlane.throttle import Account, Metered, Tab, Throttle, open_tab
 
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for it
 _PROBES = ("/health", "/ready", "/metrics")  # recorded only when they fail
 _MAX_PROBE_DELAY_S = 0.5  # within the timeouts of load balancers' checks
+_MAX_TRACE_HEADER_CHARS = 512  # what W3C Trace Context asks a server to keep
 
 _Failure = tuple[int, Response]  # with its status
 
@@ -50,6 +52,8 @@ class RequestMiddleware:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send, tab: Tab) -> None:
         stats = RequestStats(scope["method"])
+        if self.recorder.is_tracing:
+            stats.trace = TraceNotes(_trace_headers(scope))
         scope["stats"] = stats
         scope["tab"] = tab
         scope["app"] = self  # with an app in the scope, Starlette raises its 404s and 405s instead of writing them
@@ -124,6 +128,12 @@ def tab_of(request: Request) -> Tab:
 def stats_of(request: Request) -> RequestStats:
     stats: RequestStats = request.scope["stats"]
     return stats
+
+
+def _trace_headers(scope: Scope) -> dict[str, str]:
+    headers = Headers(scope=scope)
+    values = {name: ",".join(headers.getlist(name)) for name in ("traceparent", "tracestate")}
+    return {name: value for name, value in values.items() if 0 < len(value) <= _MAX_TRACE_HEADER_CHARS}
 
 
 def _routing_error(scope: Scope, error: HTTPException) -> GatewayError:

@@ -7,7 +7,8 @@ from fairlane.gateway.observability.request_stats import RequestStats
 
 
 class RequestRecorder:
-    def __init__(self, *observers: Callable[[RequestStats], None]) -> None:
+    def __init__(self, *observers: Callable[[RequestStats], None], is_tracing: bool = False) -> None:
+        self.is_tracing = is_tracing  # then each request's stats need their `trace`
         self._observers = observers
 
     def record(self, stats: RequestStats) -> None:

@@ -15,6 +15,16 @@ _DETAILS = ("finish_reason", "limit", "client_request_id", "retry_count", "retry
 
 
 @dataclass(slots=True)
+class TraceNotes:
+    """What only a trace needs. A request has these only if tracing is on."""
+
+    headers: dict[str, str] = field(default_factory=dict)  # of W3C Trace Context
+    model: str | None = None  # as the caller named it
+    choices: int = 1
+    sampling: dict[str, float | None] = field(default_factory=dict)  # by the GenAI conventions' names
+
+
+@dataclass(slots=True)
 class RequestStats:
     """Timestamps that end in `_s` are on the monotonic clock, and None if the request never got that far."""
 
@@ -38,6 +48,8 @@ class RequestStats:
     client_request_id: str | None = None
     retry_count: int | None = None  # as its client says
     retry_of: str | None = None
+    response_id: str | None = None
+    trace: TraceNotes | None = None
 
     arrived_at: float = field(default_factory=time.time)
     arrived_s: float = field(default_factory=time.monotonic)

@@ -19,6 +19,7 @@ from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext
 from fairlane.gateway.pipeline.revocations import Revocations
 from fairlane.gateway.pipeline.served_model import ServedModel
 from fairlane.gateway.pipeline.structured_output import StructuredOutput
+from fairlane.gateway.pipeline.trace_notes import note_request
 from fairlane.gateway.tasks import run_until
 from fairlane.tenancy.pricing import Account
 from fairlane.tenancy.records import Key
@@ -47,6 +48,8 @@ class Pipeline:
         calls `refuse_early` and takes one slot of `TenantQueues` before it reads the body. The other choices
         take their slots here.
         """
+        if context.stats.trace:
+            note_request(context.stats.trace, request)
         self.model.require_access(context.tenant, context.key)
         self.preprocessor.validate(request)
         if not self.engine_client.engine.healthy:

@@ -61,8 +61,9 @@ class ResponseBuilder(ABC):
         self._echo_logprobs = request.echo_logprobs
         self._prompt_logprobs = request.sampling.prompt_logprobs
         self._include_usage = include_usage
+        context.stats.response_id = self._ID_PREFIX + context.stats.request_id
         self._fields: dict[str, Any] = {
-            "id": self._ID_PREFIX + context.stats.request_id,
+            "id": context.stats.response_id,
             "object": self._OBJECT,
             "created": int(time.time()),
             "model": request.model,

@@ -75,6 +75,7 @@ class ResponseCall:
     async def open(self, context: RequestContext) -> tuple[GenerationRequest, Reply]:
         body = self._body
         tenant_id = context.tenant.id
+        context.stats.response_id = self._id
         with ExitStack() as resources:
             entries = await self._conversation(context, resources)
             request, fixed_fields, items = await self._compute(context, partial(self._prepare, entries, context))
