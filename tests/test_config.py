@@ -155,6 +155,11 @@ def test_choices_booleans_and_keys_take_any_letter_case_and_text_keeps_its_own(t
     assert from_file(tmp_path, text) == Settings(device="cpu", quantization="int8", request_log=False, revision="V1")
 
 
+def test_no_break_spaces_from_a_web_page_count_as_spaces_outside_quotes(tmp_path):
+    text = '_port_=_1_000_\nmodel_=_"a_b"_'.replace("_", "\u00a0")
+    assert from_file(tmp_path, text) == Settings(port=1000, model="a\u00a0b")
+
+
 def test_a_number_inside_a_string_of_the_file_is_left_alone(tmp_path):
     assert from_file(tmp_path, 'model = """\na = 1,000\n"""\nport = 1,000') == Settings(model="a = 1,000\n", port=1000)
 

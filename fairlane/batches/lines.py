@@ -48,6 +48,8 @@ ScannedLine = tuple[int, Line | BatchError] | None
 
 _DECODER = msgspec.json.Decoder(Line)
 _SHAPE = "Each line must be a JSON object with exactly these fields: custom_id, method, url and body."
+_ARRAY = "Each line must be a JSON object, and this one starts an array. Write one request on each line (JSON Lines)."
+_NOT_FINITE = "JSON has no NaN or Infinity. For an empty cell, write null or leave the field out."
 _FIELD_RULES = {
     "custom_id": f"custom_id must be a string of 1 to {_MAX_CUSTOM_ID_CHARS} characters, or a number.",
     "method": "method must be POST.",
@@ -150,11 +152,13 @@ def _parse(data: bytes, number: int) -> Line | BatchError:
     try:
         return _DECODER.decode(data)
     except msgspec.ValidationError as error:
-        return BatchError("invalid_request", _explain(error), None, number)
+        return BatchError("invalid_request", _ARRAY if data.startswith(b"[") else _explain(error), None, number)
     except (msgspec.DecodeError, RecursionError) as error:
         position = re.search(r"\(byte (\d+)\)", str(error))
         where = f" at byte {position[1]}" if position else ""
-        return BatchError("invalid_json_line", f"The line is not valid JSON{where}. {_SHAPE}", None, number)
+        is_not_finite = position and data.startswith((b"NaN", b"Infinity"), int(position[1]))
+        cure = _NOT_FINITE if is_not_finite else _SHAPE
+        return BatchError("invalid_json_line", f"The line is not valid JSON{where}. {cure}", None, number)
 
 
 def _explain(error: msgspec.ValidationError) -> str:

@@ -9,7 +9,10 @@ from typing import Any
 from fairlane.errors import StartupError
 from fairlane.files import read_text
 
-_BAD_VALUE = re.compile(r"(?:Invalid value|Expected newline).*\(at line (\d+), column \d+\)")  # tomllib's message
+_BEFORE_QUOTES = re.compile(r"""^[^"']*""")
+_BAD_SYNTAX = re.compile(
+    r"(?:Invalid (?:value|statement)|Expected ).*\(at line (\d+), column \d+\)"
+)  # tomllib's message
 _UNQUOTED = re.compile(r"""(?P<key>\s*[\w."'-]+\s*=\s*)(?P<value>[^\s"'\[{#][^"#]*)(#.*)?""")
 _NUMBER_OR_BOOLEAN = re.compile(r"[+-]?\d[\d,._'\u2019\s]*|true|false", re.IGNORECASE)
 
@@ -29,7 +32,7 @@ class TomlFloat(Decimal):
 
 
 def read_toml(file: Path) -> dict[str, Any]:
-    """Beyond TOML, it takes values such as 1,000,000 and True, as if they were quoted.
+    """Beyond TOML, it takes unquoted values such as 1,000,000 and True, and a web page's no-break spaces.
 
     Only a line at which TOML's own reading has failed is changed, so a valid file keeps its meaning.
     """
@@ -38,12 +41,20 @@ def read_toml(file: Path) -> dict[str, Any]:
         try:
             return tomllib.loads("\n".join(lines), parse_float=TomlFloat)
         except tomllib.TOMLDecodeError as error:
-            position = _BAD_VALUE.fullmatch(str(error))
-            unquoted = position and _UNQUOTED.fullmatch(lines[int(position[1]) - 1])
-            if not (position and unquoted):
-                raise StartupError(f"{file} is not valid TOML: {error}") from error
-            value = unquoted["value"].strip()
-            if not _NUMBER_OR_BOOLEAN.fullmatch(value):
-                message = f'line {position[1]} has text with no quotes; write {unquoted["key"].strip()} "..."'
-                raise StartupError(f"{file} is not valid TOML: {message}") from error
-            lines[int(position[1]) - 1] = f'{unquoted["key"]}"{value}"'
+            fault = str(error)
+            if position := _BAD_SYNTAX.fullmatch(fault):
+                index = int(position[1]) - 1
+                if (repaired := _repaired(lines[index])) != lines[index]:
+                    lines[index] = repaired
+                    continue
+                if unquoted := _UNQUOTED.fullmatch(repaired):
+                    fault = f'line {index + 1} has text with no quotes; write {unquoted["key"].strip()} "..."'
+            raise StartupError(f"{file} is not valid TOML: {fault}") from error
+
+
+def _repaired(line: str) -> str:
+    line = _BEFORE_QUOTES.sub(lambda start: start[0].replace("\u00a0", " "), line).rstrip("\u00a0")
+    unquoted = _UNQUOTED.fullmatch(line)
+    if unquoted and _NUMBER_OR_BOOLEAN.fullmatch(value := unquoted["value"].strip()):
+        return f'{unquoted["key"]}"{value}"'
+    return line
