@@ -168,6 +168,7 @@ def _banner(gateway: Gateway, keys: InitialKeys, listeners: Listeners) -> str:
         ]
     store = "Redis" if gateway.settings.redis_url else gateway.settings.data_dir
     lines.append(f"The console is at {listeners.url(listeners.admin or listeners.main)}/admin/ui")
+    lines.append(f"The tenants' portal is at {url}/portal")
     lines.append(f"Serving {gateway.model.name} at {url}/v1, with tenants and usage in {store}")
     return "\n".join(lines)
 

@@ -1,1 +1,1 @@
-"""The admin API and its console."""
+"""The admin API."""

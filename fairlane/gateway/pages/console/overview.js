@@ -3,7 +3,7 @@
 import { get } from "../shared/api.js";
 import { lineChart } from "../shared/charts.js";
 import { h } from "../shared/dom.js";
-import { count, plural, time } from "../shared/format.js";
+import { count, time } from "../shared/format.js";
 import { region } from "../shared/region.js";
 import { periodFilter, usageCharts } from "../shared/usage.js";
 import { badge, card, column, heading, link, note, numberColumn, table } from "../shared/widgets.js";
@@ -22,16 +22,16 @@ const CHARTS = [
   ["KV cache, in percent", [["In use", "kv_percent"]], 10],
 ];
 
-function liveCharts({ data, now }, isStale) {
+function liveCharts({ data, now, replica }, isStale) {
   const samples = data.filter((sample) => sample.at >= now - WINDOW_S);
   const present = !isStale && now - samples.at(-1)?.at <= GAP_S ? samples.at(-1) : null;
   const ends = [now - WINDOW_S, now].map((at) => time(at).slice(11));
-  const window = { samples, present, fromS: now - WINDOW_S, toS: now, gapS: GAP_S, ends };
-  return h("div.pair.live", CHARTS.map(([title, lines, least]) => lineChart(title, lines, { ...window, least })));
+  const span = { samples, present, fromS: now - WINDOW_S, toS: now, gapS: GAP_S, ends };
+  return [h("div.pair.live", CHARTS.map(([title, lines, least]) => lineChart(title, lines, { ...span, least }))), note(`These charts are of the replica ${replica}.`)];
 }
 
 function statusLine(status, isStale) {
-  const replicas = status.replicas.length > 1 && ` · replica ${status.replica}, one of ${plural(status.replicas.length, "replica")}`;
+  const replicas = status.replicas.length > 1 && ` · ${status.replicas.length} replicas`;
   return [
     h("p.quiet", !isStale && badge(status.ready ? "ready" : "not_ready"), ` ${status.model} · ${status.backend} · version ${status.version}`, replicas),
     !status.store_answers && h("p.problem", "The store of tenants and usage does not answer."),

@@ -20,7 +20,7 @@ const NOT_ZERO = {
 
 // The form keeps one id for as long as it is open, and the server takes each id once.
 function openPayment(kind, tenantId, form) {
-  const id = `console-${crypto.getRandomValues(new BigUint64Array(2)).join("")}`;
+  const id = `console-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
   function reword(failure) {
     if (failure.code === "id_reused") failure.message = `The ${kind} was made the first time, with the earlier amount. Close this form, and check the list.`;
     throw failure;
@@ -59,7 +59,7 @@ export function paymentsView(id) {
   const request = column("Request", (entry) => entry.request_id && link(`/requests/${entry.request_id}`, code(entry.request_id)));
   const load = () => Promise.all([get(`admin/tenants/${id}/credits`), get(`admin/tenants/${id}/corrections`)]);
   return region(load, ([credits, corrections]) => [
-    stats(moneyStat("Balance", credits.balance), moneyStat("Reserved by requests in progress", credits.reserved)),
+    stats(moneyStat("Balance", credits.balance), moneyStat("Reserved by open requests", credits.reserved)),
     card("Credits", session.mayChange && button("Add credit", () => addCredit({ id, prepaid: credits.prepaid })),
       entryTable(credits.data, "There are no credits yet.", author), !credits.prepaid && note("This tenant is invoiced, so its balance is not used.")),
     card("Corrections", session.mayChange && button("Correct the bill", () => correct(id)), entryTable(corrections.data, "There are no corrections.", request, author)),

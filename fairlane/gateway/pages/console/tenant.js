@@ -4,17 +4,16 @@ import { call, get } from "../shared/api.js";
 import { pricesInForce } from "../shared/billing.js";
 import { openForm } from "../shared/dialog.js";
 import { h } from "../shared/dom.js";
-import { compact, isoMonth, plural, time, words } from "../shared/format.js";
+import { compact, count, isoMonth, time, words } from "../shared/format.js";
 import { text } from "../shared/inputs.js";
 import { invoiceView } from "../shared/invoice.js";
 import { keysView } from "../shared/keys.js";
 import { limitsTable } from "../shared/limits.js";
-import { exact } from "../shared/money.js";
 import { region } from "../shared/region.js";
 import { requestList } from "../shared/requests.js";
 import { go, session } from "../shared/session.js";
 import { usageCharts, usageView } from "../shared/usage.js";
-import { button, card, column, danger, facts, heading, link, moneyStat, primary, stat, stats } from "../shared/widgets.js";
+import { button, card, column, danger, facts, heading, link, moneyStat, primary, stats } from "../shared/widgets.js";
 import { tenantBatches } from "./batches.js";
 import { planLink } from "./links.js";
 import { addCredit, paymentsView } from "./payments.js";
@@ -59,7 +58,8 @@ function header(tenant) {
   return [
     heading(tenant.name ?? id, mayChange(tenant) && [button(suspended ? "Resume" : "Suspend", () => setSuspended(id, !suspended)), tenant.prepaid && primary("Add credit", () => addCredit(tenant))]),
     h("p.quiet", standingBadge(tenant), ` ${id} · ${tenant.prepaid ? "prepaid" : "invoiced"}`, tenant.plan && [" · on the plan ", planLink(tenant.plan)]),
-    refused && h("p.problem", `${plural(refused.count, "request")} in a row refused, the latest at ${time(refused.last_at, { seconds: true })}. ${refusalReason(refused)}.`),
+    refused && h("p.problem", refused.count === 1 ? "Its last request was refused," : `Its last ${count(refused.count)} requests were refused, the latest`,
+      ` at ${time(refused.last_at, { seconds: true })}. ${refusalReason(refused)}.`),
   ];
 }
 
@@ -69,12 +69,11 @@ function summary(id) {
     const month = isoMonth(-1, present.period.from_inclusive.slice(0, 10));
     return { tenant, present, month, last: await get(`${pathOf(id)}/invoice`, { month }) };
   }
-  const since = (invoice) => invoice.period.from_inclusive.slice(0, 10);
   const render = ({ tenant, present, month, last }) => stats(
     tenant.prepaid ? moneyStat("Balance", tenant.used.balance) : moneyStat("Spend today", tenant.used.spend_today, "Since midnight UTC"),
     moneyStat("Spend this month", tenant.used.spend_this_month, `${compact(tenant.used.tokens_this_month)} tokens`),
-    stat("Owes for this month", exact(present.due), link(`/tenants/${id}/invoices`, `Invoice from ${since(present)}`)),
-    stat("Due for last month", exact(last.due), link(`/tenants/${id}/invoices?month=${month}`, `Invoice from ${since(last)}`)));
+    moneyStat("Owes for this month", present.due, link(`/tenants/${id}/invoices`, "See the invoice")),
+    moneyStat("Due for last month", last.due, link(`/tenants/${id}/invoices?month=${month}`, "See the invoice")));
   return [region(loadBills, render), usageCharts(`${pathOf(id)}/usage`, "Spend", { withTotals: false }), card("Use of its limits", null, region(() => load(id), limitsTable))];
 }
 
@@ -105,8 +104,11 @@ const TABS = [
   ["settings", "Settings", settings],
 ];
 
+let top = null;  // it is kept from tab to tab, so that the page does not jump
+
 export function tenantPage(id, tabPath = "") {
+  if (top?.id !== id || !top.element.isConnected) top = { id, element: region(() => load(id), header) };
   const current = TABS.find(([path]) => path === tabPath) ?? TABS[0];
   const tab = (each) => h("a", { href: `#/tenants/${id}/${each[0]}`, "aria-current": each === current && "page" }, each[1]);
-  return [region(() => load(id), header), h("nav.tabs", { "aria-label": "Tenant" }, TABS.map(tab)), current[2](id)];
+  return [top.element, h("nav.tabs", { "aria-label": "Tenant" }, TABS.map(tab)), current[2](id)];
 }

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 
-const TIMEOUT_MS = 20_000;
+const TIMEOUT_MS = 15_000;
 
 export const ROOT = new URL(document.documentElement.dataset.root, location.href);
 
@@ -21,6 +21,11 @@ export class Failure extends Error {
   constructor(status, error) {
     super(error?.message ?? (status ? `The server could not be reached (HTTP ${status}).` : "The server does not answer."));
     Object.assign(this, { status, code: error?.code, param: error?.param });
+  }
+
+  // The message, with the API's name for a parameter replaced by the page's.
+  naming(label) {
+    return this.param && this.message.startsWith(`${this.param} `) ? label + this.message.slice(this.param.length) : this.message;
   }
 
   // A change that failed in this way may have been made.

@@ -18,7 +18,7 @@ export function openForm({ title, text, fields: described = [], action = "Save",
   const byName = Object.fromEntries(fields.map((field) => [field.name, field]));
   const sent = new Set();  // a request whose reply was lost may have changed these, so they are sent again even if put back
   const problem = h("p.problem", { role: "alert", hidden: true });
-  const cancel = button("Cancel", () => dialog.close(), { autofocus: !fields.length });
+  const cancel = button("Cancel", () => dialog.close());
   const confirm = h("button", { class: isDanger ? "danger solid" : "primary" }, action);
   const form = h("form", { onsubmit, oninput },
     h("h2", title),
@@ -64,7 +64,7 @@ export function openForm({ title, text, fields: described = [], action = "Save",
     const field = byName[failure.param];
     if (!dialog.open) return warn(`${title}: ${message}`);
     if (!field) return Object.assign(problem, { hidden: false, textContent: message });
-    field.showError(message.startsWith(`${field.name} `) ? field.label + message.slice(field.name.length) : message);
+    field.showError(failure.naming(field.label));
     field.control.focus();
   }
 
@@ -91,6 +91,7 @@ export function openForm({ title, text, fields: described = [], action = "Save",
   }
 
   oninput();
+  (fields[0]?.control ?? cancel).autofocus = true;  // a form that scrolls would otherwise take the focus itself
   document.body.append(dialog);
   dialog.showModal();
 }

@@ -40,7 +40,7 @@ export function invoiceView(path) {
   const dates = [filter("From", "from", invoice.reload, { type: "date" }), filter("Up to, not including", "to", invoice.reload, { type: "date" })];
   const showDates = () => dates.forEach((each) => (each.hidden = parameter("month") !== "dates"));
   const months = Array.from({ length: LISTED_MONTHS }, (_, index) => isoMonth(-index)).map((month) => [month, monthName(month)]);
-  const choices = [["", "Present billing month"], ...months, ["dates", "Other dates…"]];
+  const choices = [["", "Current period"], ...months, ["dates", "Other dates…"]];
 
   async function save() {
     const asked = query();

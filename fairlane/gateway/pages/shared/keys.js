@@ -76,7 +76,7 @@ export function keysView(path, tenantId, mayChange) {
   ];
   const keys = region(() => get(path, { revoked: parameter("revoked") }), ({ data }) => table(columns, data.toReversed(), { empty: "There are no keys yet." }));
   return [
-    toolbar(filter("Show", "revoked", keys.reload, { choices: [["", "Keys that are not revoked"], ["true", "Every key"]] }), actions(mayChange && primary("New key", issue))),
+    toolbar(filter("Show", "revoked", keys.reload, { choices: [["", "Not revoked"], ["true", "All keys"]] }), actions(mayChange && primary("New key", issue))),
     panel(keys),
   ];
 }

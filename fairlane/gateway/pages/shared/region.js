@@ -1,7 +1,7 @@
 // A region is a part of a page that loads its own data and keeps it fresh. A late reply can land only in its own region.
 
 import { h, keepFocus, update } from "./dom.js";
-import { time } from "./format.js";
+import { time, words } from "./format.js";
 import { session } from "./session.js";
 import { button } from "./widgets.js";
 
@@ -19,7 +19,8 @@ export function region(load, render, everyMs = session.refreshMs) {
   function draw(failure) {
     const hadFocus = element.contains(document.activeElement);
     const age = shown && ` This is how things stood at ${time(shown.at, { seconds: true })}.`;
-    const problem = failure && h("p.problem", { role: "alert", "data-key": "problem" }, h("span", failure.message, age), failure.isUncertain && button("Try again", element.refresh));
+    const problem = failure && h("p.problem", { role: "alert", "data-key": "problem" },
+      h("span", failure.param ? failure.naming(words(failure.param)) : failure.message, age), failure.isUncertain && button("Try again", element.refresh));
     update(element, problem, shown && render(shown.data, Boolean(failure)));
     if (hadFocus) keepFocus(element);
   }

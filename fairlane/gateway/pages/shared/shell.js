@@ -10,14 +10,15 @@ const logo = () => h("svg.logo", { viewBox: "0 0 24 24", "aria-hidden": "true" }
 const brand = (app) => h("div.brand", logo(), h("strong", "Fairlane"), h("span.quiet", app.name));
 
 // `app.identify(key)` checks a key, and gives the fields of `session`.
-// Each of `app.pages()` is [path, label, page], where `page` takes the rest of the address's path, part by part.
+// Each of `app.pages()` is [path, label, page] or false. `page` takes the rest of the address's path, part by part.
 export function start(app) {
   connection.addEventListener("rejected", () => {
     savedKey.clear();
     showSignIn(app, "The key no longer works. It may have expired or been revoked.");
   });
-  if (savedKey.get()) signIn(app, savedKey.get()).catch((failure) => savedKey.get() && showSignIn(app, failure.message, savedKey.get()));
-  else showSignIn(app);
+  if (!savedKey.get()) return showSignIn(app);
+  document.body.replaceChildren(h("p.empty", "Signing in…"));
+  signIn(app, savedKey.get()).catch((failure) => savedKey.get() && showSignIn(app, failure.message, savedKey.get()));
 }
 
 async function signIn(app, key) {
@@ -53,7 +54,7 @@ function signOut() {
 }
 
 function showApp(app) {
-  const pages = nodes(app.pages().map((each) => each && { path: each[0], link: link(`/${each[0]}`, each[1]), page: each[2] }));
+  const pages = app.pages().filter(Boolean).map(([path, label, page]) => ({ path, link: link(`/${path}`, label), page }));
   const main = h("main", { tabindex: -1 });
   const sidebar = h("header.sidebar", brand(app),
     h("nav", { "aria-label": "Main" }, pages.map((each) => each.link)),

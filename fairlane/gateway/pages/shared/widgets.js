@@ -2,7 +2,7 @@
 
 import { h, nodes } from "./dom.js";
 import { NONE, words } from "./format.js";
-import { exact, rounded } from "./money.js";
+import { exact, money, rounded } from "./money.js";
 import { parameter, setParameter } from "./session.js";
 
 const TONES = {
@@ -28,7 +28,7 @@ export const panel = (...content) => h("div.card", content);
 
 export const stats = (...tiles) => h("div.stats", tiles);
 export const stat = (label, value, remark) => h("div.stat", { role: "group", "aria-label": label }, h("div.quiet", label), h("strong", value), remark && h("div.quiet", remark));
-export const moneyStat = (label, amount, remark) => stat(label, rounded(amount), remark ?? (rounded(amount) !== exact(amount) && `Exactly ${exact(amount)}`));
+export const moneyStat = (label, amount, remark) => stat(label, money(amount), remark ?? (rounded(amount) !== exact(amount) && `Exactly ${exact(amount)}`));
 
 // The share of a limit turns red near its end.
 export const gauge = (label, share, { isLimit = true } = {}) => h("progress", { value: share, "aria-label": label, class: isLimit && share >= 0.9 && "bad" });
