@@ -13,19 +13,22 @@ const isObject = (value) => value?.constructor === Object;
 
 function shown(value, name) {
   if (typeof value === "number" && name.endsWith("_at")) return time(value);
-  if (Array.isArray(value)) return value.map((each) => (typeof each === "string" ? each : JSON.stringify(each))).join(", ");
+  if (Array.isArray(value))
+    return value.map((each) => (typeof each === "string" ? each : JSON.stringify(each))).join(", ");
   return String(value ?? "none");
 }
 
 // A line for each value that is set or has changed, with nested names joined by dots.
 function lines(value, name) {
   if (isObject(value) && Object.keys(value).join() === "from,to") return changeLines(value.from, value.to, name);
-  if (isObject(value)) return Object.entries(value).flatMap(([part, each]) => lines(each, name ? `${name}.${part}` : part));
+  if (isObject(value))
+    return Object.entries(value).flatMap(([part, each]) => lines(each, name ? `${name}.${part}` : part));
   return value === null || value.length === 0 ? [] : [[name, shown(value, name)]];
 }
 
 function changeLines(from, to, name) {
-  if (isObject(from) || isObject(to)) return Object.keys({ ...from, ...to }).flatMap((part) => changeLines(from?.[part], to?.[part], `${name}.${part}`));
+  if (isObject(from) || isObject(to))
+    return Object.keys({ ...from, ...to }).flatMap((part) => changeLines(from?.[part], to?.[part], `${name}.${part}`));
   const [before, after] = [from, to].map((value) => shown(value, name));
   return before === after ? [] : [[name, `${before} → ${after}`]];
 }
@@ -35,10 +38,20 @@ const COLUMNS = [
   column("Who", (entry) => entry.actor),
   column("Action", (entry) => code(entry.action), "unbroken"),
   column("Tenant", (entry) => entry.tenant && tenantLink(entry.tenant), "unbroken"),
-  column("Details", (entry) => h("div.details", lines(entry.details, "").map(([name, value]) => h("span", h("span.quiet", `${name} `), value)))),
+  column("Details", (entry) =>
+    h(
+      "div.details",
+      lines(entry.details, "").map(([name, value]) => h("span", h("span.quiet", `${name} `), value)),
+    ),
+  ),
 ];
 
 export const auditPage = () => [
   heading("Audit log"),
-  panel(pagedRegion((after) => get("admin/audit", { order: "desc", limit: PAGE_ROWS, after }), (rows) => table(COLUMNS, rows, { key: (entry) => entry.cursor, empty: "There are no more entries." }))),
+  panel(
+    pagedRegion(
+      (after) => get("admin/audit", { order: "desc", limit: PAGE_ROWS, after }),
+      (rows) => table(COLUMNS, rows, { key: (entry) => entry.cursor, empty: "There are no more entries." }),
+    ),
+  ),
 ];

@@ -23,12 +23,23 @@ import { webhooksPage } from "./webhooks.js";
 async function identify(key) {
   const { name, role } = await call("GET", "admin/key", undefined, key);
   setCurrency((await call("GET", "admin/prices", undefined, key)).currency);
-  return { title: name, subtitle: words(role), mayChange: role !== "viewer", isOwner: role === "owner", refreshMs: 5000 };
+  return {
+    title: name,
+    subtitle: words(role),
+    mayChange: role !== "viewer",
+    isOwner: role === "owner",
+    refreshMs: 5000,
+  };
 }
 
 function requestsPage(id) {
-  const buttons = (row) => session.mayChange && row.outcome !== "correction" && button("Correct this bill", () => correct(row.tenant, row));
-  return [heading("Requests"), lookUpForm(id), id ? requestDetails(`admin/requests/${id}`, { tenantLink, buttons }) : requestList("admin/ledger", {}, tenantLink)];
+  const buttons = (row) =>
+    session.mayChange && row.outcome !== "correction" && button("Correct this bill", () => correct(row.tenant, row));
+  return [
+    heading("Requests"),
+    lookUpForm(id),
+    id ? requestDetails(`admin/requests/${id}`, { tenantLink, buttons }) : requestList("admin/ledger", {}, tenantLink),
+  ];
 }
 
 start({
@@ -40,7 +51,14 @@ start({
   pages: () => [
     ["", "Overview", overviewPage],
     ["tenants", "Tenants", (id, tab) => (id ? tenantPage(id, tab) : tenantsPage())],
-    ["usage", "Usage", () => [heading("Usage of all tenants"), usageView("admin/usage", "Revenue", ["day", "month", "model", "tier", "outcome"])]],
+    [
+      "usage",
+      "Usage",
+      () => [
+        heading("Usage of all tenants"),
+        usageView("admin/usage", "Revenue", ["day", "month", "model", "tier", "outcome"]),
+      ],
+    ],
     ["requests", "Requests", requestsPage],
     ["plans", "Plans", plansPage],
     ["prices", "Prices", pricesPage],

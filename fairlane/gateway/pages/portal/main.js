@@ -13,7 +13,7 @@ import { code, heading, panel } from "../shared/widgets.js";
 import { overview } from "./overview.js";
 import { playground } from "./playground.js";
 
-const REFRESH_MS = 30_000;  // each report counts against the tenant's share of the server
+const REFRESH_MS = 30_000; // each report counts against the tenant's share of the server
 
 async function identify(secret) {
   const { id, name, currency, key } = await call("GET", "v1/account", undefined, secret);
@@ -24,11 +24,22 @@ async function identify(secret) {
 
 const PURPOSES = { usage: "see usage and invoices", keys: "manage keys", inference: "run the model" };
 
-const lacking = (scope) => panel(h("p.empty",
-  `The key that you signed in with may not ${PURPOSES[scope]}. Sign in with one that has the scope `, code(scope), ", or ask the operator of this service for one.",
-  scope === "keys" && " Keys lack it unless it is asked for, so that a key that leaks cannot make others."));
+const lacking = (scope) =>
+  panel(
+    h(
+      "p.empty",
+      `The key that you signed in with may not ${PURPOSES[scope]}. Sign in with one that has the scope `,
+      code(scope),
+      ", or ask the operator of this service for one.",
+      scope === "keys" && " Keys lack it unless it is asked for, so that a key that leaks cannot make others.",
+    ),
+  );
 
-const page = (path, title, scope, content) => [path, title, (...rest) => [heading(title), session.key.scopes.includes(scope) ? content(...rest) : lacking(scope)]];
+const page = (path, title, scope, content) => [
+  path,
+  title,
+  (...rest) => [heading(title), session.key.scopes.includes(scope) ? content(...rest) : lacking(scope)],
+];
 
 start({
   name: "portal",
@@ -40,7 +51,10 @@ start({
     page("", "Overview", "usage", overview),
     page("usage", "Usage", "usage", () => usageView("v1/usage", "Spend")),
     page("invoices", "Invoices", "usage", () => invoiceView("v1/invoice")),
-    page("requests", "Requests", "usage", (id) => [lookUpForm(id), id ? requestDetails(`v1/requests/${id}`) : requestList("v1/requests")]),
+    page("requests", "Requests", "usage", (id) => [
+      lookUpForm(id),
+      id ? requestDetails(`v1/requests/${id}`) : requestList("v1/requests"),
+    ]),
     page("keys", "Keys", "keys", () => keysView("v1/keys", session.tenantId, true)),
     page("playground", "Playground", "inference", playground),
   ],

@@ -11,12 +11,15 @@ import { usageCharts } from "../shared/usage.js";
 import { card, code, moneyStat, note, stat, stats } from "../shared/widgets.js";
 
 const figures = ({ prepaid, balance, used, billing_day }) => [
-  prepaid && toUnits(balance) <= 0n && h("p.problem", "The balance is used up, so requests are refused. Ask the operator of this service to add credit."),
+  prepaid &&
+    toUnits(balance) <= 0n &&
+    h("p.problem", "The balance is used up, so requests are refused. Ask the operator of this service to add credit."),
   stats(
     prepaid && moneyStat("Balance", balance),
     moneyStat("Spend today", used.spend_today, "Since midnight UTC"),
     moneyStat("Spend this month", used.spend_this_month, `Months begin on day ${billing_day}, in UTC`),
-    stat("Tokens this month", compact(used.tokens_this_month), `${compact(used.tokens_today)} today`)),
+    stat("Tokens this month", compact(used.tokens_this_month), `${compact(used.tokens_today)} today`),
+  ),
 ];
 
 const terms = (account, credits) => [
@@ -28,6 +31,9 @@ const terms = (account, credits) => [
 export const overview = () => [
   region(() => get("v1/account"), figures),
   usageCharts("v1/usage", "Spend", { withTotals: false }),
-  region(async () => [await get("v1/account"), await get("v1/credits")], (found) => terms(...found)),
+  region(
+    async () => [await get("v1/account"), await get("v1/credits")],
+    (found) => terms(...found),
+  ),
   note("Point an OpenAI client at ", code(`${ROOT}v1`), ", with one of your keys."),
 ];

@@ -10,13 +10,16 @@ import { session } from "../shared/session.js";
 import { actions, button, labelled, link, note, options } from "../shared/widgets.js";
 import { chunks, recordOf } from "./chat.js";
 
-const tokensText = (usage) => `${count(usage.prompt_tokens)} prompt and ${count(usage.completion_tokens)} output tokens`;
+const tokensText = (usage) =>
+  `${count(usage.prompt_tokens)} prompt and ${count(usage.completion_tokens)} output tokens`;
 
 async function billOf(requestId, usage) {
   if (!session.key.scopes.includes("usage")) return [usage && `${tokensText(usage)}. `, "This key may not see costs."];
   const record = await recordOf(requestId);
   const details = link(`/requests/${requestId}`, "Details");
-  return record ? [`${tokensText(record)} · ${record.cost === null ? "no charge" : exact(record.cost)} · `, details] : ["The cost is not known yet. ", details];
+  return record
+    ? [`${tokensText(record)} · ${record.cost === null ? "no charge" : exact(record.cost)} · `, details]
+    : ["The cost is not known yet. ", details];
 }
 
 // Streams a reply into `log`, and gives its text. Its bill is filled in later.
@@ -27,7 +30,10 @@ async function streamReply(log, body, signal) {
   let usage = null;
   let ending = "";
   try {
-    const reply = await send("POST", "v1/chat/completions", { body: { ...body, stream: true, stream_options: { include_usage: true } }, signal });
+    const reply = await send("POST", "v1/chat/completions", {
+      body: { ...body, stream: true, stream_options: { include_usage: true } },
+      signal,
+    });
     requestId = reply.headers.get("x-request-id");
     for await (const chunk of chunks(reply)) {
       const { delta = {}, finish_reason } = chunk.choices[0] ?? {};
@@ -55,8 +61,9 @@ function settingsForm() {
     new Field({ name: "max_tokens", label: "Most output tokens", kind: wholeNumber(1), value: 512, empty: "No limit" }),
     new Field({ name: "temperature", label: "Temperature", kind: fractional({ max: "2" }), empty: "The model's own" }),
   ];
-  const listModels = async () => model.replaceChildren(...options((await get("v1/models")).data.map(({ id }) => [id, id])));
-  listModels().catch(() => {});  // sending a message tries again, and reports a failure
+  const listModels = async () =>
+    model.replaceChildren(...options((await get("v1/models")).data.map(({ id }) => [id, id])));
+  listModels().catch(() => {}); // sending a message tries again, and reports a failure
 
   // Null if a field is wrong.
   async function read(messages) {
@@ -76,7 +83,15 @@ function settingsForm() {
   }
 
   for (const field of fields) field.showEmpty();
-  return { read, element: h("div.card.settings", labelled("Model", model), labelled("System prompt", system), fields.map((field) => field.element)) };
+  return {
+    read,
+    element: h(
+      "div.card.settings",
+      labelled("Model", model),
+      labelled("System prompt", system),
+      fields.map((field) => field.element),
+    ),
+  };
 }
 
 export function playground() {
@@ -126,6 +141,19 @@ export function playground() {
   addEventListener("hashchange", () => running?.abort(), { once: true });
   return [
     note("Requests from here are billed like any others. The conversation is forgotten when you leave this page."),
-    h("div.playground", h("div.card.chat", log, h("form", { onsubmit }, labelled("Message", input), actions(button("New conversation", clear), stopButton, sendButton))), settings.element),
+    h(
+      "div.playground",
+      h(
+        "div.card.chat",
+        log,
+        h(
+          "form",
+          { onsubmit },
+          labelled("Message", input),
+          actions(button("New conversation", clear), stopButton, sendButton),
+        ),
+      ),
+      settings.element,
+    ),
   ];
 }

@@ -6,7 +6,7 @@ const TIMEOUT_MS = 15_000;
 
 export const ROOT = new URL(document.documentElement.dataset.root, location.href);
 
-const STORED_AS = `key ${location.pathname}`;  // the console and the portal may share an origin
+const STORED_AS = `key ${location.pathname}`; // the console and the portal may share an origin
 export const savedKey = {
   get: () => sessionStorage.getItem(STORED_AS),
   set: (key) => sessionStorage.setItem(STORED_AS, key),
@@ -19,13 +19,17 @@ export const connection = new EventTarget();
 export class Failure extends Error {
   // The status is 0 if no reply came. `error` is the API's own.
   constructor(status, error) {
-    super(error?.message ?? (status ? `The server could not be reached (HTTP ${status}).` : "The server does not answer."));
+    super(
+      error?.message ?? (status ? `The server could not be reached (HTTP ${status}).` : "The server does not answer."),
+    );
     Object.assign(this, { status, code: error?.code, param: error?.param });
   }
 
   // The message, with the API's name for a parameter replaced by the page's.
   naming(label) {
-    return this.param && this.message.startsWith(`${this.param} `) ? label + this.message.slice(this.param.length) : this.message;
+    return this.param && this.message.startsWith(`${this.param} `)
+      ? label + this.message.slice(this.param.length)
+      : this.message;
   }
 
   // A change that failed in this way may have been made.
@@ -35,9 +39,19 @@ export class Failure extends Error {
 }
 
 // Resolves when the reply's headers have come.
-export async function send(method, path, { body, key = savedKey.get(), signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {
+export async function send(
+  method,
+  path,
+  { body, key = savedKey.get(), signal = AbortSignal.timeout(TIMEOUT_MS) } = {},
+) {
   const headers = { authorization: `Bearer ${key}`, "content-type": "application/json" };
-  const reply = await fetch(new URL(path, ROOT), { method, headers, body: JSON.stringify(body), cache: "no-store", signal }).catch(() => null);
+  const reply = await fetch(new URL(path, ROOT), {
+    method,
+    headers,
+    body: JSON.stringify(body),
+    cache: "no-store",
+    signal,
+  }).catch(() => null);
   if (signal.reason?.name === "AbortError") throw signal.reason;
   const error = reply?.ok ? null : (await reply?.json().catch(() => null))?.error;
   connection.dispatchEvent(new Event(reply && (reply.status < 500 || error) ? "up" : "down"));
@@ -51,7 +65,7 @@ export const cutShort = () => Promise.reject(new Failure(0));
 export const call = async (method, path, body, key) => (await send(method, path, { body, key })).json().catch(cutShort);
 
 // Parameters with no value are left out.
-export function withQuery(path, parameters = {}) {
+function withQuery(path, parameters = {}) {
   const query = String(new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)));
   return query ? `${path}?${query}` : path;
 }

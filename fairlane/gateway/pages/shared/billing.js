@@ -11,15 +11,22 @@ export const PRICE_COLUMNS = [
 ];
 
 export const pricesInForce = (rows, discountPercent, extraColumn) => [
-  table([column("Tier", (row) => words(row.tier)), column("Model", (row) => row.model), PRICE_COLUMNS, extraColumn], rows.filter((row) => row.source), {
-    key: (row) => `${row.model} ${row.tier}`, empty: "No price is set.",
-  }),
+  table(
+    [column("Tier", (row) => words(row.tier)), column("Model", (row) => row.model), PRICE_COLUMNS, extraColumn],
+    rows.filter((row) => row.source),
+    { key: (row) => `${row.model} ${row.tier}`, empty: "No price is set." },
+  ),
   note("Prices are for a million tokens", discountPercent !== "0" && `, before a discount of ${discountPercent}%`, "."),
 ];
 
-export const entryTable = (entries, empty, ...extraColumns) => table([
-  column("When", (entry) => time(entry.created_at)),
-  column("Reason", (entry) => entry.reason),
-  extraColumns,
-  numberColumn("Amount", (entry) => exact(entry.amount)),
-], entries, { empty });
+export const entryTable = (entries, empty, ...extraColumns) =>
+  table(
+    [
+      column("When", (entry) => time(entry.created_at)),
+      column("Reason", (entry) => entry.reason),
+      extraColumns,
+      numberColumn("Amount", (entry) => exact(entry.amount)),
+    ],
+    entries,
+    { empty },
+  );

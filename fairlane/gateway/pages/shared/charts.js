@@ -12,11 +12,34 @@ function roundUp(value) {
 }
 
 function figure({ title, summary, top, tick = compact, ends, shapes }) {
-  const svg = h("svg", { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none", role: "img", "aria-label": `${title}, ${ends.join(" to ")}` },
-    h("path.grid", { d: [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("") }), shapes);
-  return h("figure.card", { "aria-label": title },
+  const svg = h(
+    "svg",
+    {
+      viewBox: `0 0 ${SIZE} ${SIZE}`,
+      preserveAspectRatio: "none",
+      role: "img",
+      "aria-label": `${title}, ${ends.join(" to ")}`,
+    },
+    h("path.grid", { d: [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("") }),
+    shapes,
+  );
+  return h(
+    "figure.card",
+    { "aria-label": title },
     h("figcaption", h("h3", title), summary),
-    h("div.plot", h("div.y-axis", [top, top / 2, 0].map((value) => h("span", tick(value)))), svg, h("div.x-axis", ends.map((end) => h("span", end)))));
+    h(
+      "div.plot",
+      h(
+        "div.y-axis",
+        [top, top / 2, 0].map((value) => h("span", tick(value))),
+      ),
+      svg,
+      h(
+        "div.x-axis",
+        ends.map((end) => h("span", end)),
+      ),
+    ),
+  );
 }
 
 // Each bar is { label, value, text }.
@@ -25,9 +48,12 @@ export function barChart(title, bars, { tick, series = 0 } = {}) {
   const width = SIZE / bars.length;
   const shapes = bars.map(({ label, value, text }, index) => {
     const height = value > 0 ? Math.max(1, (SIZE * value) / top) : 0;
-    return h(`g.bar.series-${series}`, h("title", `${label}: ${text}`),
+    return h(
+      `g.bar.series-${series}`,
+      h("title", `${label}: ${text}`),
       h("rect.slot", { x: index * width, width, height: SIZE }),
-      h("rect", { x: (index + 0.15) * width, y: SIZE - height, width: 0.7 * width, height }));
+      h("rect", { x: (index + 0.15) * width, y: SIZE - height, width: 0.7 * width, height }),
+    );
   });
   return figure({ title, top, tick, ends: [bars[0].label, `${bars.at(-1).label} UTC`], shapes });
 }
@@ -36,14 +62,22 @@ export function barChart(title, bars, { tick, series = 0 } = {}) {
 // `present` is the sample to show as the value now, if there is one.
 export function lineChart(title, lines, { samples, present, fromS, toS, gapS, ends, least }) {
   const top = roundUp(Math.max(least, ...lines.flatMap(([, name]) => samples.map((sample) => sample[name] ?? 0))));
-  const trace = (name) => samples.map((sample, index) => {
-    if (sample[name] === null) return "";
-    const before = samples[index - 1];
-    const point = [(sample.at - fromS) / (toS - fromS), 1 - sample[name] / top].map((share) => (SIZE * share).toFixed(2)).join(" ");
-    return before && before[name] !== null && sample.at - before.at <= gapS ? `L${point}` : `M${point}h0`;
-  }).join("");
+  const trace = (name) =>
+    samples
+      .map((sample, index) => {
+        if (sample[name] === null) return "";
+        const before = samples[index - 1];
+        const point = [(sample.at - fromS) / (toS - fromS), 1 - sample[name] / top]
+          .map((share) => (SIZE * share).toFixed(2))
+          .join(" ");
+        return before && before[name] !== null && sample.at - before.at <= gapS ? `L${point}` : `M${point}h0`;
+      })
+      .join("");
   const shapes = lines.map(([, name], index) => h(`path.line.series-${index}`, { d: trace(name) }));
   const value = (name) => ((present?.[name] ?? null) === null ? NONE : compact(present[name]));
-  const summary = h("div.legend", lines.map(([label, name], index) => h(`span.series-${index}`, `${label} `, h("strong", value(name)))));
+  const summary = h(
+    "div.legend",
+    lines.map(([label, name], index) => h(`span.series-${index}`, `${label} `, h("strong", value(name)))),
+  );
   return figure({ title, summary, top, ends, shapes });
 }

@@ -10,20 +10,42 @@ import { button } from "./widgets.js";
 const MAY_BE_DONE = "The change may have been made all the same.";
 
 // `fields` are Fields' descriptions, with headings between them as strings.
-// `submit(values, changes)` gets every value, and those that the user has changed. A name such as a.b is nested in both.
+// `submit(values, changes)` gets every value, and those that were changed. A name such as a.b is nested in both.
 // `then(result, wasOpen)` runs once the dialog has closed. `ifUncertain` is the advice for when no reply comes.
-export function openForm({ title, text, fields: described = [], action = "Save", isDanger, submit, done, then, ifUncertain = MAY_BE_DONE }) {
+export function openForm({
+  title,
+  text,
+  fields: described = [],
+  action = "Save",
+  isDanger,
+  submit,
+  done,
+  then,
+  ifUncertain = MAY_BE_DONE,
+}) {
   const parts = nodes(described).map((each) => (typeof each === "string" ? h("h3.wide", each) : new Field(each)));
   const fields = parts.filter((part) => part instanceof Field);
   const byName = Object.fromEntries(fields.map((field) => [field.name, field]));
-  const sent = new Set();  // a request whose reply was lost may have changed these, so they are sent again even if put back
+  // A request whose reply was lost may have changed these fields, so they are sent again even if they are put back.
+  const sent = new Set();
   const problem = h("p.problem", { role: "alert", hidden: true });
   const cancel = button("Cancel", () => dialog.close());
   const confirm = h("button", { class: isDanger ? "danger solid" : "primary" }, action);
-  const form = h("form", { onsubmit, oninput },
+  const form = h(
+    "form",
+    { onsubmit, oninput },
     h("h2", title),
-    h("div.body", text && h("p", text), fields.length > 0 && h("div.fields", parts.map((part) => part.element ?? part))),
-    h("footer", problem, h("div.actions", cancel, confirm)));
+    h(
+      "div.body",
+      text && h("p", text),
+      fields.length > 0 &&
+        h(
+          "div.fields",
+          parts.map((part) => part.element ?? part),
+        ),
+    ),
+    h("footer", problem, h("div.actions", cancel, confirm)),
+  );
   const dialog = h("dialog", { "aria-label": title, onclose }, form);
 
   function oninput(event) {
@@ -49,7 +71,7 @@ export function openForm({ title, text, fields: described = [], action = "Save",
         setNested(values, field.name, field.read());
         if (isChanged) setNested(changes, field.name, field.read());
       } catch (error) {
-        if (!isChanged && field.text) continue;  // a stored value, such as an expiry that has passed, may stay as it is
+        if (!isChanged && field.text) continue; // a stored value, such as an expiry that has passed, may stay as it is
         field.showError(error.message);
         wrong.push(field);
       }
@@ -74,7 +96,7 @@ export function openForm({ title, text, fields: described = [], action = "Save",
     if (!given) return;
     problem.hidden = true;
     confirm.setAttribute("aria-disabled", "true");
-    cancel.textContent = "Close";  // the request cannot be called back
+    cancel.textContent = "Close"; // the request cannot be called back
     try {
       const result = await submit(...given);
       const wasOpen = dialog.open;
@@ -91,7 +113,7 @@ export function openForm({ title, text, fields: described = [], action = "Save",
   }
 
   oninput();
-  (fields[0]?.control ?? cancel).autofocus = true;  // a form that scrolls would otherwise take the focus itself
+  (fields[0]?.control ?? cancel).autofocus = true; // a form that scrolls would otherwise take the focus itself
   document.body.append(dialog);
   dialog.showModal();
 }

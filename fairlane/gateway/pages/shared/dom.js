@@ -1,4 +1,4 @@
-// Builds elements, and updates them in place. Strings always become text nodes, so nobody's text is ever read as markup.
+// Builds elements, and updates them in place. Strings always become text nodes, so no text is ever read as markup.
 
 const SVG_TAGS = new Set(["svg", "g", "path", "rect", "title"]);
 
@@ -8,11 +8,14 @@ export const nodes = (...children) => children.flat(Infinity).filter(isShown);
 // h("td.number", { title: "…" }, "12"). The attributes may be left out.
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const element = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element[name] = value;
-    else if (value !== null && value !== undefined && value !== false) element.setAttribute(name, value === true ? "" : value);
+    else if (value !== null && value !== undefined && value !== false)
+      element.setAttribute(name, value === true ? "" : value);
   }
   if (classes.length) element.classList.add(...classes);
   element.append(...nodes(children));
@@ -32,7 +35,9 @@ export function update(parent, ...children) {
     return old ? copyOnto(old, fresh) : fresh;
   });
   for (const node of [...unmatched.values()].flat()) node.remove();
-  wanted.forEach((node, index) => parent.childNodes[index] === node || parent.insertBefore(node, parent.childNodes[index] ?? null));
+  wanted.forEach(
+    (node, index) => parent.childNodes[index] === node || parent.insertBefore(node, parent.childNodes[index] ?? null),
+  );
 }
 
 function copyOnto(old, fresh) {

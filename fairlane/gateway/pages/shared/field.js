@@ -4,8 +4,8 @@ import { h } from "./dom.js";
 import { labelled, options } from "./widgets.js";
 
 export class Field {
-  // `kind` is from inputs.js. `empty` says what applies if the field is left so; it may be a function of the form's fields.
-  // A field with no `empty` is required.
+  // `kind` is from inputs.js. `empty` says what applies if the field is left empty, and may be a function of the
+  // form's fields. A field with no `empty` is required.
   constructor({ name, label, kind, value = null, empty, hint = "", isWide = false }) {
     Object.assign(this, { name, label, kind, empty, hint });
     const written = value === null ? "" : (kind.write ?? String)(value);
@@ -14,22 +14,34 @@ export class Field {
     this.element.append(this.remark);
     this.element.classList.toggle("wide", isWide || Boolean(kind.boxes));
     this.control = this.element.querySelector("input, select");
-    this.remark.id = `${this.control.id ||= name}-remark`;
+    this.remark.id = `${(this.control.id ||= name)}-remark`;
     this.control.setAttribute("aria-describedby", this.remark.id);
     this.initialText = this.text;
   }
 
   #input(written) {
     const { choices, suggestions } = this.kind;
-    if (choices) return labelled(this.label, h("select", options([...(this.empty ? [["", ""]] : []), ...choices], written)));
+    if (choices)
+      return labelled(this.label, h("select", options([...(this.empty ? [["", ""]] : []), ...choices], written)));
     const list = suggestions && `${this.name}-suggestions`;
-    const element = labelled(this.label, h("input", { value: written, list, autocomplete: "off", spellcheck: "false" }));
-    if (list) element.append(h("datalist", { id: list }, suggestions.map((value) => h("option", { value }))));
+    const element = labelled(
+      this.label,
+      h("input", { value: written, list, autocomplete: "off", spellcheck: "false" }),
+    );
+    if (list)
+      element.append(
+        h(
+          "datalist",
+          { id: list },
+          suggestions.map((value) => h("option", { value })),
+        ),
+      );
     return element;
   }
 
   #boxes(chosen) {
-    const box = ([value, label]) => h("label.box", h("input", { type: "checkbox", value, checked: chosen.includes(value) }), label);
+    const box = ([value, label]) =>
+      h("label.box", h("input", { type: "checkbox", value, checked: chosen.includes(value) }), label);
     return h("fieldset.field", h("legend", this.label), this.kind.boxes.map(box));
   }
 

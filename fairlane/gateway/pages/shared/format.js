@@ -28,7 +28,8 @@ export function isoMonth(offset, date = isoDay(Date.now())) {
   return isoDay(Date.UTC(year, month - 1 + offset)).slice(0, 7);
 }
 
-export const monthName = (month) => new Date(month).toLocaleString("en", { month: "long", year: "numeric", timeZone: "UTC" });
+export const monthName = (month) =>
+  new Date(month).toLocaleString("en", { month: "long", year: "numeric", timeZone: "UTC" });
 
 // A report's period, whose times are already in its own time zone.
 export function periodText({ from_inclusive, to_exclusive, time_zone }) {

@@ -25,11 +25,15 @@ export function limitText(limit) {
   return typeof limit === "string" ? exact(limit) : count(limit);
 }
 
-export const limitsText = (limits) => LIMITS.filter(({ name }) => (limits[name] ?? null) !== null).map(({ name, label }) => `${label}: ${limitText(limits[name])}`);
+export const limitsText = (limits) =>
+  LIMITS.filter(({ name }) => (limits[name] ?? null) !== null).map(
+    ({ name, label }) => `${label}: ${limitText(limits[name])}`,
+  );
 
 // From a record's or a refusal's name for a limit, which may have a prefix that says it is a key's.
 export function limitLabel(title) {
-  const label = LIMITS.find(({ name }) => title.endsWith(name))?.label ?? (title === "balance" ? "Prepaid balance" : title);
+  const label =
+    LIMITS.find(({ name }) => title.endsWith(name))?.label ?? (title === "balance" ? "Prepaid balance" : title);
   return title.startsWith("key") ? `${label}, of the key` : label;
 }
 

@@ -4,12 +4,14 @@ import { h } from "./dom.js";
 import { NONE } from "./format.js";
 
 const PLACES = 24;
-const SHOWN_DIGITS = 3;  // significant ones, of an amount below 1
+const SHOWN_DIGITS = 3; // significant ones, of an amount below 1
 
 export const currency = { code: "", symbol: "" };
 
 export function setCurrency(code) {
-  const parts = /^[A-Z]{3}$/.test(code) ? new Intl.NumberFormat("en", { style: "currency", currency: code }).formatToParts(0) : [];
+  const parts = /^[A-Z]{3}$/.test(code)
+    ? new Intl.NumberFormat("en", { style: "currency", currency: code }).formatToParts(0)
+    : [];
   const symbol = parts.find((part) => part.type === "currency")?.value;
   Object.assign(currency, { code, symbol: symbol && symbol !== code ? symbol : "" });
 }
@@ -46,4 +48,5 @@ export function rounded(amount) {
 }
 
 // Rounded, with every digit in its tooltip.
-export const money = (amount) => h("span", { title: rounded(amount) !== exact(amount) && exact(amount) }, rounded(amount));
+export const money = (amount) =>
+  h("span", { title: rounded(amount) !== exact(amount) && exact(amount) }, rounded(amount));

@@ -6,7 +6,11 @@ import { button, primary } from "./widgets.js";
 
 const TOAST_MS = 6000;
 
-const offline = h("p.problem", { role: "alert", hidden: true }, "The server does not answer, so this page may be out of date. Trying again…");
+const offline = h(
+  "p.problem",
+  { role: "alert", hidden: true },
+  "The server does not answer, so this page may be out of date. Trying again…",
+);
 
 export const notices = h("div.notices", offline);
 export const toasts = h("div.toasts", { role: "status" });
@@ -26,7 +30,12 @@ export function announce(message) {
 
 // It stays until it is dismissed.
 export function warn(message) {
-  const notice = h("p.problem", { role: "alert" }, h("span", message), button("Dismiss", () => dismiss(notice)));
+  const notice = h(
+    "p.problem",
+    { role: "alert" },
+    h("span", message),
+    button("Dismiss", () => dismiss(notice)),
+  );
   notices.append(notice);
 }
 
@@ -36,13 +45,26 @@ export function showSecret(title, secret) {
   const copy = primary("Copy", async () => {
     getSelection().selectAllChildren(text);
     // There is no navigator.clipboard on a page served over plain HTTP from another machine.
-    const isCopied = await navigator.clipboard?.writeText(secret).then(() => true, () => false) || document.execCommand("copy");
+    const isCopied =
+      (await navigator.clipboard?.writeText(secret).then(
+        () => true,
+        () => false,
+      )) || document.execCommand("copy");
     announce(isCopied ? "Copied." : "The secret is selected. Copy it with the keyboard.");
   });
-  const notice = h("section.secret", { "aria-label": title },
-    h("p", h("strong", title), " Copy it now: it will not be shown again."), text, h("div.actions", copy, button("Done", () => dismiss(notice))));
+  const notice = h(
+    "section.secret",
+    { "aria-label": title },
+    h("p", h("strong", title), " Copy it now: it will not be shown again."),
+    text,
+    h(
+      "div.actions",
+      copy,
+      button("Done", () => dismiss(notice)),
+    ),
+  );
   notices.append(notice);
-  copy.focus();  // it has no effect while a dialog is open
+  copy.focus(); // it has no effect while a dialog is open
 }
 
 addEventListener("beforeunload", (event) => notices.querySelector(".secret") && event.preventDefault());

@@ -1,4 +1,4 @@
-// A region is a part of a page that loads its own data and keeps it fresh. A late reply can land only in its own region.
+// A region is a part of a page that loads its own data and keeps it fresh. A late reply lands in no other.
 
 import { h, keepFocus, update } from "./dom.js";
 import { time, words } from "./format.js";
@@ -19,8 +19,14 @@ export function region(load, render, everyMs = session.refreshMs) {
   function draw(failure) {
     const hadFocus = element.contains(document.activeElement);
     const age = shown && ` This is how things stood at ${time(shown.at, { seconds: true })}.`;
-    const problem = failure && h("p.problem", { role: "alert", "data-key": "problem" },
-      h("span", failure.param ? failure.naming(words(failure.param)) : failure.message, age), failure.isUncertain && button("Try again", element.refresh));
+    const problem =
+      failure &&
+      h(
+        "p.problem",
+        { role: "alert", "data-key": "problem" },
+        h("span", failure.param ? failure.naming(words(failure.param)) : failure.message, age),
+        failure.isUncertain && button("Try again", element.refresh),
+      );
     update(element, problem, shown && render(shown.data, Boolean(failure)));
     if (hadFocus) keepFocus(element);
   }
@@ -28,7 +34,10 @@ export function region(load, render, everyMs = session.refreshMs) {
   element.refresh = async () => {
     const turn = ++latestTurn;
     dueAt = Infinity;
-    const [data, failure] = await load().then((found) => [found], (error) => [null, error]);
+    const [data, failure] = await load().then(
+      (found) => [found],
+      (error) => [null, error],
+    );
     if (turn !== latestTurn) return;
     dueAt = performance.now() + everyMs;
     element.removeAttribute("aria-busy");
@@ -55,12 +64,20 @@ export function pagedRegion(load, render) {
     cursors = others;
     element.reload();
   };
-  const step = (label, isPossible, others) => button(label, () => isPossible && turnTo(others), { "aria-disabled": String(!isPossible) });
-  const pager = (page) => h("nav.pager", { "aria-label": "Pages" },
-    step("Previous", cursors.length > 0, cursors.slice(0, -1)),
-    h("span.quiet", `Page ${cursors.length + 1}`),
-    step("Next", page.has_more, [...cursors, page.next ?? page.last_id]));
-  const element = region(() => load(cursors.at(-1)), (page) => [render(page.data), (page.has_more || cursors.length > 0) && pager(page)]);
+  const step = (label, isPossible, others) =>
+    button(label, () => isPossible && turnTo(others), { "aria-disabled": String(!isPossible) });
+  const pager = (page) =>
+    h(
+      "nav.pager",
+      { "aria-label": "Pages" },
+      step("Previous", cursors.length > 0, cursors.slice(0, -1)),
+      h("span.quiet", `Page ${cursors.length + 1}`),
+      step("Next", page.has_more, [...cursors, page.next ?? page.last_id]),
+    );
+  const element = region(
+    () => load(cursors.at(-1)),
+    (page) => [render(page.data), (page.has_more || cursors.length > 0) && pager(page)],
+  );
   element.restart = () => {
     cursors = [];
     element.reload();

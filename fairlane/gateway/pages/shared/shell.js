@@ -6,7 +6,13 @@ import { notices, toasts } from "./notices.js";
 import { route, session } from "./session.js";
 import { button, heading, labelled, link, note } from "./widgets.js";
 
-const logo = () => h("svg.logo", { viewBox: "0 0 24 24", "aria-hidden": "true" }, h("rect", { width: 24, height: 24, rx: 6 }), h("path", { d: "M7 7h11M7 12h8M7 17h4" }));
+const logo = () =>
+  h(
+    "svg.logo",
+    { viewBox: "0 0 24 24", "aria-hidden": "true" },
+    h("rect", { width: 24, height: 24, rx: 6 }),
+    h("path", { d: "M7 7h11M7 12h8M7 17h4" }),
+  );
 const brand = (app) => h("div.brand", logo(), h("strong", "Fairlane"), h("span.quiet", app.name));
 
 // `app.identify(key)` checks a key, and gives the fields of `session`.
@@ -36,12 +42,23 @@ function showSignIn(app, message = "", key = "") {
     const given = input.value.trim().replace(/^Bearer +/i, "");
     if (!/^[ -~]+$/.test(given)) return fail(app.wrongKey);
     problem.hidden = true;
-    signIn(app, given).catch((failure) => fail(failure.status === 401 && !failure.message.includes("expired") ? app.wrongKey : failure.message));
+    signIn(app, given).catch((failure) =>
+      fail(failure.status === 401 && !failure.message.includes("expired") ? app.wrongKey : failure.message),
+    );
   }
   onhashchange = null;
   input.value = key;
   document.title = `Sign in · Fairlane ${app.name}`;
-  const form = h("form.card", { onsubmit }, brand(app), h("h1", "Sign in"), labelled(app.keyLabel, input), problem, h("button.primary", "Sign in"), note(app.keyHint));
+  const form = h(
+    "form.card",
+    { onsubmit },
+    brand(app),
+    h("h1", "Sign in"),
+    labelled(app.keyLabel, input),
+    problem,
+    h("button.primary", "Sign in"),
+    note(app.keyHint),
+  );
   document.body.replaceChildren(h("main.sign-in", notices, form), toasts);
   input.focus();
 }
@@ -54,11 +71,21 @@ function signOut() {
 }
 
 function showApp(app) {
-  const pages = app.pages().filter(Boolean).map(([path, label, page]) => ({ path, link: link(`/${path}`, label), page }));
+  const pages = app
+    .pages()
+    .filter(Boolean)
+    .map(([path, label, page]) => ({ path, link: link(`/${path}`, label), page }));
   const main = h("main", { tabindex: -1 });
-  const sidebar = h("header.sidebar", brand(app),
-    h("nav", { "aria-label": "Main" }, pages.map((each) => each.link)),
-    h("div.account", h("div", h("div", session.title), h("div.quiet", session.subtitle)), button("Sign out", signOut)));
+  const sidebar = h(
+    "header.sidebar",
+    brand(app),
+    h(
+      "nav",
+      { "aria-label": "Main" },
+      pages.map((each) => each.link),
+    ),
+    h("div.account", h("div", h("div", session.title), h("div.quiet", session.subtitle)), button("Sign out", signOut)),
+  );
   const skip = button("Skip to the content", () => main.focus(), { class: "skip" });
   document.body.replaceChildren(skip, h("div.app", sidebar, h("div.content", notices, main)), toasts);
 

@@ -20,21 +20,38 @@ export const note = (...text) => h("p.note", text);
 export const twoLines = (first, second) => [h("div", first), second && h("div.quiet", second)];
 export const actions = (...buttons) => nodes(buttons).length > 0 && h("div.actions", buttons);
 
-export const badge = (status) => h("span", { class: `badge ${Object.keys(TONES).find((tone) => TONES[tone].includes(status)) ?? ""}` }, words(status));
+export const badge = (status) =>
+  h("span", { class: `badge ${Object.keys(TONES).find((tone) => TONES[tone].includes(status)) ?? ""}` }, words(status));
 
 export const heading = (title, ...buttons) => h("header.heading", h("h1", title), actions(buttons));
-export const card = (title, buttons, ...content) => h("section.card", { "aria-label": title }, h("header", h("h2", title), actions(buttons)), content);
+export const card = (title, buttons, ...content) =>
+  h("section.card", { "aria-label": title }, h("header", h("h2", title), actions(buttons)), content);
 export const panel = (...content) => h("div.card", content);
 
 export const stats = (...tiles) => h("div.stats", tiles);
-export const stat = (label, value, remark) => h("div.stat", { role: "group", "aria-label": label }, h("div.quiet", label), h("strong", value), remark && h("div.quiet", remark));
-export const moneyStat = (label, amount, remark) => stat(label, money(amount), remark ?? (rounded(amount) !== exact(amount) && `Exactly ${exact(amount)}`));
+export const stat = (label, value, remark) =>
+  h(
+    "div.stat",
+    { role: "group", "aria-label": label },
+    h("div.quiet", label),
+    h("strong", value),
+    remark && h("div.quiet", remark),
+  );
+export const moneyStat = (label, amount, remark) =>
+  stat(label, money(amount), remark ?? (rounded(amount) !== exact(amount) && `Exactly ${exact(amount)}`));
 
 // The share of a limit turns red near its end.
-export const gauge = (label, share, { isLimit = true } = {}) => h("progress", { value: share, "aria-label": label, class: isLimit && share >= 0.9 && "bad" });
+export const gauge = (label, share, { isLimit = true } = {}) =>
+  h("progress", { value: share, "aria-label": label, class: isLimit && share >= 0.9 && "bad" });
 
 // Pairs of a label and a value. A pair with no value is left out.
-export const facts = (pairs) => h("dl.facts", pairs.filter(([, value]) => nodes(value).length).map(([label, value]) => h("div", { "data-key": label }, h("dt", label), h("dd", value))));
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    pairs
+      .filter(([, value]) => nodes(value).length)
+      .map(([label, value]) => h("div", { "data-key": label }, h("dt", label), h("dd", value))),
+  );
 
 export const column = (title, cell, kind) => ({ title, cell, kind });
 export const numberColumn = (title, cell) => column(title, cell, "number");
@@ -44,14 +61,32 @@ export const actionColumn = (cell) => column("Actions", (row) => actions(cell(ro
 export function table(givenColumns, rows, { empty, key = (row) => row.id } = {}) {
   if (!rows.length) return h("p.empty", empty);
   const columns = nodes(givenColumns);
-  const cell = (row) => ({ title, cell: content, kind }) => h("td", { class: kind, "data-label": title }, h("div", content(row) ?? NONE));
-  return h("div.scroller", h("table",
-    h("thead", h("tr", columns.map(({ title, kind }) => h("th", { scope: "col", class: kind }, h("span", title))))),
-    h("tbody", rows.map((row) => h("tr", { "data-key": key(row) }, columns.map(cell(row)))))));
+  const cell =
+    (row) =>
+    ({ title, cell: content, kind }) =>
+      h("td", { class: kind, "data-label": title }, h("div", content(row) ?? NONE));
+  return h(
+    "div.scroller",
+    h(
+      "table",
+      h(
+        "thead",
+        h(
+          "tr",
+          columns.map(({ title, kind }) => h("th", { scope: "col", class: kind }, h("span", title))),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) => h("tr", { "data-key": key(row) }, columns.map(cell(row)))),
+      ),
+    ),
+  );
 }
 
 // `choices` are pairs of a value and its label.
-export const options = (choices, chosen) => choices.map(([value, label]) => h("option", { value, selected: value === chosen }, label));
+export const options = (choices, chosen) =>
+  choices.map(([value, label]) => h("option", { value, selected: value === chosen }, label));
 
 let controls = 0;
 
@@ -62,9 +97,11 @@ export function labelled(label, control) {
 
 // A control whose value is one of the address's parameters. With `choices` it is a list, and otherwise a text box.
 export function filter(label, name, onChange, { choices, event = "onchange", ...attributes } = {}) {
-  const control = choices ? h("select", options(choices, parameter(name))) : h("input", { value: parameter(name), autocomplete: "off", ...attributes });
+  const control = choices
+    ? h("select", options(choices, parameter(name)))
+    : h("input", { value: parameter(name), autocomplete: "off", ...attributes });
   control[event] = () => {
-    if (!control.isConnected) return;  // leaving a page blurs its text box, and the address is another page's by then
+    if (!control.isConnected) return; // leaving a page blurs its text box, and the address is another page's by then
     setParameter(name, control.value.trim());
     onChange();
   };
