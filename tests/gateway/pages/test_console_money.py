@@ -151,6 +151,16 @@ def test_a_reply_that_a_quota_cut_short_says_which(live, console):
     expect(fact(console(f"/requests/{request_id}"), "Slowed or cut short by")).to_have_text("Tokens a day")
 
 
+def test_a_retry_is_shown_with_its_other_tries(live, console):
+    first_id, retry_id = (
+        live.call("POST", TEXT, live.body(TEXT), headers={"x-stainless-retry-count": count}).headers["x-request-id"]
+        for count in "01"
+    )
+    page = console(f"/requests/{retry_id}")
+    fact(page, "Retry of").get_by_role("link", name=first_id).click()
+    expect(page.get_by_role("region", name="Other tries")).to_contain_text(retry_id)
+
+
 @pytest.fixture
 def set_clock(monkeypatch, redis_url):
     """Sets the time of the server and of its store."""
