@@ -24,7 +24,7 @@ async def background(*coroutines: Coroutine[Any, Any, Any]) -> AsyncIterator[lis
                 yield tasks
             finally:
                 for task in tasks:
-                    _cancel(task)
+                    cancel_until_ended(task)
     except BaseExceptionGroup as errors:
         if len(errors.exceptions) > 1:
             raise
@@ -40,7 +40,7 @@ async def run_until(work: Coroutine[Any, Any, Result], *events: asyncio.Event) -
     return None if tasks[0].cancelled() else tasks[0].result()
 
 
-def _cancel(task: asyncio.Task[Any]) -> None:
+def cancel_until_ended(task: asyncio.Task[Any]) -> None:
     """Repeats until the task ends: the Redis client uses `wait_for`, which on Python 3.11 can lose a cancellation."""
     if task.cancel():
-        task.get_loop().call_later(_CANCEL_AGAIN_S, _cancel, task)
+        task.get_loop().call_later(_CANCEL_AGAIN_S, cancel_until_ended, task)

@@ -59,5 +59,7 @@ def _token_lines(model: str, tier: str, terms: Terms, counts: Counts) -> Iterato
 
 def _correction_line(terms: Terms, counts: Counts, corrections: Mapping[str, Entry]) -> Line:
     entry = corrections.get(terms.reference)
-    description = f"{entry.reason} ({entry.request_id or entry.id})" if entry else None
+    description = entry.reason if entry else None
+    if entry and entry.request_id:
+        description = f"{description} ({entry.request_id})"
     return Line(None, None, CORRECTION, None, None, "0", terms.cost(*counts), terms.prepaid, description)

@@ -35,8 +35,11 @@ class Account(NamedTuple):
 
     @property
     def price_tables(self) -> list[PriceTable]:
-        own = [{EVERY_MODEL: each.prices} | each.model_prices if each else {} for each in (self.tenant, self.plan)]
-        return [*own, self.pricing.prices]
+        return [_table_of(self.tenant), _table_of(self.plan) if self.plan else {}, self.pricing.prices]
+
+
+def _table_of(owner: Tenant | Plan) -> PriceTable:
+    return owner.model_prices | {EVERY_MODEL: owner.prices | owner.model_prices.get(EVERY_MODEL, {})}
 
 
 def label_for(tenant: Tenant, price_tables: Sequence[PriceTable], model: str, tier: Tier) -> str:

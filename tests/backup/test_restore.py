@@ -31,9 +31,11 @@ from tests.support.data_folders import (
     fill,
     flip,
     format_1,
+    overwrite,
     using,
 )
-from tests.support.live import serving
+from tests.support.live import TEXT, serving
+from tests.support.money import credit, set_prices
 
 A_FILE = f"file-{'1' * 32}"
 
@@ -75,6 +77,49 @@ def test_with_the_database_gone_revocations_are_kept_and_the_lost_bills_are_coun
     assert f"Would be lost:\n  {NEW_RECORDS} usage records" in shown
     state = using(folder)
     assert (state[:3], len(state.records)) == (history.state[:3], OLD_RECORDS)
+
+
+def test_money_and_all_that_goes_with_it_survive_a_restore_a_repair_and_a_move(tmp_path, smollm_encoder, redis_server):
+    paths = ("/plans", "/prices", "/keys", "/webhooks", "/usage", "/tenants/acme/credits", "/tenants/acme/invoice")
+    paths += ("/tenants/acme/keys", "/tenants/acme/usage?group_by=user", "/tenants?used=true")
+
+    def state(live):
+        allowances = live.call("GET", "/v1/usage", key=key).json["remaining"]
+        records = [record | {"cursor": None} for record in live.records()]
+        return [live.admin("GET", path).json for path in paths], allowances, records
+
+    with serving(folder := tmp_path / "data", smollm_encoder) as live:
+        set_prices(live)
+        live.admin("POST", "/plans", {"id": "pro", "prepaid": True})
+        live.new_tenant("acme", plan="pro")
+        key = live.admin("POST", "/tenants/acme/keys", {"limits": {"spend_per_month": "5"}}).json["key"]
+        admin = live.admin("POST", "/keys", {"name": "gone", "role": "owner"}).json
+        hook = live.admin("POST", "/webhooks", {"url": "http://127.0.0.1:9/", "events": ["limit.reached"]}).json
+        credit(live, "acme", "1")
+        live.post(TEXT, key=key, user="ada")
+        fairlane("backup", backup := tmp_path / "backup", "--data-dir", folder)
+        credit(live, "acme", "2", "later")
+        live.admin("POST", "/tenants/acme/corrections", {"id": "1", "amount": "-0.01", "reason": "Sorry"})
+        live.admin("PUT", "/prices", {"default": {"input": 1}})
+        live.admin("PATCH", "/plans/pro", {"discount_percent": 5})
+        live.admin("DELETE", f"/keys/{admin['id']}")
+        live.admin("DELETE", f"/webhooks/{hook['id']}")
+        live.post(TEXT, key=key, user="bob")
+        expected = state(live)
+    assert "Would be lost: nothing" in fairlane("restore", backup, "--data-dir", folder).output
+    overwrite(folder / FILE_NAME, 0, bytes(100))
+    assert "Lost: nothing" in fairlane("repair", "--data-dir", folder).output
+    with serving(folder, smollm_encoder) as live:
+        assert state(live) == expected
+    assert fairlane("move-to-redis", "--data-dir", folder, "--redis-url", redis_server.url).exit_code == 0
+    with serving(folder, smollm_encoder, redis_url=redis_server.url) as live:
+        assert state(live) == expected
+        assert credit(live, "acme", "2", "later").status == 200
+    fairlane("backup", tmp_path / "again", "--data-dir", folder, "--redis-url", redis_server.url)
+    for each in (backup, tmp_path / "again"):
+        assert fairlane("restore", each, "--data-dir", tmp_path / "new", "--yes").exit_code == 0
+    with serving(tmp_path / "new", smollm_encoder) as live:
+        assert state(live) == expected
 
 
 def test_a_newer_backup_brings_its_revocations_to_an_older_folder(history, folder, tmp_path):

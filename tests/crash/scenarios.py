@@ -9,10 +9,12 @@ import json
 import os
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from fractions import Fraction
 
 from tests.crash.fork_server import GRANT_TOKENS, LETTER
 from tests.support.batches import ENDED, line
 from tests.support.live import TEXT, Reply
+from tests.support.money import PRICE, cost_of, credit
 
 CUT_OFF = (ConnectionError, http.client.HTTPException)
 QUOTAS = {"tokens_per_day": 10**6, "tokens_per_month": 10**7}
@@ -42,6 +44,13 @@ def upload(api, key, content):
     return accepted(api.call("POST", "/v1/files", f"{parts}--cut--\r\n", key=key, headers=headers)).json["id"]
 
 
+def prepaid_tenant(api):
+    """Returns its key."""
+    key = api.new_tenant("acme", limits=QUOTAS, prepaid=True, prices={"default": PRICE})
+    accepted(credit(api, "acme", "1000"))
+    return key
+
+
 def counts(usage):
     return usage["prompt_tokens"], usage["completion_tokens"]
 
@@ -56,7 +65,7 @@ def leases_are_closed(api):
 
 
 def check_books(api, records):
-    """Each tenant's quota counters and usage report are the ledger's sum, and no request has two records."""
+    """Each tenant's quota counters, balance and usage report are the ledger's sum, and no request has two records."""
     assert len({record["request_id"] for record in records}) == len(records)
     for tenant, used in meters(api).items():
         billed = sum(sum(counts(record)) for record in records if record["tenant"] == tenant)
@@ -64,6 +73,11 @@ def check_books(api, records):
         assert used["tokens_today"] == billed
         assert used["tokens_this_month"] == billed
         assert sum(sum(counts(row)) for row in report) == billed
+        spent = cost_of(record for record in records if record["tenant"] == tenant)
+        credits = api.admin("GET", f"/tenants/{tenant}/credits").json["data"]
+        assert Fraction(used["spend_this_month"]) == spent
+        assert Fraction(used["balance"]) == sum(Fraction(each["amount"]) for each in credits) - spent
+        assert used["spend_held"] == "0"
 
 
 @dataclass
@@ -123,7 +137,7 @@ class Requests:
         self._generated = rig.generated
 
     def prepare(self, api):
-        accepted(api.admin("POST", "/tenants", {"id": "acme", "limits": QUOTAS}))
+        prepaid_tenant(api)
         keys = [api.admin("POST", "/tenants/acme/keys", {}).json for _ in range(3)]
         self._completions = [Completion(1, 3 * GRANT_TOKENS, True, keys[0]), Completion(2, 3, False, keys[1])]
         self._later = Completion(3, 1, False, keys[2])
@@ -156,7 +170,7 @@ class Retries:
         self._replies = {}  # by seed
 
     def prepare(self, api):
-        self._key = api.new_tenant("acme", limits=QUOTAS)
+        self._key = prepaid_tenant(api)
 
     def play(self, api, struck):
         for seed in (1, 2):
@@ -207,7 +221,7 @@ class Batch:
         self._downloaded = None
 
     def prepare(self, api):
-        self._key = api.new_tenant("acme", limits=QUOTAS)
+        self._key = prepaid_tenant(api)
 
     def play(self, api, struck):
         while not self.finish(api) and not struck.wait(_POLL_S):
@@ -249,6 +263,32 @@ class Batch:
 
     def _get(self, api, path):
         return accepted(api.call("GET", path, key=self._key))
+
+
+class Credits:
+    """Credits and a correction. The client sends each again until it has been acknowledged."""
+
+    POSTS = (("credits", "a", "1"), ("corrections", "a", "-0.25"), ("credits", "b", "-0.5"))
+
+    def __init__(self, rig):
+        self._unacknowledged = list(self.POSTS)
+
+    def prepare(self, api):
+        prepaid_tenant(api)
+
+    def play(self, api, struck):
+        self.finish(api)
+
+    def finish(self, api):
+        while self._unacknowledged:
+            kind, name, amount = self._unacknowledged[0]
+            accepted(api.admin("POST", f"/tenants/acme/{kind}", {"id": name, "amount": amount, "reason": "Why"}))
+            del self._unacknowledged[0]
+        return True
+
+    def check(self, api, records):
+        assert api.admin("GET", "/tenants/acme/credits").json["balance"] == "1000.75"
+        assert [record["cost"] for record in records] == ["-0.25"]
 
 
 class Admin:

@@ -12,7 +12,7 @@ import pytest
 
 from tests.crash.injector import Fault
 from tests.crash.rig import open_rig
-from tests.crash.scenarios import Admin, Batch, Requests, Retries
+from tests.crash.scenarios import Admin, Batch, Credits, Requests, Retries
 from tests.crash.trials import Trial, every_fault, some_faults
 
 SEED = os.environ.get("CRASH_SEED", "0")
@@ -66,6 +66,14 @@ def test_a_request_with_an_idempotency_key_is_answered_and_billed_once_after_a_f
     trials = [trial for point in points for trial in every_fault(point, rng)]
     for trial in trials if EVERY_FAULT else rng.sample(trials, SAMPLED_RETRIES):
         rig.run(Retries, store, trial)
+
+
+@pytest.mark.long
+def test_a_credit_or_a_correction_counts_once_after_a_fault(rig, rng, store):
+    points = rig.run(Credits, store, Trial()).points
+    trials = [trial for point in points for trial in every_fault(point, rng)]
+    for trial in trials if EVERY_FAULT else rng.sample(trials, min(len(trials), SAMPLED_RETRIES)):
+        rig.run(Credits, store, trial)
 
 
 @pytest.mark.long

@@ -1,8 +1,13 @@
 """Three real servers with a tiny model, on one Redis, behind HAProxy."""
 
+import http.client
 import itertools
+import random
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from fractions import Fraction
 
 import pytest
 
@@ -10,6 +15,7 @@ from tests.support import wait_until
 from tests.support.batches import assert_billed_once, ended, line, read, submit
 from tests.support.haproxy import free_port, haproxy
 from tests.support.live import TEXT, read_until
+from tests.support.money import balance, cost_of, credit, set_prices
 from tests.support.process import tiny_server_process
 
 pytestmark = pytest.mark.long
@@ -64,6 +70,69 @@ def test_a_shared_quota_is_never_passed_and_a_killed_replicas_credit_slot_and_ba
         answers = read(sdk, ended(sdk, batch, 120).output_file_id)
     assert [answer["custom_id"] for answer in answers] == list(map(str, range(300)))
     assert_billed_once(answers, other.records())
+
+
+def test_a_balance_is_exact_through_kills_and_outages_under_fifty_streams(replicas, launch, redis_server):
+    """The credit comes in three parts, so that each fault strikes with money left, and the last while it runs out."""
+    request = {"prompt": [7] * 20, "max_tokens": 200, "ignore_eos": True, "stream": True}
+    one_requests_worth = Fraction("2.02")
+    set_prices(replicas[0])
+    key = replicas[0].new_tenant("acme", prepaid=True)
+    done = threading.Event()
+    balances = []
+
+    def until_done(work, pause_s):
+        while not done.is_set():
+            with suppress(OSError, http.client.HTTPException):
+                if work(random.choice(replicas)).status == 200:
+                    continue
+            done.wait(pause_s)
+
+    def read_balance(replica):
+        if (reply := replica.admin("GET", "/tenants/acme/credits")).status == 200:
+            balances.append((Fraction(reply.json["balance"]), Fraction(reply.json["reserved"])))
+        done.wait(0.02)
+        return reply
+
+    def add_credit(name):
+        """To a balance that has run out, and returns once streams are spending it."""
+        wait_until(lambda: credit(replicas[2], "acme", "120.005", name).status in (200, 201))
+        wait_until(lambda: balances and 10 < balances[-1][1] < balances[-1][0] < 110, 120)
+
+    def await_the_end():
+        wait_until(lambda: balances[-1][0] - balances[-1][1] < one_requests_worth, 120)
+
+    with ThreadPoolExecutor(51) as pool:
+        clients = [pool.submit(until_done, lambda each: each.post(TEXT, key=key, **request), 0.5) for _ in range(50)]
+        clients.append(pool.submit(until_done, read_balance, 0.02))
+        try:
+            add_credit("first")
+            replicas[0].process.kill()
+            await_the_end()
+            add_credit("second")
+            redis_server.kill()
+            time.sleep(3)
+            redis_server.start()
+            await_the_end()
+            replicas[0] = launch(replicas[0].port)
+            add_credit("third")
+            await_the_end()
+            replicas[1].process.kill()
+            redis_server.kill()
+            redis_server.start()
+            wait_until(lambda: balances[-1][0] < one_requests_worth and not balances[-1][1], 120)
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
+    wait_until(lambda: replicas[2].admin("GET", "/tenants/acme/credits").json["reserved"] == "0", 60)
+    records = replicas[2].records()
+    left = balance(replicas[2], "acme")
+    assert left == 3 * Fraction("120.005") - cost_of(records)
+    assert 0 <= left < one_requests_worth
+    assert all(0 <= reserved <= total for total, reserved in balances)
+    assert {"completed", "interrupted"} <= {record["outcome"] for record in records}
+    print(f"{len(records)} records, {len(balances)} readings, {float(left)} left")
 
 
 def test_a_rolling_restart_under_load_fails_no_request(replicas, launch):

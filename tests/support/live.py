@@ -91,7 +91,7 @@ class Http:
         samples = (sample for family in families for sample in family.samples if sample.name == f"fairlane:{name}")
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
-    def new_tenant(self, name, **fields):
+    def new_tenant(self, name, /, **fields):
         assert self.admin("POST", "/tenants", {"id": name, **fields}).status == 201
         return self.admin("POST", f"/tenants/{name}/keys", {}).json["key"]
 

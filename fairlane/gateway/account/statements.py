@@ -4,6 +4,7 @@ import time
 from importlib import resources
 
 import jinja2
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
@@ -121,8 +122,9 @@ class Statements:
         }
         return json_response(reports.record_row(record) | extras)
 
-    async def credits(self, account: Account) -> Response:
+    async def credits(self, account: Account, *, for_admin: bool = False) -> Response:
         tenant_id = account.tenant.id
+        entries = await self._payments.entries("credit", tenant_id)
         status = await self._meter.limit_status(tenant_id)
         return json_response(
             {
@@ -131,7 +133,7 @@ class Statements:
                 "reserved": format_money(status.meter.reserved_spend if status.prepaid else 0),
                 "currency": account.pricing.currency,
                 "prepaid": account.tenant.prepaid,
-                "data": await encoded(await self._payments.entries("credit", tenant_id)),
+                "data": await encoded(entries if for_admin else (replace(each, created_by=None) for each in entries)),
             }
         )
 

@@ -86,7 +86,8 @@ class PaymentRoutes:
         return json_response(msgspec.to_builtins(entry) | {"balance": balance}, 201 if is_new else 200)
 
     async def _list_credits(self, request: Request) -> Response:
-        return await self.statements.credits(await account_in_path(request, self.directory, include_deleted=True))
+        account = await account_in_path(request, self.directory, include_deleted=True)
+        return await self.statements.credits(account, for_admin=True)
 
     async def _list_corrections(self, request: Request) -> Response:
         tenant = (await account_in_path(request, self.directory, include_deleted=True)).tenant

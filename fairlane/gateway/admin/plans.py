@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fairlane.engine_api import TIERS
-from fairlane.gateway.admin.tenant_fields import MAX_PRICED_MODELS, merged, new_id, patched_plan, plan_document
+from fairlane.gateway.admin.tenant_fields import MAX_PRICED_MODELS, merged_prices, new_id, patched_plan, plan_document
 from fairlane.gateway.auth import actor_of
 from fairlane.gateway.errors import GatewayError, invalid, shorten
 from fairlane.gateway.http.body import BodyReader
@@ -82,7 +82,8 @@ class PlanRoutes:
         def change(old: Pricing) -> Pricing:
             if fields.get("currency", old.currency) != old.currency:
                 raise invalid("currency", f"The currency is {old.currency}. Only --currency changes it.")
-            prices = convert({"prices": merged(msgspec.to_builtins(old.prices), _by_model(fields))}, _Prices).prices
+            table = merged_prices(msgspec.to_builtins(old.prices), _by_model(fields), "prices")
+            prices = convert({"prices": table}, _Prices).prices
             if len(prices) > MAX_PRICED_MODELS:
                 raise invalid("prices", f"prices may name {MAX_PRICED_MODELS} models at most.")
             return replace(old, prices=prices)

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -30,7 +29,7 @@ _AUDIT_TIMEOUT_S = 10
 
 @dataclass(frozen=True, kw_only=True)
 class StatusRoutes:
-    settings: Settings
+    settings: Settings  # without secrets
     model_name: str
     state: ServerState
     engine: EnginePort
@@ -51,7 +50,7 @@ class StatusRoutes:
         ]
 
     async def _status(self, request: Request) -> Response:
-        settings = replace(self.settings, redis_url=self.settings.redis_url and "(set)")  # it may hold a password
+        settings = self.settings
         stats = self.engine.stats
         grammar_stats = stats.grammar_stats
         return json_response(

@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from fairlane.gateway.account.limit_fields import UNLIMITED, amount, given_limits
-from fairlane.gateway.errors import invalid
+from fairlane.gateway.errors import invalid, shorten
 from fairlane.gateway.validation import convert
-from fairlane.prices import DISCOUNT_DECIMALS, plain_prices
+from fairlane.prices import DISCOUNT_DECIMALS, TOKEN_KINDS, plain_prices
 from fairlane.tenancy.plans import DEFAULT_SETTINGS, LIMIT_PREFIX, Plan, on_plan, overrides_of, settings_of
 from fairlane.tenancy.records import Tenant
 
@@ -29,14 +29,18 @@ def new_id(fields: dict[str, Any]) -> str:
     return given
 
 
-def merged(old: Any, patch: Any) -> Any:
+def merged_prices(old: Any, patch: Any, path: str) -> Any:
     """What the patch does not name stays, at any depth. A null removes what it names."""
     if not isinstance(patch, dict):
         return patch
     kept = dict(old) if isinstance(old, dict) else {}
     for name, value in patch.items():
-        kept[name] = merged(kept.get(name), value)
-    return {name: value for name, value in kept.items() if value not in (None, {})}
+        kept[name] = merged_prices(kept.get(name), value, f"{path}.{shorten(name)}")
+    kept = {name: value for name, value in kept.items() if value not in (None, {})}
+    is_price = kept and kept.keys() <= set(TOKEN_KINDS) and not any(isinstance(each, dict) for each in kept.values())
+    if is_price and not kept.keys() >= {"input", "output"}:
+        raise invalid(path.partition(".")[0], f"{path} needs both input and output.")
+    return kept
 
 
 def patched(tenant: Tenant, fields: dict[str, Any], plan: Plan | None = None) -> Tenant:
@@ -59,7 +63,9 @@ def patched(tenant: Tenant, fields: dict[str, Any], plan: Plan | None = None) ->
         elif value is None:
             document.pop(name, None)
         else:
-            document[name] = merged(document[name], value) if name in _PRICE_FIELDS else _as_stored(name, value)
+            document[name] = (
+                merged_prices(document[name], value, name) if name in _PRICE_FIELDS else _as_stored(name, value)
+            )
     new = replace(convert(document, Tenant), overrides=sorted(overrides))
     if len(new.model_prices) > MAX_PRICED_MODELS:
         raise invalid("model_prices", f"model_prices may name {MAX_PRICED_MODELS} models at most.")

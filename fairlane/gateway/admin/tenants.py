@@ -74,6 +74,7 @@ class TenantRoutes:
         with_deleted, with_usage, only_refused = (_is_set(request, name) for name in ("deleted", "used", "refused"))
         search = query.get("search", "").strip().casefold()
         plans = await self.plans.by_id()
+        _require_plan(query.get("plan"), plans)
         refusals = await self.registry.refusals() if with_usage or only_refused else {}
 
         def is_wanted(tenant: Tenant) -> bool:
@@ -145,4 +146,4 @@ def _is_set(request: Request, name: str) -> bool:
 
 def _require_plan(plan_id: str | None, plans: dict[str, Plan]) -> None:
     if plan_id is not None and (plan_id not in plans or plans[plan_id].deleted):
-        raise invalid("plan", f"There is no plan {shorten(plan_id)!r}. Create it first.")
+        raise invalid("plan", f"There is no plan {shorten(plan_id)!r}.")

@@ -15,7 +15,7 @@ from contextlib import suppress
 import httpx2
 
 from fairlane.gateway.observability.request_stats import RequestStats
-from fairlane.gateway.tasks import background
+from fairlane.gateway.tasks import background, cancel_until_ended
 from fairlane.gateway.webhooks import sender
 from fairlane.gateway.webhooks.events import messages_for
 from fairlane.tenancy.directory import Directory
@@ -44,6 +44,7 @@ class Notifier:
         self._directory = Directory(store.directory)
         self._webhooks = Webhooks(store.directory)
         self._holder = secrets.token_hex(8)
+        self._workers: dict[str, asyncio.Task[None]] = {}  # by webhook
         self._refused: dict[tuple[str, str], set[str]] = {}
         self._added: OrderedDict[tuple[str, str], None] = OrderedDict()  # it only saves calls to the store
 
@@ -52,19 +53,25 @@ class Notifier:
             self._refused.setdefault((stats.tenant, stats.key_id or ""), set()).add(stats.spent_limit)
 
     async def run(self) -> None:
-        workers: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
-            while True:
-                with suppress(StoreUnavailable):
-                    webhooks = await self._webhooks.all()
-                    workers = {name: worker for name, worker in workers.items() if not worker.done()}
-                    for webhook in webhooks:
-                        if webhook.id not in workers and await self._claim(webhook):
-                            workers[webhook.id] = tasks.create_task(self._work_for(webhook))
-                    refused, self._refused = self._refused, {}
-                    for webhook in webhooks:
-                        await self._add_events(webhook, refused, None)
-                await asyncio.sleep(POLL_S)
+            try:
+                while True:
+                    with suppress(StoreUnavailable):
+                        webhooks = await self._webhooks.all()
+                        await self._start_workers(webhooks, tasks)
+                        refused, self._refused = self._refused, {}
+                        for webhook in webhooks:
+                            await self._add_events(webhook, refused, None)
+                    await asyncio.sleep(POLL_S)
+            finally:
+                for worker in self._workers.values():
+                    cancel_until_ended(worker)
+
+    async def _start_workers(self, webhooks: list[Webhook], tasks: asyncio.TaskGroup) -> None:
+        self._workers = {name: worker for name, worker in self._workers.items() if not worker.done()}
+        for webhook in webhooks:
+            if webhook.id not in self._workers and await self._claim(webhook):
+                self._workers[webhook.id] = tasks.create_task(self._work_for(webhook))
 
     async def _claim(self, webhook: Webhook) -> bool:
         return await self._store.locks.claim(webhook.id, self._holder, CLAIM_S)

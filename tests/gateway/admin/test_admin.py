@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import wait_until
+from tests.support.batches import line, submit
 from tests.support.contract import error_of
 from tests.support.live import ADMIN_KEY, CHAT, TEXT, read_until, serving
 
@@ -227,3 +228,62 @@ def test_the_status_has_the_released_names_for_the_engines_figures(live):
     }
     assert load["guidance"].keys() == {"sampled_rows", "pruned_rows", "tokens", "forced_tokens", "seconds"}
     assert load["speculation"].keys() == {"drafted_tokens", "accepted_lengths"}
+
+
+def test_each_role_may_do_what_the_one_below_may_and_the_audit_log_says_who_did(redis_url, live):
+    calls = {
+        "viewer": [("GET", "/admin/tenants", None), ("GET", "/admin/usage", None), ("GET", "/metrics", None)],
+        "operator": [("PATCH", "/admin/tenants/default", {"weight": 2}), ("PUT", "/admin/prices", {})],
+        "owner": [("GET", "/admin/webhooks", None), ("POST", "/admin/keys", {"name": "more", "role": "owner"})],
+    }
+    allowed = []
+    for role, own_calls in calls.items():
+        made = live.admin("POST", "/keys", {"name": f"the {role}", "role": role}).json
+        allowed += own_calls
+        for call in (call for each in calls.values() for call in each):
+            assert live.call(*call, key=made["key"]).status in ((200, 201) if call in allowed else (403,))
+        assert live.call("GET", "/v1/models", key=made["key"]).status == 401
+        assert live.admin("DELETE", f"/keys/{made['id']}").status == 200
+        assert live.call("GET", "/admin/key", key=made["key"]).status == 401
+    audit = live.admin("GET", "/audit")
+    assert [entry["actor"] for entry in audit.json["data"] if entry["action"] == "tenant.update"] == ["the operator"]
+    assert [key["name"] for key in live.admin("GET", "/keys").json["data"]] == ["more"]
+    assert "fl-admin" not in audit.text
+
+
+def test_every_route_that_changes_something_refuses_a_viewer(live):
+    viewer = live.admin("POST", "/keys", {"name": "v", "role": "viewer"}).json["key"]
+    routes = live.gateway._admin_routes(None, None)
+    changes = [(method, route.path) for route in routes for method in route.methods - {"GET", "HEAD"}]
+    assert len(changes) > 15
+    assert {live.call(*change, {}, key=viewer).status for change in changes} == {403}
+
+
+def test_tenants_are_searched_and_paged_and_show_their_refusals_from_any_replica(redis_server, start):
+    live, other = (start(redis_url=redis_server.url) for _ in range(2))
+    for number in range(7):
+        key = live.new_tenant(f"t{number}", name="Straße" if number % 2 else None, limits={"tokens_per_day": 0})
+
+    def listed(query):
+        page = live.admin("GET", f"/tenants?{query}").json
+        return [tenant["id"] for tenant in page["data"]], page["has_more"]
+
+    assert listed("search=STRASSE&limit=2") == (["t1", "t3"], True)
+    assert listed("search=STRASSE&limit=1&after=t3") == (["t5"], False)
+    for server in (live, other, other):
+        server.post(TEXT, key=key)
+    wait_until(lambda: live.admin("GET", "/tenants/t6?used=true").json["refused"]["count"] == 3)
+    assert listed("refused=true") == (["t6"], False)
+    assert other.admin("GET", "/tenants/t6?used=true").json["refused"]["limit"] == "tokens_per_day"
+
+
+def test_an_admins_cancelling_of_a_batch_is_audited(live):
+    live.runner.hold()
+    with live.sdk() as sdk:
+        batch = submit(sdk, [line(0)])
+    assert [(each["tenant"], each["id"]) for each in live.admin("GET", "/batches").json["data"]] == [
+        ("default", batch.id)
+    ]
+    live.admin("POST", f"/tenants/default/batches/{batch.id}/cancel")
+    (entry,) = live.admin("GET", "/audit?order=desc&limit=1").json["data"]
+    assert (entry["action"], entry["details"]) == ("batch.cancel", {"batch_id": batch.id})
