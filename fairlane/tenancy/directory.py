@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -93,8 +93,13 @@ class Directory(Documents):
     async def tenants(self) -> list[Tenant]:
         return [tenant async for tenant in self.tenants_after("")]
 
-    async def tenants_after(self, tenant_id: str) -> AsyncIterator[Tenant]:
+    async def tenants_after(self, tenant_id: str, among: Iterable[str] | None = None) -> AsyncIterator[Tenant]:
         """As they are stored, by id. Includes deleted tenants."""
+        if among is not None:
+            for name in sorted(name for name in among if name > tenant_id):
+                if tenant := await self.tenant(name):
+                    yield tenant
+            return
         while bodies := await self._store.tenant_page(tenant_id, _TENANTS_PER_READ):
             for body in bodies:
                 tenant = msgspec.json.decode(body, type=Tenant)

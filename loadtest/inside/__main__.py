@@ -5,6 +5,7 @@ from importlib import import_module
 import click
 
 _COMMANDS = (
+    "console",
     "divergence",
     "eviction",
     "fairness",
@@ -18,7 +19,6 @@ _COMMANDS = (
     "resume",
     "schemas",
     "store",
-    "usage",
 )
 
 

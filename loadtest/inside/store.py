@@ -34,8 +34,8 @@ async def _measure(url: str, client: Any, requests: int, output_tokens: int) -> 
             while (number := next(numbers)) < requests:
                 lease = Lease(f"req_{number:032x}", "acme", Labels(key.id, "a/model", "default", "0.1/0.01/0.4"), 0)
                 await directory.key(key.secret_hash)
-                await directory.tenant("acme")
-                await store.meter.limit_status("acme")
+                await directory.account("acme")
+                await store.meter.limit_status("acme", key.id)
                 await store.meter.admit(lease, _PROMPT_TOKENS, MAX_CREDIT_TOKENS)
                 for made in range(1, output_tokens, MAX_CREDIT_TOKENS // 2):
                     await store.meter.renew(lease, Usage(_PROMPT_TOKENS, 0, made), MAX_CREDIT_TOKENS // 2)

@@ -80,13 +80,12 @@ class TenantRoutes:
         def is_wanted(tenant: Tenant) -> bool:
             return (
                 (with_deleted or not tenant.deleted)
-                and (not only_refused or tenant.id in refusals)
                 and query.get("plan") in (None, tenant.plan)
                 and search in f"{tenant.id}\n{tenant.name or ''}".casefold()
             )
 
         page: dict[str, Any] = {"object": "list", "data": [], "next": None, "has_more": False}
-        async for tenant in self.directory.tenants_after(query.get("after", "")):
+        async for tenant in self.directory.tenants_after(query.get("after", ""), refusals if only_refused else None):
             if not is_wanted(tenant):
                 continue
             if len(page["data"]) == limit:
