@@ -1,8 +1,9 @@
 """Issuing, changing, rotating and revoking a tenant's keys: by an admin, or by one of the tenant's own keys."""
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -24,6 +25,7 @@ from fairlane.tenancy.store_api import LedgerStore
 
 NO_STORE = {"cache-control": "no-store"}
 MAX_KEYS = 10_000  # that a tenant may have had, revoked ones included, and still make one itself
+MAX_DAILY_UPDATES = 1000  # by one tenant on one replica, as each stays in the audit log
 MAX_BUDGET_DEPTH = 4  # of keys with limits, each made by the one before
 
 # It takes the tenant's id, and the tenant's key that is calling, or None for an admin.
@@ -36,6 +38,7 @@ class KeyManager:
     directory: Directory
     ledger: LedgerStore
     revocations: Revocations
+    _updates: dict[int, Counter[str]] = field(init=False, default_factory=dict)  # by tenant, for today alone
 
     def routes(self, guard: Guard, path: str, handler: Callable[[KeyHandler], Handler]) -> list[Route]:
         return [
@@ -73,6 +76,8 @@ class KeyManager:
         fields = await self.bodies.read_object(request)
         target = await self._target(request, tenant_id, caller)
         own = caller and await self._settings_of(caller)
+        if caller:
+            self._count_update(tenant_id)
 
         def change(key: Key, old: KeySettings) -> KeySettings:
             new = patched(old, fields)
@@ -127,6 +132,15 @@ class KeyManager:
 
     async def _settings_of(self, key: Key) -> KeySettings:
         return KeySettings.of(key, (await self.directory.budgets([key])).get(key.budget_id or ""))
+
+    def _count_update(self, tenant_id: str) -> None:
+        if (today := int(time.time()) // 86_400) not in self._updates:
+            self._updates.clear()
+        updates = self._updates.setdefault(today, Counter())
+        updates[tenant_id] += 1
+        if updates[tenant_id] > MAX_DAILY_UPDATES:
+            message = f"An account may change its keys {MAX_DAILY_UPDATES:,} times a UTC day. Revoking one still works."
+            raise GatewayError(429, message, code="rate_limit_exceeded", retryable=False)
 
     async def _require_room(self, tenant_id: str) -> None:
         if await self.directory.count_keys(tenant_id) >= MAX_KEYS:

@@ -1,5 +1,6 @@
 """Creating, finding, changing and deleting tenants."""
 
+import asyncio
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -94,6 +95,7 @@ class TenantRoutes:
             document = await self._document(tenant, plans, refusals if with_usage else None)
             page["data"].append(msgspec.Raw(msgspec.json.encode(document)))
             page["next"] = tenant.id
+            await asyncio.sleep(0)  # a meter in memory answers without letting other tasks run
         return json_response(page)
 
     async def _get(self, request: Request) -> Response:

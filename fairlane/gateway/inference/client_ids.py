@@ -47,7 +47,6 @@ class Retries:
     def link(self, stats: RequestStats, fingerprint: str) -> None:
         name = hash((stats.key_id, fingerprint))
         if not stats.retry_count:
-            stats.retry_count = None
             self._first_tries[name] = (stats.request_id, 0)
             self._first_tries.move_to_end(name)
             if len(self._first_tries) > _KEPT_FIRST_TRIES:

@@ -85,7 +85,7 @@ class RequestStats:
             "decode_ms": _between(self.first_token_s, self.left_engine_s),
         }
         spans_ms = {name: max(0, round(1000 * span_s)) for name, span_s in spans_s.items() if span_s is not None}
-        fields: dict[str, Any] = {name: getattr(self, name) for name in _DETAILS} | spans_ms
+        fields: dict[str, Any] = {name: getattr(self, name) or None for name in _DETAILS} | spans_ms
         return Details(**fields)
 
     @property

@@ -47,8 +47,8 @@ async def attempt(client: httpx2.AsyncClient, webhook: Webhook, message: Message
             result = f"HTTP {response.status_code}"
     except TimeoutError:
         result = f"No reply within {TIMEOUT_S:g} s"
-    except (httpx2.HTTPError, OSError) as error:
-        result = f"No reply: {error or type(error).__name__}"[:200]
+    except (httpx2.HTTPError, OSError, ValueError) as error:  # the last for a host name that cannot be encoded
+        result = f"No reply: {str(error) or type(error).__name__}"[:200]
     has_ended = delivered or message.attempts >= len(RETRY_DELAYS_S)
     due_ms = None if has_ended else int(1000 * (time.time() + RETRY_DELAYS_S[message.attempts]))
     return replace(message, due_ms=due_ms, attempts=message.attempts + 1, delivered=delivered, last_result=result)

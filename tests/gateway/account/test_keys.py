@@ -99,11 +99,14 @@ def test_neither_new_keys_nor_rotation_get_round_a_keys_limit(redis_url, live):
     assert (entry["action"], entry["actor"]) == ("key.rotate", "tenant default")
 
 
-def test_a_tenant_makes_only_so_many_keys_and_nests_them_only_so_deep(live, monkeypatch):
+def test_a_tenant_makes_changes_and_nests_its_keys_only_so_far(live, monkeypatch):
     first = key = issue(live, **MANAGER, limits={"max_concurrent": 5})["key"]
     for _ in range(keys.MAX_BUDGET_DEPTH - 1):
         key = live.call("POST", "/v1/keys", MANAGER, key=key).json["key"]
     assert "nested" in error_of(live.call("POST", "/v1/keys", {}, key=key), 403)["message"]
+    monkeypatch.setattr(keys, "MAX_DAILY_UPDATES", 1)
+    path = f"/v1/keys/{live.call('GET', '/v1/account', key=key).json['key']['id']}"
+    assert [live.call("PATCH", path, {"name": name}, key=first).status for name in "ab"] == [200, 429]
     monkeypatch.setattr(keys, "MAX_KEYS", 5)
     assert "has had 5 keys" in error_of(live.call("POST", "/v1/keys", {}, key=first), 403)["message"]
 

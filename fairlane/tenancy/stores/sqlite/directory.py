@@ -88,10 +88,10 @@ class SqliteDirectory:
 
     async def tenant_page(self, after: str, limit: int) -> list[str]:
         query = f"{_SCAN} AND name > ? ORDER BY name LIMIT ?"
-        return await self._database.read_for("", lambda row: str(row[1]), query, TENANT, after, limit)
+        return await self._database.read_for("/tenants", lambda row: str(row[1]), query, TENANT, after, limit)
 
     async def scan(self, kind: str) -> list[str]:
-        return await self._database.read_for(kind, lambda row: str(row[1]), _SCAN, kind)
+        return await self._database.read_for(f"/{kind}", lambda row: str(row[1]), _SCAN, kind)
 
     async def swap(self, changes: Sequence[Change], audit_entry: str, records: Sequence[Sequence[object]] = ()) -> bool:
         """Shielded, so that a caller's cancellation cannot leave the cache or the change log behind the file.
