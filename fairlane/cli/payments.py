@@ -7,6 +7,7 @@ import click
 from fairlane.cli import values
 from fairlane.cli.client import AdminClient, with_admin
 from fairlane.cli.fields import body_of, together
+from fairlane.cli.terminal import echo_json
 
 _NEGATIVE_ARGUMENTS = {"ignore_unknown_options": True}  # or -5 would be taken for an option
 
@@ -33,7 +34,11 @@ def credit_commands() -> None:
 @with_admin
 def add_credit(admin: AdminClient, tenant: str, **fields: Any) -> None:
     """Add AMOUNT, in the server's currency, to a tenant's balance. A negative amount takes credit back."""
-    admin.show("POST", "tenants", tenant, "credits", body=body_of(fields))
+    echo_json(credit := admin.request("POST", "tenants", tenant, "credits", body=body_of(fields)))
+    if not credit["prepaid"]:
+        click.echo(
+            f"The tenant spends no balance until you run `fairlane tenants update {tenant} --prepaid`.", err=True
+        )
 
 
 @credit_commands.command("list")

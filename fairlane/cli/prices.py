@@ -108,8 +108,13 @@ def set_price(admin: AdminClient, model: str, tier: str, tenant: str | None, pla
     price_list = _PriceList.read(admin, tenant, plan)
     if not (price_list.has(model, tier) or {"input", "output"} <= price.keys()):
         raise click.UsageError(f"{_no_price(model, tier)} yet, so give both --input and --output")
+    is_new = not price_list.has(model, tier)
     price_list.change(model, tier, price)
     price_list.show()
+    if is_new and "cached" not in price:
+        click.echo("Cached prompt tokens cost this --input too. Give --cached to make them cheaper.", err=True)
+    if model != EVERY_MODEL and model != (served := admin.request("GET", "status")["model"]):
+        click.echo(f"This server serves {served!r} and not {model!r}, so the price does not apply to it.", err=True)
 
 
 @prices.command()

@@ -52,12 +52,17 @@ class Value(click.ParamType):  # type: ignore[type-arg]  # it is not generic in 
 def parse_amount(text: str) -> str:
     """A decimal string with no separators. The server checks its range."""
     amount = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"-?[1-9][0-9]{0,2}\.000", amount):
+        raise ValueError(
+            f"{text!r} is ambiguous, as the point may mark thousands; write {amount[:-4]} or {amount[:-4]}000"
+        )
     if _PLAIN_AMOUNT.fullmatch(amount):
         return amount
     if parts := _ONE_COMMA.fullmatch(amount):
+        decimal = f"{parts[1]}.{parts[2]}".removesuffix(".000")
+        thousands = f" or {parts[1]}{parts[2]}" if len(parts[2]) == 3 else ""
         raise ValueError(
-            f"{text!r} is ambiguous, as a comma may mark decimals or thousands; "
-            f"write {parts[1]}.{parts[2]} or {parts[1]}{parts[2]}"
+            f"{text!r} is ambiguous, as a comma may mark decimals or thousands; write {decimal}{thousands}"
         )
     if grouped := _GROUPED_AMOUNT.fullmatch(amount):
         return amount.replace(grouped[1], "")

@@ -128,6 +128,7 @@ class Directory(Documents):
                 return None
             new = change(old)
             details = differences(asdict(old), asdict(new))
+            details.pop("past_billing_days", None)
             if len(details) > 1:
                 details.pop("overrides", None)
             action = "tenant.delete" if new.deleted else "tenant.update"

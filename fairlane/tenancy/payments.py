@@ -66,7 +66,9 @@ class Payments(Documents):
             change = Change(documents, entry.id, None, encode(entry))
             details = {name: getattr(entry, name) for name in ("id", "amount", "reason", "request_id")}
             posting = Posting(tenant.id, [change], audit_entry(f"{kind}.create", tenant.id, details, by), 0, None)
-            posting = await self._credit(posting, entry) if kind == "credit" else _correction(posting, tenant, entry)
+            posting = await (
+                self._credit(posting, entry) if kind == "credit" else self._correction(posting, tenant, entry)
+            )
             if (posted := await self._ledger.post(posting)) == "done":
                 return entry, True
         if earlier.amount != entry.amount:
@@ -82,10 +84,11 @@ class Payments(Documents):
         changes: Sequence[Change] = [*posting.changes, Change(CREDITED, posting.tenant, body, encode(credited))]
         return posting._replace(changes=changes, debit=-to_money(entry.amount))
 
-
-def _correction(posting: Posting, tenant: Tenant, entry: Entry) -> Posting:
-    """It is dated now, so that no past bill changes."""
-    record_id = correction_record_id(tenant.id, entry.id)
-    labels = Labels("", "", "", correction_label(entry.amount, record_id, prepaid=tenant.prepaid))
-    lease = Lease(record_id, tenant.id, labels, int(1000 * time.time()))
-    return posting._replace(debit=to_money(entry.amount) if tenant.prepaid else 0, correction=lease)
+    async def _correction(self, posting: Posting, tenant: Tenant, entry: Entry) -> Posting:
+        """It is dated now, so that no past bill changes. One for a request is paid in the way that the request was."""
+        corrected = await self._ledger.find(entry.request_id) if entry.request_id else None
+        prepaid = corrected.lease.labels.terms.prepaid if corrected else tenant.prepaid
+        record_id = correction_record_id(tenant.id, entry.id)
+        labels = Labels("", "", "", correction_label(entry.amount, record_id, prepaid=prepaid))
+        lease = Lease(record_id, tenant.id, labels, int(1000 * time.time()), corrected.lease.user if corrected else "")
+        return posting._replace(debit=to_money(entry.amount) if prepaid else 0, correction=lease)

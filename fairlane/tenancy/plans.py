@@ -18,7 +18,18 @@ from fairlane.tenancy.store_api import PLAN, Change
 
 LIMIT_PREFIX = "limits."
 
-_NOT_SETTINGS = ("id", "created_at", "deleted", "name", "plan", "overrides", "prices", "model_prices", "limits")
+_NOT_SETTINGS = (
+    "id",
+    "created_at",
+    "deleted",
+    "name",
+    "plan",
+    "overrides",
+    "prices",
+    "model_prices",
+    "limits",
+    "past_billing_days",
+)
 _BLANK = Tenant("", 0)
 
 
@@ -31,6 +42,7 @@ class Plan(Struct, frozen=True):
     prices: TierPrices = field(default_factory=dict)
     model_prices: PriceTable = field(default_factory=dict)
     deleted: bool = False  # the document stays, for a tenant that a restore puts back on it
+    past_billing_days: list[tuple[int, int | None]] = field(default_factory=list)  # as a tenant's
 
 
 def settings_of(tenant: Tenant) -> dict[str, Any]:
@@ -81,6 +93,8 @@ class Plans(Documents):
             if old is None or old.deleted:
                 return None
             new = change(old)
+            if new.settings.get("billing_day") != (day := old.settings.get("billing_day")):
+                new = replace(new, past_billing_days=[*old.past_billing_days, (int(1000 * time.time()), day)])
             details = {"id": plan_id} | differences(_audited(old), _audited(new))
             swap = Change(PLAN, plan_id, body, encode(replace(new, updated_at=time.time())))
             if new == old or await self._write(

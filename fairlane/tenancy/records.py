@@ -63,6 +63,7 @@ class Tenant(Struct, frozen=True, forbid_unknown_fields=True):
     models: Models | None = None  # None is all of them
     model_prices: PriceTable = field(default_factory=dict)
     overrides: list[str] | None = None  # the settings that its plan does not change; see plans.py
+    past_billing_days: list[tuple[int, int]] = field(default_factory=list)  # until when, in ms, and which day
 
     @property
     def active(self) -> bool:

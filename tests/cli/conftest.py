@@ -18,7 +18,8 @@ class Fairlane:
         # Without `color`, click would strip the escape sequences that a terminal gets.
         result = CliRunner().invoke(main, [*map(str, arguments)], env=environment, catch_exceptions=False, color=True)
         assert bool(result.exit_code) == fails, result.output
-        return result.output
+        self.notes = result.stderr
+        return result.output if fails else result.stdout
 
     def json(self, *arguments, **options):
         return json.loads(self(*arguments, **options))

@@ -164,3 +164,12 @@ def test_options_that_do_not_fit_together_are_explained(fairlane):
         ("usage --records --group-by day", "cannot be used with --records"),
     ]:
         assert cause in fairlane(*command.split(), fails=True)
+
+
+def test_a_price_or_a_credit_that_may_not_do_what_was_meant_gets_a_note(fairlane):
+    fairlane("prices", "set", "--model", "typo", "--input", 1, "--output", 1)
+    assert "not 'typo'" in fairlane.notes
+    assert "--cached" in fairlane.notes
+    fairlane("credits", "add", "default", 1, "--id", "a")
+    assert "--prepaid" in fairlane.notes
+    assert "write 1 or 1000" in fairlane("credits", "add", "default", "1.000", "--id", "b", fails=True)

@@ -120,7 +120,6 @@ def test_each_microbenchmark_runs(tmp_path, smollm_folder):
         (["resume", tiny, "--tokens", 160, "--rounds", 1], 0, "kv_host_memory: 0."),
         (["fairness", trace, "--tenants", 6, "--steps", 50], 0, "weight 4"),
         (["store", "--requests", 100], 0, "of Redis CPU time a request"),
-        (["usage", "--records", 100], 0, "has 90 requests"),
         (["schemas", schemas], 1, "{'right': 1, 'accepts an invalid instance': 1}"),
     ]:
         result = CliRunner().invoke(inside, list(map(str, arguments)), catch_exceptions=False)

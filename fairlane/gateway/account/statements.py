@@ -18,10 +18,11 @@ from fairlane.gateway.inference.client_ids import retry_ids
 from fairlane.money import format_money
 from fairlane.prices import TOKEN_KINDS, find_price
 from fairlane.tenancy import invoices, reports
+from fairlane.tenancy.billing_months import invoiced_month, invoiced_month_at
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.meter import LimitStatus
 from fairlane.tenancy.payments import Payments
-from fairlane.tenancy.periods import DAY_MS, billing_month, billing_month_from
+from fairlane.tenancy.periods import DAY_MS
 from fairlane.tenancy.pricing import PRICE_SOURCES, Account, PriceList
 from fairlane.tenancy.reports import Row
 from fairlane.tenancy.store_api import EVERY_RECORD, Selection, Store
@@ -78,7 +79,7 @@ class Statements:
     async def invoice(self, request: Request, account: Account) -> Response:
         tenant = account.tenant
         form = query_choice(request, "format", ("json", "csv", "html"))
-        period = _invoice_period(request, tenant.billing_day)
+        period = _invoice_period(request, account)
         dates = period.document()
         heading: Row = {"tenant": tenant.id, "name": tenant.name, "currency": account.pricing.currency, "period": dates}
         invoice = heading | await invoices.invoice(self._ledger, self._payments, tenant.id, *period[:2])
@@ -164,7 +165,7 @@ def used_document(status: LimitStatus) -> Row:
     }
 
 
-def _invoice_period(request: Request, billing_day: int) -> Period:
+def _invoice_period(request: Request, account: Account) -> Period:
     """Without dates, a month from the tenant's billing day: the one that is named, or the present one."""
     period = query_period(request)
     query = request.query_params
@@ -173,7 +174,7 @@ def _invoice_period(request: Request, billing_day: int) -> Period:
             raise invalid("month", "Give either month, or from and to.")
         return period
     if "month" in query:
-        month_ms = billing_month_from(*query_month(request, "month"), billing_day)
+        month_ms = invoiced_month(account.tenant, account.plan, *query_month(request, "month"))
     else:
-        month_ms = billing_month(int(1000 * time.time()), billing_day)
+        month_ms = invoiced_month_at(account.tenant, account.plan, int(1000 * time.time()))
     return Period(period.local_midnight_ms(month_ms.start), period.local_midnight_ms(month_ms.stop), period.zone)

@@ -83,7 +83,9 @@ class PaymentRoutes:
         except CannotPost as error:
             raise GatewayError(409, str(error), code=error.code, retryable=False) from error
         balance = format_money((await self.store.meter.limit_status(tenant.id)).balance)
-        return json_response(msgspec.to_builtins(entry) | {"balance": balance}, 201 if is_new else 200)
+        return json_response(
+            msgspec.to_builtins(entry) | {"balance": balance, "prepaid": tenant.prepaid}, 201 if is_new else 200
+        )
 
     async def _list_credits(self, request: Request) -> Response:
         account = await account_in_path(request, self.directory, include_deleted=True)

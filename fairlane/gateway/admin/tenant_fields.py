@@ -17,7 +17,7 @@ MAX_METADATA_BYTES = 8 << 10
 MAX_PRICED_MODELS = 200
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-_READ_ONLY = ("id", "created_at", "deleted")
+_READ_ONLY = ("id", "created_at", "deleted", "past_billing_days")
 _SHOWN_ONLY = ("overrides", "used", "refused", "tenants")  # a document that is sent back has them
 _PRICE_FIELDS = ("prices", "model_prices")
 
@@ -83,10 +83,11 @@ def patched_plan(plan: Plan, fields: dict[str, Any]) -> Plan:
 
 
 def tenant_document(tenant: Tenant, plan: Plan | None) -> dict[str, Any]:
-    """With the settings in force. `overrides` names those in which it differs from its plan by its own choice."""
-    overrides = [name for name in overrides_of(tenant) if plan and name in plan.settings]
+    """With the settings in force. `overrides` names those that it has set itself, which no plan changes."""
+    document = msgspec.to_builtins(on_plan(tenant, plan))
+    del document["past_billing_days"]
     prices = {name: plain_prices(getattr(tenant, name)) for name in _PRICE_FIELDS}
-    return {**msgspec.to_builtins(on_plan(tenant, plan)), **prices, "overrides": overrides}
+    return {**document, **prices, "overrides": overrides_of(tenant)}
 
 
 def plan_document(plan: Plan) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from fairlane.gateway.http.routing import Guard, guarded_route, query_choice, qu
 from fairlane.gateway.observability.refusals import Refused
 from fairlane.gateway.pipeline.pipeline import Pipeline
 from fairlane.gateway.replica_registry import ReplicaRegistry
+from fairlane.tenancy.billing_months import with_past_days
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.plans import Plan, Plans
 from fairlane.tenancy.records import Tenant
@@ -111,7 +112,8 @@ class TenantRoutes:
         plans = await self.plans.by_id()
 
         def change(old: Tenant) -> Tenant:
-            new = patched(old, fields, plans.get(old.plan or ""))
+            old_plan = plans.get(old.plan or "")
+            new = with_past_days(old, old_plan, patched(old, fields, old_plan))
             if new.plan != old.plan:
                 _require_plan(new.plan, plans)
             return new

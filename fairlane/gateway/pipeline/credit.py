@@ -58,7 +58,7 @@ class CreditManager:
         self._requested_tokens = 0  # in the latest renewal
         self._renewed_at_s = time.monotonic()
         self._starved_since_s: float | None = None
-        self._waiting_for: tuple[str, float] | None = None  # the limit that had no token at that renewal, and when
+        self._waiting_for: tuple[str, float] | None = None  # the bucket that was empty at that renewal, and when
         self._renew_now = asyncio.Event()
         self._distribute()
         if any(choice.prompt.sampling.max_tokens and not choice.granted_tokens for choice in choices):
@@ -149,7 +149,7 @@ class CreditManager:
             return _MIN_POLL_S
         limit = max(spent, key=lambda each: each.kind.is_quota)
         now_s = time.monotonic()
-        self._waiting_for = (limit.title, now_s)
+        self._waiting_for = None if limit.kind.is_quota else (limit.title, now_s)
         starved = self._starved_choices()
         self._starved_since_s = (self._starved_since_s or now_s) if starved else None
         if limit.kind.is_quota or now_s - (self._starved_since_s or now_s) >= self._park_timeout_s:

@@ -40,6 +40,7 @@ def messages_for(webhook: Webhook, account: Account, status: LimitStatus, stoppi
             "key_id": quota.key_id or None,
             "limit": quota.name,
             "currency": account.pricing.currency,
+            "reserved": quota.shown(quota.reserved),
         }
         if period_ms:
             shared |= {"allowed": quota.shown(quota.limit), "used": quota.shown(quota.used)}
@@ -69,4 +70,4 @@ def _events(
                 yield "limit.threshold", {"percent": percent}, percent
     if is_stopping or quota.used >= quota.limit:
         # One huge prompt may be refused early in the period, and must not use up the event for the quota's real end.
-        yield "limit.reached", {}, 2 * quota.used >= quota.limit
+        yield "limit.reached", {}, 2 * (quota.used + quota.reserved) >= quota.limit

@@ -58,6 +58,9 @@ def test_only_what_was_used_while_prepaid_comes_from_the_balance(redis_url, live
     invoice = live.call("GET", "/v1/invoice").json
     assert (invoice["total"], invoice["paid_from_balance"], invoice["due"]) == ("0.114375", "0.053375", "0.061")
     assert balance(live, "default") == Fraction("9.946625")
+    refund = {"id": "1", "amount": "-0.061", "reason": "Sorry", "request_id": live.records()[0]["request_id"]}
+    assert live.admin("POST", "/tenants/default/corrections", refund).json["balance"] == "9.946625"
+    assert live.call("GET", "/v1/invoice").json["due"] == "0"
 
 
 def test_a_prepaid_tenant_is_not_served_a_model_with_no_price(live):

@@ -1,11 +1,13 @@
 """Periods as people write them, usage by end user, and the look-up of one request."""
 
+import asyncio
 import csv
 import io
 
 import openai
 import pytest
 
+from fairlane.tenancy.records import Tenant
 from tests.support import wait_until
 from tests.support.contract import error_of
 from tests.support.live import CHAT, HELLO, TEXT
@@ -100,3 +102,16 @@ def test_an_sdks_retries_are_linked_to_their_first_try(live, monkeypatch):
     for record in records:
         others = live.admin("GET", f"/requests/{record['request_id']}").json["other_tries"]
         assert others == [each for each in records if each is not record]
+
+
+@pytest.mark.parametrize("path", ["/tenants/old", "/plans/pro"])
+def test_a_new_billing_day_leaves_past_invoices_alone(live, path):
+    live.admin("POST", "/plans", {"id": "pro"})
+    asyncio.run_coroutine_threadsafe(
+        live.gateway.directory.add_tenant(Tenant("old", 1, plan="pro")), live.loop
+    ).result()
+    live.admin("PATCH", path, {"billing_day": 15})
+    periods = [
+        live.admin("GET", f"/tenants/old/invoice?month={month}").json["period"] for month in ("2020-01", "2999-01")
+    ]
+    assert [period["to_exclusive"][:10] for period in periods] == ["2020-02-01", "2999-02-15"]

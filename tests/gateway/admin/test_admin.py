@@ -111,6 +111,7 @@ def test_new_tenants_take_the_default_limits_and_a_patch_changes_only_what_it_na
     assert patched == made.json | {
         "limits": made.json["limits"] | {"max_concurrent": None},
         "max_service_tier": "priority",
+        "overrides": ["max_service_tier", "weight"],
     }
     assert live.admin("PATCH", "/tenants/a", patched).json == patched
     assert error_of(live.admin("PATCH", "/tenants/a", {"id": "b"}), 400)["param"] == "id"
