@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from fairlane.tenancy.periods import billing_month, billing_month_from
-from fairlane.tenancy.plans import Plan, on_plan, overrides_of
+from fairlane.tenancy.plans import DEFAULT_SETTINGS, Plan, on_plan, overrides_of
 from fairlane.tenancy.records import Tenant
 
 
@@ -45,5 +45,7 @@ def _past_days(tenant: Tenant, plan: Plan | None) -> list[tuple[int, int]]:
         return own
     since_ms = own[-1][0] if own else 0
     return own + [
-        (until_ms, day or tenant.billing_day) for until_ms, day in plan.past_billing_days if until_ms > since_ms
+        (until_ms, day or DEFAULT_SETTINGS["billing_day"])
+        for until_ms, day in plan.past_billing_days
+        if until_ms > since_ms
     ]

@@ -89,7 +89,7 @@ class Sums:
 
     async def between(self, start_ms: int, end_ms: int) -> dict[Group, ByPrices]:
         if self._tenant is None:
-            await self._add(await self._store.daily_sums(None, start_ms, end_ms))
+            await self._add(await self._store.daily_sums(start_ms, end_ms))
         elif self._by_user:
             await self._cover(self._tenant, start_ms, end_ms, (DAY_MS,))
         else:
@@ -107,14 +107,17 @@ class Sums:
             async for some in in_slices(await self._store.rollups(tenant, period_ms, first_ms, last_ms)):
                 for rollup in some:
                     by_start.setdefault(rollup.start_ms, []).append(rollup)
-            for at_ms, rollups in by_start.items():
+            whole_ms = []
+            for at_ms, rollups in sorted(by_start.items()):
                 if self._times(at_ms) != self._times(at_ms + period_ms - 1):
                     for part in self._parts(at_ms, at_ms + period_ms):
                         await self._cover(tenant, *part, periods_ms[periods_ms.index(period_ms) + 1 :])
                     continue
                 await self._add(rollups)
-                if self._by_user:
-                    await self._move_to_users(await self._store.daily_sums(tenant, at_ms, at_ms + period_ms))
+                whole_ms.append(at_ms)
+            if self._by_user:
+                for days_ms in (list(run) for _, run in itertools.groupby(whole_ms, self._times)):
+                    await self._move_to_users(await self._store.user_sums(tenant, days_ms[0], days_ms[-1] + DAY_MS))
 
     def _parts(self, start_ms: int, end_ms: int) -> Iterator[tuple[int, int]]:
         """Cuts a short range wherever a month, a day or an hour of the report begins."""
@@ -134,7 +137,7 @@ class Sums:
                 _add(self._groups.setdefault(group, {}), rollup.labels.prices, rollup.counts)
 
     async def _move_to_users(self, rollups: list[Rollup]) -> None:
-        """The day's rollups have been added under no user."""
+        """Their days' rollups have been added under no user."""
         await self._add(rollups)
         await self._add(each._replace(user="", counts=Counts(*(-n for n in each.counts))) for each in rollups)
 

@@ -139,8 +139,11 @@ class LedgerStore(Protocol):
         Only the records can be summed by user.
         """
 
-    async def daily_sums(self, tenant: str | None, start_ms: int, end_ms: int) -> list[Rollup]:
-        """For a range of whole days: a tenant's records that name a user, or with None all records, without keys."""
+    async def daily_sums(self, start_ms: int, end_ms: int) -> list[Rollup]:
+        """Of all tenants' records, without their keys, for each of a range of whole days."""
+
+    async def user_sums(self, tenant: str, start_ms: int, end_ms: int) -> list[Rollup]:
+        """Of the records that name a user, over a range of whole days together."""
 
     async def last_uses(self, tenant: str) -> dict[str, int]:
         """By key id, when its latest record was written, in milliseconds."""

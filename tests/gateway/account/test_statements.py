@@ -108,7 +108,7 @@ def test_an_sdks_retries_are_linked_to_their_first_try(live, monkeypatch):
 def test_a_new_billing_day_leaves_past_invoices_alone(live, path):
     live.admin("POST", "/plans", {"id": "pro"})
     asyncio.run_coroutine_threadsafe(
-        live.gateway.directory.add_tenant(Tenant("old", 1, plan="pro")), live.loop
+        live.gateway.directory.add_tenant(Tenant("old", 1, plan="pro", overrides=[])), live.loop
     ).result()
     live.admin("PATCH", path, {"billing_day": 15})
     periods = [

@@ -1,6 +1,6 @@
 """The ledger in Redis. ledger.lua does the billing; this file calls it, and reads records and rollups back."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -28,6 +28,7 @@ from fairlane.tenancy.stores.redis.schema import PREFIX
 _RECORDS_PER_SUM = 64
 _RECORDS_PER_READ = 128
 _ROLLUPS_PER_READ = 64
+_SUMS_PER_READ = 192
 _LEASES_PER_REAP = 100
 
 _Row = tuple[int, str, str, int, int, int, int, str]  # a period's start, the labels as JSON, outcome, Counts and user
@@ -89,14 +90,16 @@ class RedisLedger:
             return await self._stored_rollups(tenant, period_ms, start_ms, end_ms)
         return await self._summed_records(tenant, start_ms, end_ms, by_user)
 
-    async def daily_sums(self, tenant: str | None, start_ms: int, end_ms: int) -> list[Rollup]:
-        rollups: list[Rollup] = []
-        after = f"{start_ms:015}"
-        while after:
-            page = (tenant or "", after, end_ms, _ROLLUPS_PER_READ)
-            after, rows = await self._connection.call("read_daily_sums", *page, lane="reports")
-            rollups += _parse_rollups(rows)
-        return rollups
+    async def daily_sums(self, start_ms: int, end_ms: int) -> list[Rollup]:
+        return [rollup async for page in self._pages_of_sums("", start_ms, end_ms) for rollup in page]
+
+    async def user_sums(self, tenant: str, start_ms: int, end_ms: int) -> list[Rollup]:
+        sums: dict[tuple[Labels, str, str], Counts] = {}
+        async for page in self._pages_of_sums(tenant, start_ms, end_ms):
+            for _, labels, outcome, counts, user in page:
+                earlier = sums.get(group := (labels, outcome, user))
+                sums[group] = earlier.plus(counts) if earlier else counts
+        return [Rollup(start_ms, labels, outcome, counts, user) for (labels, outcome, user), counts in sums.items()]
 
     async def last_uses(self, tenant: str) -> dict[str, int]:
         uses = await self._connection.read_hash(f"{PREFIX}last_uses:{tenant}")
@@ -106,6 +109,14 @@ class RedisLedger:
         """Appends another store's records, keeping their times."""
         rows = [(_stored_form(record.lease, record.outcome, record.counts), record.finished_ms) for record in records]
         await self._connection.call("import_records", msgspec.json.encode(rows))
+
+    async def _pages_of_sums(self, tenant: str, start_ms: int, end_ms: int) -> AsyncIterator[list[Rollup]]:
+        after = f"{start_ms:015}"
+        while after:
+            after, rows = await self._connection.call(
+                "read_daily_sums", tenant, after, end_ms, _SUMS_PER_READ, lane="reports"
+            )
+            yield _parse_rollups(rows)
 
     async def _stored_rollups(self, tenant: str, period_ms: int, start_ms: int, end_ms: int) -> list[Rollup]:
         rollups: list[Rollup] = []

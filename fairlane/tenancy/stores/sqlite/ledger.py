@@ -41,7 +41,11 @@ _SUMMED_RECORDS = f"""
 """
 _DAILY_SUMS = f"""
     SELECT start_ms, end_user, {_LABELS}, {_COUNTS} FROM daily_sums
-    WHERE tenant = ? AND start_ms >= ? AND start_ms < ? AND requests
+    WHERE tenant = '' AND start_ms >= ? AND start_ms < ? AND requests
+"""
+_USER_SUMS = f"""
+    SELECT ?2, end_user, {_LABELS}, sum(requests), sum(prompt_tokens), sum(cached_tokens), sum(completion_tokens)
+    FROM daily_sums WHERE tenant = ?1 AND start_ms >= ?2 AND start_ms < ?3 AND requests GROUP BY end_user, {_LABELS}
 """
 
 
@@ -149,8 +153,11 @@ class SqliteLedger:
         query = (_STORED_ROLLUPS, tenant, period_ms) if period_ms else (_SUMMED_RECORDS, tenant, by_user)
         return await self._database.read_for(tenant, _parse_rollup, *query, start_ms, end_ms)
 
-    async def daily_sums(self, tenant: str | None, start_ms: int, end_ms: int) -> list[Rollup]:
-        return await self._database.read_for(tenant or "", _parse_rollup, _DAILY_SUMS, tenant or "", start_ms, end_ms)
+    async def daily_sums(self, start_ms: int, end_ms: int) -> list[Rollup]:
+        return await self._database.read_for("/sums", _parse_rollup, _DAILY_SUMS, start_ms, end_ms)
+
+    async def user_sums(self, tenant: str, start_ms: int, end_ms: int) -> list[Rollup]:
+        return await self._database.read_for(tenant, _parse_rollup, _USER_SUMS, tenant, start_ms, end_ms)
 
     async def last_uses(self, tenant: str) -> dict[str, int]:
         query = "SELECT key_id, at_ms FROM last_uses WHERE tenant = ?"
