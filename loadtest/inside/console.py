@@ -26,7 +26,7 @@ _STREAMS = Workload("streams", clients=4, requests=24, input_tokens=32, output_t
 _PAUSE_S = 1.0  # of the operator, between pages
 
 
-def _pages() -> dict[str, list[str]]:
+def pages() -> dict[str, list[str]]:
     """What each page asks of the admin API."""
     today = datetime.now(UTC)
     recent = f"from={today - timedelta(29):%F}"
@@ -56,7 +56,7 @@ async def _open_pages(session: aiohttp.ClientSession, target: Target, times_s: d
             reply.raise_for_status()
             await reply.read()
 
-    for name, paths in itertools.cycle(_pages().items()):
+    for name, paths in itertools.cycle(pages().items()):
         began_s = time.perf_counter()
         await asyncio.gather(*map(get, paths))
         times_s[name].append(time.perf_counter() - began_s)
@@ -95,7 +95,7 @@ async def _measure(command: str, rounds: int) -> None:
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Model that serves the streams.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3, help="Rounds of streams, with pages and without.")
 def console(tenants: int, records: int, folder: Path | None, redis_url: str | None, model: str, rounds: int) -> None:
-    """An operator opens a page a second, beside four streams. Ten million records take 5 GB and minutes to write."""
+    """An operator opens a page a second, beside four streams. Ten million records take 4 GB and minutes to write."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or Path(scratch)
         if not has_store(folder):
