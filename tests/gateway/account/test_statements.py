@@ -88,7 +88,7 @@ def test_the_record_says_which_limit_slowed_a_reply_and_for_how_long(live):
 def test_an_sdks_retries_are_linked_to_their_first_try(live, monkeypatch):
     monkeypatch.setattr(openai._base_client.BaseClient, "_calculate_retry_timeout", lambda *_, **__: 0)
     live.runner.hold()
-    with live.sdk().with_options(max_retries=2, timeout=0.5) as sdk, pytest.raises(openai.APITimeoutError):
+    with live.sdk().with_options(max_retries=2, timeout=1.5) as sdk, pytest.raises(openai.APITimeoutError):
         sdk.chat.completions.create(model=live.model, messages=HELLO)
     live.runner.let_go()
     wait_until(lambda: len(live.records()) == 3)

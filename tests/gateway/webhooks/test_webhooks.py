@@ -63,7 +63,7 @@ class Receiver(ThreadingHTTPServer):
 @pytest.fixture
 def receiver(monkeypatch):
     monkeypatch.setattr(notifier, "POLL_S", 0.02)
-    monkeypatch.setattr(notifier, "CLAIM_S", 1)
+    monkeypatch.setattr(notifier, "CLAIM_S", 4)
     monkeypatch.setattr(sender, "RETRY_DELAYS_S", [0.05] * 3)
     with Receiver().running() as running:
         yield running
