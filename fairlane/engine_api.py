@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Protocol, get_args
 
 import msgspec
@@ -67,6 +68,22 @@ class GrammarMatcher(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter, as a safetensors file that the gateway has checked against the model's `AdapterTargets`.
+
+    For each module that it changes, the file has `MODULE.lora_A` [rank, inputs], `MODULE.lora_B` [outputs, rank] and
+    `MODULE.scale`, one float32. The module's output grows by scale * B @ A @ input.
+    """
+
+    content_hash: str  # SHA-256 of the file, in hex
+    path: Path
+    rank: int  # the highest of any module
+
+
+AdapterTargets = Mapping[str, tuple[int, int]]  # the outputs and inputs of each module, by its name in transformers
+
+
+@dataclass(frozen=True, slots=True)
 class EngineRequest:
     """One choice of one prompt. A call with `n` choices is `n` requests, which share the prompt's pages."""
 
@@ -80,6 +97,8 @@ class EngineRequest:
     tier: Tier = "default"
     deadline_s: float | None = None  # on the monotonic clock. The engine plans by it; the gateway enforces it
     matcher: GrammarMatcher | None = None
+    model: str = ""  # as `Engine.add_model` was told
+    adapter: Adapter | None = None
 
 
 class Token(msgspec.Struct, frozen=True, gc=False):
@@ -197,6 +216,7 @@ class Capacity:
     kv_tokens: int
     kv_bytes_per_token: float = 0
     weight_bytes: int = 0
+    adapter_targets: AdapterTargets = field(default_factory=dict)  # empty if the model takes no adapters
 
 
 Deliver = Callable[[list[Delta]], object]

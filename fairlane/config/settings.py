@@ -196,6 +196,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _help("Hub name or folder of a draft model for speculative decoding. It needs the main model's tokenizer."),
     ] = None
 
+    max_loras: Annotated[
+        Count, _help("Number of LoRA adapters that each model holds in memory at once. Others are read when used.")
+    ] = 32
+    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], _help("Highest rank of a LoRA adapter.")] = 64
+
     max_body_size: Annotated[Size, _help("Maximum size of a request body.")] = 4 << 20
     max_choices: Annotated[Count, _help("Maximum number of choices in one request: n times the number of prompts.")] = (
         128
