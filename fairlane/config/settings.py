@@ -200,6 +200,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Count, _help("Number of LoRA adapters that each model holds in memory at once. Others are read when used.")
     ] = 32
     max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], _help("Highest rank of a LoRA adapter.")] = 64
+    max_adapter_size: Annotated[Size, _help("Maximum size of an uploaded LoRA adapter's weights.")] = 2 << 30
+    max_tenant_adapters: Annotated[Count, _help("Maximum number of LoRA adapters that one tenant may store.")] = 2000
 
     max_body_size: Annotated[Size, _help("Maximum size of a request body.")] = 4 << 20
     max_choices: Annotated[Count, _help("Maximum number of choices in one request: n times the number of prompts.")] = (
