@@ -16,7 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import BadZipFile, ZipFile
 
-from fairlane.backup.tenant_files import PREFIX, FilesBackup, add_member, parse_member
+from fairlane.backup.tenant_files import PREFIX, FilesBackup, add_member, check_adapters, parse_member
 from fairlane.batches import folder as batch_folder
 from fairlane.disk import FILE_MODE, replacing
 from fairlane.errors import StartupError
@@ -98,3 +98,4 @@ def _verify(archive: ZipFile, source: Path) -> None:
             raise Damage(f"holds {name!r}, and no backup does")
     if name_of_bad := archive.testzip():
         raise Damage(f"has a damaged copy of {name_of_bad}")
+    check_adapters(archive)

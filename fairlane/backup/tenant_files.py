@@ -1,5 +1,6 @@
-"""Tenants' files, batches and stored objects, into an archive and back. batches/folder.py describes their layout."""
+"""Tenants' files, batches, objects and adapters, into an archive and back. batches/folder.py has their layout."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from zipfile import ZipFile
 import msgspec
 
 from fairlane.backup.salvage import Rows
+from fairlane.batches.adapters import ADAPTERS_FOLDER, FILE_PATTERN, DamagedAdapter, StoredAdapter, read_record
 from fairlane.batches.folder import BatchFolder
 from fairlane.batches.journal import billed_results
 from fairlane.batches.object_usage import OBJECTS_FOLDER, USAGE_FILE
@@ -32,6 +34,7 @@ _MEMBERS = [
         "(format|id)",
         rf"tenants/{_TENANT}/(file-[0-9a-f]{{32}}(\.json)?|{_BATCH}\.json)",
         rf"tenants/{_TENANT}/{OBJECTS_FOLDER}/[a-z]+_[0-9]{{1,18}}/(?P<object>{ID_PATTERN})",
+        rf"tenants/{_TENANT}/{ADAPTERS_FOLDER}/(?P<adapter>{FILE_PATTERN})",
         rf"work/{_TENANT}\.{_BATCH}/({'|'.join(_WORK_FILES)})",
     )
 ]
@@ -39,7 +42,7 @@ _MAX_PASSES = 8
 
 
 def parse_member(name: str) -> dict[str, str | None] | None:
-    """Its tenant, in hexadecimal, and its batch or object, where it has them. None for a name outside the layout."""
+    """Its tenant, in hexadecimal, and its batch, object or adapter, if any. None for a name outside the layout."""
     return next((match.groupdict() for pattern in _MEMBERS if (match := pattern.fullmatch(name))), None)
 
 
@@ -64,7 +67,10 @@ class FilesBackup:
             files = self._unseen("tenants/*/file-*.json")
             for path in files:
                 self._copy_file(path)
-            if not (jobs or files):
+            adapters = self._unseen(f"tenants/*/{ADAPTERS_FOLDER}/*.json")
+            for path in adapters:
+                self._copy_adapter(path)
+            if not (jobs or files or adapters):
                 break
         for bucket in self._root.glob(f"tenants/*/{OBJECTS_FOLDER}/*_*"):
             for path in bucket.glob("*"):
@@ -96,6 +102,15 @@ class FilesBackup:
             if file.purpose == "batch_output" and file.filename.rpartition("_")[0] in self._unfinished:
                 return
         self._copy_all([path.with_suffix(""), path])
+
+    def _copy_adapter(self, path: Path) -> None:
+        """A record and the weights that it names, even if the tenant is replacing them."""
+        tried = None
+        while (adapter := _read_adapter(path)) and adapter != tried:
+            if self._copy_all([path.with_name(adapter.weights_name)]):
+                self._archive.writestr(self._name(path), msgspec.json.encode(adapter))
+                return
+            tried = adapter
 
     def _copy_all(self, paths: list[Path]) -> bool:
         """Or none, if one has been deleted. An open file can still be read after that."""
@@ -132,15 +147,17 @@ def restore_files(archive: ZipFile, root: Path, deleted_tenants: Collection[str]
             continue
         if tenant := parts.get("tenant"):
             (root / "tenants" / tenant / "usage").unlink(missing_ok=True)  # a cache, which would be out of date
+        if parts.get("adapter"):
+            if target.suffix == ".json":
+                _restore_adapter(archive, member.filename, target)
+            continue
         if parts.get("batch") and (job := _parse_job(_read(root / f"tenants/{tenant}/{parts['batch']}.json"))):
             is_older_job = target.suffix == ".json" and not _has_ended(archive.read(member))
             if job.batch.ended_at or is_older_job:
                 continue
         if target.name in ("id", "journal") and target.exists() and target.stat().st_size >= member.file_size:
             continue
-        make_folder(target.parent)
-        with archive.open(member) as source, replacing(target) as file:
-            shutil.copyfileobj(source, file)
+        _extract(archive, member.filename, target)
     if has_objects:
         os.sync()  # they are too many for an fsync each
 
@@ -156,6 +173,29 @@ def _restore_object(archive: ZipFile, name: str, target: Path) -> None:
         (target.parent.parent / USAGE_FILE).unlink(missing_ok=True)
         with open(target, "wb", opener=private) as file:
             file.write(archive.read(name))
+
+
+def _restore_adapter(archive: ZipFile, name: str, target: Path) -> None:
+    """Leaves one that is whole, which may be a later upload. The weights come before the record that names them."""
+    if (present := _read_adapter(target)) and _hash_of(target.with_name(present.weights_name)) == present.content_hash:
+        return
+    adapter = msgspec.json.decode(archive.read(name), type=StoredAdapter)
+    _extract(archive, f"{name.rpartition('/')[0]}/{adapter.weights_name}", target.with_name(adapter.weights_name))
+    _extract(archive, name, target)
+
+
+def _extract(archive: ZipFile, name: str, target: Path) -> None:
+    make_folder(target.parent)
+    with archive.open(name) as source, replacing(target) as file:
+        shutil.copyfileobj(source, file)
+
+
+def check_adapters(archive: ZipFile) -> None:
+    """Raises ValueError or KeyError unless every adapter's record can be read, and has its weights beside it."""
+    for name in archive.namelist():
+        if name.endswith(".json") and (parse_member(name) or {}).get("adapter"):
+            adapter = msgspec.json.decode(archive.read(name), type=StoredAdapter)
+            archive.getinfo(f"{name.rpartition('/')[0]}/{adapter.weights_name}")
 
 
 def set_aside(root: Path, tenant: str, kept: Path) -> None:
@@ -187,6 +227,18 @@ def _read(path: Path) -> bytes:
     with suppress(FileNotFoundError):
         return path.read_bytes()
     return b""
+
+
+def _read_adapter(path: Path) -> StoredAdapter | None:
+    with suppress(DamagedAdapter):
+        return read_record(path)
+    return None
+
+
+def _hash_of(path: Path) -> str | None:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def _parse_job(data: bytes) -> BatchJob | None:

@@ -7,6 +7,7 @@
     tenants/TENANT/BATCH.json               a `BatchJob`
     tenants/TENANT/usage                    a cache of what the tenant has here; see space.py
     tenants/TENANT/objects/                 stored responses and replies; see objects.py
+    tenants/TENANT/adapters/                LoRA adapters; see adapters.py
     work/TENANT.BATCH/input, journal        of a job that has not ended; a file `cancel` beside them cancels it
     work/TENANT.BATCH/job                   the `BatchJob` as it was created, in case BATCH.json is damaged
     work/TENANT.BATCH/room, result.*        see workspace.py
@@ -31,6 +32,7 @@ import msgspec
 
 from fairlane import disk
 from fairlane.batches import expiry_clock
+from fairlane.batches.adapters import ADAPTERS_FOLDER, StoredAdapter, TenantAdapters
 from fairlane.batches.object_usage import OBJECTS_FOLDER
 from fairlane.batches.objects import TenantObjects
 from fairlane.batches.records import BATCH_PREFIX, FILE_PREFIX, BatchJob, File, is_id
@@ -101,6 +103,9 @@ class BatchFolder:
     def objects(self, tenant: str) -> TenantObjects:
         return TenantObjects(self._tenant_dir(tenant) / OBJECTS_FOLDER, self.space(tenant))
 
+    def adapters(self, tenant: str) -> TenantAdapters:
+        return TenantAdapters(self._tenant_dir(tenant) / ADAPTERS_FOLDER, self.space(tenant))
+
     def ids(self, tenant: str, prefix: str) -> Sequence[str]:
         """The ids of a tenant's files or batch jobs, as `prefix` says, oldest first. Some may have expired."""
         folder = self._tenant_dir(tenant)
@@ -127,6 +132,14 @@ class BatchFolder:
         """An unused path that counts as the tenant's, from which a file can be renamed into place."""
         self.create(tenant)
         return self._root / "incoming" / f"{_to_hex(tenant)}.{secrets.token_hex(16)}"
+
+    def scratch_path(self) -> Path:
+        """Like `temp_path`, but its name is no tenant's, so it counts only once it is renamed into place."""
+        return self._root / "incoming" / secrets.token_hex(16)
+
+    def append_scratch(self, path: Path, data: bytes) -> None:
+        with self._disk.promise(len(data)):
+            disk.append(path, data)
 
     def append(self, tenant: str, path: Path, data: bytes) -> None:
         with self.space(tenant).changing(path, needs=Tally(len(data))):
@@ -157,6 +170,12 @@ class BatchFolder:
 
     def delete_file(self, tenant: str, file: File) -> None:
         self.remove(tenant, self._metadata_path(tenant, file.id), self.content_path(tenant, file))
+
+    def add_adapter(self, tenant: str, adapter: StoredAdapter, weights: Path, max_count: int) -> None:
+        """`weights` is a scratch path."""
+        disk.fsync(weights)  # may take long, so it comes before the lock
+        with self._staged(tenant, adapter) as staged:
+            self.adapters(tenant).add(adapter, weights, staged, max_count)
 
     def job(self, tenant: str, batch_id: str) -> BatchJob | None:
         if not is_id(batch_id, BATCH_PREFIX):
@@ -237,6 +256,7 @@ class BatchFolder:
     def delete_expired(self, tenant: str, now: float) -> Steps[None]:
         """Deletes expired files and objects, jobs that ended a lifetime ago, and content that has no metadata."""
         yield from self.objects(tenant).delete_expired(now)
+        yield from self.adapters(tenant).sweep()
         folder = self._tenant_dir(tenant)
         for name in disk.names_in(folder):
             yield
@@ -288,9 +308,9 @@ class BatchFolder:
         return None
 
     @contextmanager
-    def _staged(self, tenant: str, document: File | BatchJob) -> Iterator[Path]:
-        """A temporary file with the document. Its name is no tenant's, so it counts only once it is published."""
-        path = self._root / "incoming" / secrets.token_hex(16)
+    def _staged(self, tenant: str, document: File | BatchJob | StoredAdapter) -> Iterator[Path]:
+        """A scratch file with the document."""
+        path = self.scratch_path()
         disk.make_folder(path.parent)
         try:
             disk.append(path, msgspec.json.encode(document))

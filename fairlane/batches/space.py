@@ -99,12 +99,15 @@ class TenantSpace:
         self._max_bytes = max_bytes
 
     @contextmanager
-    def changing(self, *paths: Path, needs: Tally = NOTHING) -> Iterator[None]:
-        """Counts what a block does to these files or folders. First raises NoRoom, unless what it `needs` fits."""
+    def changing(self, *paths: Path, needs: Tally = NOTHING, is_written: bool = False) -> Iterator[None]:
+        """Counts what a block does to these files or folders. First raises NoRoom, unless what it `needs` fits.
+
+        `is_written` if those bytes are on the disk already, and only become the tenant's.
+        """
         with self._locked() as usage_file:
             tally, version = self._load(usage_file)
             self._require(tally, needs)
-            with self.disk.promise(needs.bytes):
+            with self.disk.promise(0 if is_written else needs.bytes):
                 before = _count(paths, with_linked=False)
                 _store(usage_file, b"")
                 yield
