@@ -80,6 +80,22 @@ class Adapter:
     rank: int  # the highest of any module
 
 
+class Submission(Protocol):
+    """What the engine reads of a request of any kind."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def tenant(self) -> str: ...
+
+    @property
+    def tier(self) -> Tier: ...
+
+    @property
+    def model(self) -> str: ...
+
+
 AdapterTargets = Mapping[str, tuple[int, int]]  # the outputs and inputs of each module, by its name in transformers
 
 
@@ -202,6 +218,9 @@ class EngineStats:
     displacements: int = 0  # sequences that lost only their row
     kv_used_tokens: int = 0
     kv_live_tokens: int = 0  # of those, the ones that the live tiers hold
+    kv_used_share: float = field(default=0, compare=False)  # the same two, of the memory that all models share
+    kv_live_share: float = field(default=0, compare=False)
+    kv_bytes: int = field(default=0, compare=False)  # of that memory, in use or not
     restored_tokens: int = 0  # from host memory or disk
     prefilled_tokens: int = field(default=0, compare=False)  # in chunks of more than one
     grammar_stats: GrammarStats = field(default_factory=GrammarStats, compare=False)
@@ -211,9 +230,9 @@ class EngineStats:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """What the engine was built with."""
+    """What a model was loaded with."""
 
-    kv_tokens: int
+    kv_tokens: int  # if it had the KV cache to itself
     kv_bytes_per_token: float = 0
     weight_bytes: int = 0
     adapter_targets: AdapterTargets = field(default_factory=dict)  # empty if the model takes no adapters
@@ -226,7 +245,10 @@ class EnginePort(Protocol):
     """The engine as the gateway sees it. An id that has finished is ignored."""
 
     @property
-    def stats(self) -> EngineStats: ...
+    def stats(self) -> EngineStats:
+        """Of all models together."""
+
+    def stats_of(self, model: str) -> EngineStats: ...
 
     @property
     def healthy(self) -> bool: ...
@@ -240,7 +262,7 @@ class EnginePort(Protocol):
     def join(self, timeout_s: float) -> None:
         """Waits for that. It is the one call that blocks."""
 
-    def submit(self, requests: Sequence[EngineRequest]) -> None:
+    def submit(self, requests: Sequence[Submission]) -> None:
         """Queues the choices of one API request. If the scheduler refuses one, it refuses all, with no work done."""
 
     def grant(self, request_id: str, tokens: int) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import json
-import math
 import os
 import resource
 import shlex
@@ -12,10 +11,8 @@ import sys
 import threading
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from pathlib import Path
 
 import uvloop
-from msgspec.structs import replace
 
 from fairlane.batches.folder import check_usable
 from fairlane.config import Settings
@@ -23,26 +20,18 @@ from fairlane.engine.core import Engine
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.distributed.torchrun import torchrun_rank
 from fairlane.engine.kv_cache.offload import disk
-from fairlane.engine.machine import usable_cores
-from fairlane.engine.models.config import ModelConfig, require_even_split
-from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.auto_settings import select_device
-from fairlane.engine.startup.build import EngineParts, build_engine, kv_folder
+from fairlane.engine.startup.build import EngineParts, kv_folder
 from fairlane.errors import StartupError
 from fairlane.gateway.app import Gateway
 from fairlane.gateway.http.listeners import Listeners, open_listeners
 from fairlane.gateway.lifecycle import serve_until_stopped
-from fairlane.gateway.pipeline.generation_config import Defaults, read_defaults
-from fairlane.gateway.pipeline.served_model import describe_model
 from fairlane.grammar.pool import SERVER_STACK_BYTES
-from fairlane.grammar.runtime import GrammarRuntime
-from fairlane.model_folder import commit_of, find_model
-from fairlane.parsers.registry import detect_formats
+from fairlane.model_loading import ModelLoader
 from fairlane.tenancy.directory import DEFAULT_TENANT
 from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.tenancy.store_factory import InitialKeys, open_store, prepare_store
 from fairlane.tenancy.stores.sqlite.data_folder import note_files_folder
-from fairlane.tokenize.encoder import PromptEncoder, load_encoder
 
 _SWITCH_INTERVAL_S = 0.001  # the longest that the engine waits for a busy event loop to give up the GIL
 # Above the usual rise and fall of live objects. Served requests leave no cycles, and a collection stops every thread.
@@ -54,7 +43,7 @@ def serve(settings: Settings, admin_key: str | None, metrics_key: str | None) ->
     follow_unless_rank_zero(settings)
     with ExitStack() as resources:
         listeners = open_listeners(settings, resources)
-        loop, gateway, _ = open_gateway(settings, resources, admin_key, metrics_key)
+        loop, gateway = open_gateway(settings, resources, admin_key, metrics_key)[:2]  # the parts may be unloaded
         loop.run(run(gateway, listeners))
 
 
@@ -68,7 +57,7 @@ def follow_unless_rank_zero(settings: Settings) -> None:
 
 def open_gateway(
     settings: Settings, resources: ExitStack, admin_key: str | None = None, metrics_key: str | None = None
-) -> tuple[asyncio.Runner, Gateway, EngineParts]:
+) -> tuple[asyncio.Runner, Gateway, EngineParts | None]:
     """Builds everything but the HTTP server. The quick checks come before the weights are downloaded."""
     threading.stack_size(SERVER_STACK_BYTES)
     settings = select_device(settings)
@@ -80,55 +69,25 @@ def open_gateway(
         note_files_folder(settings.data_folder, settings.files_folder if settings.files_dir else None)
     if not settings.kv_disk_space:
         disk.erase(kv_folder(settings))
-    folder, config, defaults, encoder = _read_model(settings, resources)
-    formats = detect_formats(encoder.template, settings.tool_call_parser, settings.reasoning_parser)
-    settings = replace(settings, revision=commit_of(settings.model, folder))
-    parts = resources.enter_context(closing(build_engine(settings, folder, config)))
-    model = describe_model(
-        settings.model_name,
-        encoder,
-        defaults,
-        formats,
-        vocab_size=config.vocab_size,
-        context_tokens=parts.context_tokens,
-    )
-    engine = Engine(parts.step_loop, stuck_after_s=math.inf if parts.interpreted else settings.step_timeout)
-    if parts.group:
-        parts.group.on_loss = partial(_stop_on_rank_loss, engine)
-        if parts.group.failure_reason:
+    engine = Engine(stuck_after_s=settings.step_timeout, max_slowdown=settings.max_slowdown)
+    loader = resources.enter_context(closing(ModelLoader(settings, engine)))
+    first = loader.load_first()
+    if first.parts and (group := first.parts.group):
+        group.on_loss = partial(_stop_on_rank_loss, engine)
+        if group.failure_reason:
             raise StartupError("a rank was lost")  # closing the engine then says which
-    grammar_runtime = None
-    if model.end_tokens:
-        grammar_runtime = GrammarRuntime(
-            encoder.tokenizer, encoder.vocabulary, model.vocab_size, model.end_tokens, model.marker_tokens
-        )
-        resources.callback(grammar_runtime.close)
     gateway = Gateway(
-        parts.settings,
-        model,
+        first.settings,
+        [first.model, *map(loader.load, settings.extra_models)],
         engine,
         store,
-        capacity=parts.capacity,
         admin_key=admin_key,
         metrics_key=metrics_key,
-        grammar_runtime=grammar_runtime,
+        loader=loader,
         given_settings=settings,
     )
     tune_process()
-    return loop, gateway, parts
-
-
-def _read_model(settings: Settings, resources: ExitStack) -> tuple[Path, ModelConfig, Defaults, PromptEncoder]:
-    """Reads the configuration files, which may refuse the model, and only then downloads the weights."""
-    folder = find_model(settings.model, settings.revision, weights=False)
-    require_even_split(settings, config := read_config(folder).served_with(settings))
-    defaults = read_defaults(folder, ignore=settings.generation_config == "ignore")
-    encoder = resources.enter_context(
-        closing(load_encoder(folder, settings.threads or usable_cores(), settings.chat_template))
-    )
-    if settings.load_format != "dummy" and find_model(settings.model, settings.revision, weights=True) != folder:
-        return _read_model(settings, resources)  # the hub had the weights only at a newer commit
-    return folder, config, defaults, encoder
+    return loop, gateway, first.parts
 
 
 def _stop_on_rank_loss(engine: Engine) -> None:
@@ -158,9 +117,10 @@ def _banner(gateway: Gateway, keys: InitialKeys, listeners: Listeners) -> str:
     if gateway.auth.fixed_admin_hash:
         lines.append("The admin key comes from FAIRLANE_ADMIN_KEY; a stored admin key does not work while that is set")
     if keys.tenant:
-        body = {"model": gateway.model.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+        lines.append(f"Key of the tenant '{DEFAULT_TENANT}', shown only this once: {keys.tenant}")
+    if keys.tenant and (model := gateway.catalogue.default_name()):
+        body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
         lines += [
-            f"Key of the tenant '{DEFAULT_TENANT}', shown only this once: {keys.tenant}",
             "Try it:",
             f"  curl --noproxy '*' {shlex.quote(f'{url}/v1/chat/completions')} "
             f"-H 'Authorization: Bearer {keys.tenant}' "
@@ -169,7 +129,7 @@ def _banner(gateway: Gateway, keys: InitialKeys, listeners: Listeners) -> str:
     store = "Redis" if gateway.settings.redis_url else gateway.settings.data_dir
     lines.append(f"The console is at {listeners.url(listeners.admin or listeners.main)}/admin/ui")
     lines.append(f"The tenants' portal is at {url}/portal")
-    lines.append(f"Serving {gateway.model.name} at {url}/v1, with tenants and usage in {store}")
+    lines.append(f"Serving {', '.join(gateway.catalogue.models)} at {url}/v1, with tenants and usage in {store}")
     return "\n".join(lines)
 
 

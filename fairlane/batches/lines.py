@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple, TextIO, get_args
 
@@ -44,9 +45,14 @@ class Validation(NamedTuple):
     custom_id_bytes: int  # of them all, as JSON
 
 
+class _NamesModel(msgspec.Struct):
+    model: str
+
+
 ScannedLine = tuple[int, Line | BatchError] | None
 
 _DECODER = msgspec.json.Decoder(Line)
+_MODEL_DECODER = msgspec.json.Decoder(_NamesModel)
 _SHAPE = "Each line must be a JSON object with exactly these fields: custom_id, method, url and body."
 _ARRAY = "Each line must be a JSON object, and this one starts an array. Write one request on each line (JSON Lines)."
 _NOT_FINITE = "JSON has no NaN or Infinity. For an empty cell, write null or leave the field out."
@@ -80,6 +86,19 @@ def scan_lines(path: Path, max_chars: int = sys.maxsize) -> Generator[ScannedLin
                     yield number, BatchError("invalid_json_line", message, None, number)
                     return
                 yield (number, line) if line else None
+
+
+def first_model(path: Path, max_chars: int = sys.maxsize, max_lines: int = sys.maxsize) -> Steps[str | None]:
+    """The first that a request names."""
+    with closing(scan_lines(path, max_chars)) as lines:
+        for found in lines:
+            yield
+            if found and found[0] > max_lines:
+                break
+            with suppress(msgspec.DecodeError):
+                if found and isinstance(found[1], Line) and (model := _MODEL_DECODER.decode(found[1].body).model):
+                    return model
+    return None
 
 
 def validate_input(

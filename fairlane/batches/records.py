@@ -97,3 +97,4 @@ class BatchJob(Struct):
     output_lifetime_s: int
     result_ids: list[str] = field(default_factory=list)  # chosen before the files are written, so a retry reuses them
     unanswered_bytes: int = 0  # the most that the error file takes if no request is answered; 0 if not measured
+    base_model: str = ""  # if the batch's model is an adapter

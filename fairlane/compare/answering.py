@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from fairlane.batches.lines import Line, read_lines
 from fairlane.compare.records import Answer, Choice
-from fairlane.engine_api import Delta, EngineRequest
+from fairlane.engine_api import Delta, EngineRequest, Submission
 from fairlane.errors import StartupError
 from fairlane.gateway.app import Gateway
 from fairlane.gateway.errors import GatewayError
@@ -41,13 +41,15 @@ class _Recorder(EngineClient):
         self.first_token_at_s: float | None = None
         self._client = client
 
-    def submit(self, requests: Sequence[EngineRequest], receiver: Callable[[Delta], None]) -> None:
+    def submit(self, requests: Sequence[Submission], receiver: Callable[[Delta], None]) -> None:
         def receive(delta: Delta) -> None:
             self.first_token_at_s = self.first_token_at_s or time.monotonic()
             self.choices[delta.request_id].tokens.extend(token.id for token in delta.tokens)
             receiver(delta)
 
-        self.choices |= {request.id: Choice(array("i", request.prompt)) for request in requests}
+        self.choices |= {
+            request.id: Choice(array("i", request.prompt)) for request in requests if isinstance(request, EngineRequest)
+        }
         self._client.submit(requests, receive)
 
 
@@ -72,7 +74,7 @@ async def answer_lines(gateway: Gateway, source: Path, progress: "tqdm[Any]") ->
 
 
 async def _answer(gateway: Gateway, number: int, line: Line) -> Answer:
-    began_s, body = time.monotonic(), _for_model(line.body, gateway.model.name)
+    began_s, body = time.monotonic(), _for_model(line.body, gateway.catalogue.default_name())
     stats = RequestStats("POST", line.url, tenant=_TENANT.id)
     context = RequestContext(stats=stats, tenant=_TENANT, key_id="", tier="default", aborted=asyncio.Event())
     responses, recorder = (

@@ -15,6 +15,7 @@ from fairlane.compare.answering import answer_lines
 from fairlane.compare.job import Job
 from fairlane.compare.records import Run
 from fairlane.config import Settings
+from fairlane.errors import StartupError
 from fairlane.server import open_gateway
 from fairlane.tenancy.stores.sqlite.file_system import mark_temporary
 
@@ -24,6 +25,8 @@ _UNLIMITED = 1 << 30
 def run_side(job: Job) -> Run:
     with ExitStack() as resources:
         loop, gateway, parts = open_gateway(_apart(job.settings, job.scratch / job.role), resources)
+        if parts is None:
+            raise StartupError(f"{job.settings.model} generates no text, so there are no replies to compare")
         began_s = time.monotonic()
         with tqdm(total=job.lines, desc=f"Answering with the {job.role}", unit=" lines") as progress:
             answers = loop.run(answer_lines(gateway, job.source, progress))
@@ -61,6 +64,7 @@ def _apart(settings: Settings, folder: Path) -> Settings:
         settings,
         data_dir=str(folder),
         files_dir=None,
+        extra_models=(),
         redis_url=None,
         request_log=False,
         otlp_traces_endpoint=None,

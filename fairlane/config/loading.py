@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fairlane.config.fields import FIELDS, flag
+from fairlane.config.models import as_settings, parse_models
 from fairlane.config.settings import Settings
 from fairlane.config.toml_file import read_toml
 from fairlane.config.values import parse_value
@@ -25,17 +26,21 @@ def load_settings(
     defaults: Mapping[str, Any] | None = None,
 ) -> Settings:
     """Flags that are None, and variables that are empty, count as not given."""
-    values = {**(defaults or {}), **(_read_file(file) if file else {})}
+    in_file = _read_file(file) if file else {}
+    values = {**(defaults or {}), **in_file}
     for name in FIELDS:
         variable = f"FAIRLANE_{name.upper()}"
         if flags.get(name) is not None:
-            values[name] = parse_value(name, flags[name], flag(name))
+            values[name] = _parse(name, flags[name], flag(name))
         elif environment.get(variable):
-            values[name] = parse_value(name, environment[variable], variable)
+            values[name] = _parse(name, environment[variable], variable)
     for variable in environment:
         name = variable.removeprefix("FAIRLANE_").lower()
         if variable.startswith("FAIRLANE_") and name not in (*FIELDS, *_SECRETS, *_CLI_VARIABLES):
             logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name, "FAIRLANE_"))
+    if "model" not in values and in_file.get("extra_models") == values.get("extra_models", ()) != ():
+        first, *rest = values["extra_models"]  # the first of [[models]] stands in for the default model
+        values |= as_settings(first) | {"extra_models": tuple(rest)}
     settings = Settings(**values)
     _check_combinations(settings)
     return settings
@@ -44,6 +49,11 @@ def load_settings(
 def _check_combinations(settings: Settings) -> None:
     if settings.ranks > 1 and (settings.kv_host_memory or settings.kv_disk_space):
         raise StartupError("--kv-host-memory and --kv-disk-space do not work with tensor or pipeline parallelism")
+    if settings.ranks > 1 and settings.extra_models:
+        raise StartupError("a server with tensor or pipeline parallelism serves one model; remove --extra-models")
+    names = [settings.model_name, *(model["name"] for model in settings.extra_models)]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise StartupError(f"two models are named {twice}; give each its own `name` under [[models]] in the file")
     if settings.speculative == "draft" and not settings.draft_model:
         raise StartupError("--speculative draft needs --draft-model")
     if settings.draft_model and settings.speculative in ("off", "ngram"):
@@ -67,9 +77,14 @@ def _read_file(file: Path) -> dict[str, Any]:
     values = {}
     for key, value in read_toml(file).items():
         name = key.replace("-", "_").lower()
+        name = "extra_models" if name == "models" else name
         if name not in FIELDS:
             raise StartupError(f"{file}: there is no setting {key!r}{_hint(name)}")
         if name in values:
             raise StartupError(f"{file}: {name} is set twice")
-        values[name] = parse_value(name, value, f"{file}: {key}")
+        values[name] = _parse(name, value, f"{file}: {key}")
     return values
+
+
+def _parse(name: str, value: object, source: str) -> object:
+    return parse_models(value, source) if name == "extra_models" else parse_value(name, value, source)

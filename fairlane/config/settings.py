@@ -27,6 +27,7 @@ FilePath = Annotated[str, Meta(min_length=1, title="FILE")]
 FolderPath = Annotated[str, Meta(min_length=1, title="FOLDER")]
 Prices = Annotated[dict[Tier, Price], Meta(title="JSON")]
 Origins = Annotated[tuple[str, ...], Meta(title="LIST")]  # each as a browser sends it, or "*" alone
+Models = Annotated[tuple[dict[str, Any], ...], Meta(title="LIST")]  # each as config/models.py returns it
 ToolCallParser = Literal[
     "auto", "deepseek_v3", "deepseek_v31", "gemma4", "glm45", "glm47", "granite", "hermes", "llama3_json", "mistral",
     "openai", "qwen3_coder", "qwen3_xml",
@@ -78,6 +79,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     served_model_name: Annotated[
         Name | None, _help("Model name that the API uses. Default: the model's hub name or folder, as given.")
     ] = None
+    extra_models: Annotated[
+        Models, _help("Comma-separated hub names or folders of further models to serve. Default: none.")
+    ] = ()
     revision: Annotated[Name | None, _help("Branch, tag or commit of a Hugging Face hub model. Default: main.")] = None
     generation_config: Annotated[
         Literal["auto", "ignore"],
@@ -326,6 +330,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    def models_by_name(self) -> dict[str, dict[str, Any]]:
+        return {each["name"]: each for each in ({"name": self.model_name, "model": self.model}, *self.extra_models)}
 
     @property
     def data_folder(self) -> Path:

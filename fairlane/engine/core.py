@@ -1,37 +1,51 @@
-"""The engine's thread, which alone touches the scheduler and the model runner."""
+"""The engine's thread, which alone touches the models' schedulers and runners."""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
-from fairlane.engine.step import StepLoop
+from fairlane.engine import stats_total
+from fairlane.engine.device_queue import DeviceQueue
+from fairlane.engine.model_loop import Demand, ModelLoop
 from fairlane.engine.step_plan import RunnerLost
-from fairlane.engine_api import Deliver, Delta, EngineRequest, EngineStats, Finish, SpecDecodeStats, Usage
+from fairlane.engine_api import DEFAULT_MAX_SLOWDOWN, Deliver, Delta, EngineStats, Finish, Submission, Usage
 
 logger = logging.getLogger(__name__)
 
 _BLOCKED_POLL_S = 0.002
+_SHARED_S = 5.0  # for which a model that has had work is likely to get more
 
 Command = Callable[[], list[Delta] | None]
+Result = TypeVar("Result")
 
 
 class Engine:
-    """Commands come in through one inbox, and deltas leave through one call a step."""
+    """Commands come in through one inbox, and deltas leave through one call a step. Models take turns at steps."""
 
-    def __init__(self, step_loop: StepLoop, *, stuck_after_s: float = math.inf) -> None:
-        self._stats = EngineStats()
-        self._scheduler = step_loop.scheduler
-        self._step_loop = step_loop
-        self._stuck_after_s = stuck_after_s
+    def __init__(
+        self,
+        models: Mapping[str, ModelLoop] | None = None,
+        *,
+        stuck_after_s: float = math.inf,
+        max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
+    ) -> None:
+        self.stuck_after_s = stuck_after_s
+        self._models = dict(models or {})  # replaced and never changed, as other threads read it
+        self._stats: dict[str | None, EngineStats] = {None: EngineStats()}  # None has the models that have gone
+        self._queue = DeviceQueue(max_slowdown)
+        self._latest: str | None = None  # the model that took the last step
+        self._switched_at_s = -math.inf
+        self._blocked: set[str] = set()  # models that could compute nothing, since the last step of any
         self._inbox: SimpleQueue[Command] = SimpleQueue()
-        self._open_ids: set[str] = set()  # submitted, and still owed a final delta
+        self._open_ids: dict[str, str] = {}  # submitted, and still owed a final delta; with each one's model
+        self._calls: set[Future[object]] = set()
         self._lock = threading.Lock()  # so that no request or delta slips past the loop's end
         self._serving = False
         self._abandoned = False  # some requests have had their final delta without the scheduler
@@ -40,19 +54,15 @@ class Engine:
 
     @property
     def stats(self) -> EngineStats:
-        speculator = self._step_loop.speculator
-        speculation = speculator.stats if speculator else SpecDecodeStats()
-        return replace(
-            self._stats,
-            retried_steps=self._step_loop.retried_steps,
-            speculation=speculation,
-            phases_s=self._step_loop.timer.totals_s,
-        )
+        return stats_total.total(*self._stats.values())
+
+    def stats_of(self, model: str) -> EngineStats:
+        return self._stats.get(model) or EngineStats()
 
     @property
     def healthy(self) -> bool:
         began_s = self._step_began_s
-        return self._serving and (began_s is None or time.monotonic() - began_s < self._stuck_after_s)
+        return self._serving and (began_s is None or time.monotonic() - began_s < self.stuck_after_s)
 
     def start(self, deliver: Deliver) -> None:
         self._deliver = deliver
@@ -66,20 +76,65 @@ class Engine:
     def join(self, timeout_s: float) -> None:
         self._thread.join(timeout_s)
 
-    def submit(self, requests: Sequence[EngineRequest]) -> None:
+    def call(self, function: Callable[[], Result]) -> Result:
+        """Blocks until the function has run between two steps, with nothing on the device. Not for the event loop."""
+        if not self._thread.is_alive():
+            return function()
+        outcome: Future[object] = Future()
+
+        def run() -> list[Delta]:
+            deltas = self._pause()
+            with self._lock:
+                self._calls.discard(outcome)
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(error)
+            return deltas
+
         with self._lock:
-            if self._serving:
-                self._open_ids.update(request.id for request in requests)
-                self._inbox.put(partial(self._scheduler.add, *requests))
-                self._scheduler.budget.announce(requests[0])
+            if not self._serving:
+                raise RunnerLost("the engine has stopped")
+            self._calls.add(outcome)
+            self._inbox.put(run)
+        return outcome.result()  # type: ignore[return-value]
+
+    def add_model(self, name: str, loop: ModelLoop) -> None:
+        """Blocks, as `call` does."""
+
+        def add() -> None:
+            self._models = self._models | {name: loop}
+
+        self.call(add)
+
+    def remove_model(self, name: str) -> None:
+        """For a model that has no open request. Blocks, as `call` does."""
+
+        def remove() -> None:
+            gone = stats_total.total(self._stats[None], stats_total.counters_of(self._models[name].stats()))
+            self._stats = {other: stats for other, stats in self._stats.items() if other != name} | {None: gone}
+            self._models = {other: loop for other, loop in self._models.items() if other != name}
+
+        self.call(remove)
+
+    def submit(self, requests: Sequence[Submission]) -> None:
+        first = requests[0]
+        with self._lock:
+            if self._serving and first.model in self._models:
+                self._open_ids |= {request.id: request.model for request in requests}
+                self._inbox.put(partial(self._models[first.model].add, *requests))
+                for name, loop in self._models.items():
+                    loop.announce(first.tenant, first.tier, is_own=name == first.model)
             else:
                 self._deliver([_failure(request.id) for request in requests])
 
     def grant(self, request_id: str, tokens: int) -> None:
-        self._inbox.put(partial(self._scheduler.grant, request_id, tokens))
+        if loop := self._loop_of(request_id):
+            self._inbox.put(partial(loop.grant, request_id, tokens))
 
     def abort(self, request_id: str) -> None:
-        self._inbox.put(partial(self._scheduler.abort, request_id))
+        if loop := self._loop_of(request_id):
+            self._inbox.put(partial(loop.abort, request_id))
 
     def audit(self) -> Future[str | None]:
         verdict: Future[str | None] = Future()
@@ -87,7 +142,7 @@ class Engine:
 
         def check() -> None:
             try:
-                self._scheduler.audit()
+                self._audit()
                 verdict.set_result(None)
             except RuntimeError as error:
                 verdict.set_result(str(error))
@@ -104,16 +159,25 @@ class Engine:
             self._open_ids.clear()
 
     def set_weight(self, tenant: str, weight: float) -> None:
-        self._inbox.put(partial(self._scheduler.set_weight, tenant, weight))
+        for loop in self._models.values():
+            self._inbox.put(partial(loop.set_weight, tenant, weight))
 
     def forget(self, tenant: str) -> None:
-        self._inbox.put(partial(self._scheduler.forget, tenant))
+        self._inbox.put(lambda: [delta for loop in self._models.values() for delta in loop.forget(tenant)])
+
+    def _loop_of(self, request_id: str) -> ModelLoop | None:
+        model = self._open_ids.get(request_id)
+        return None if model is None else self._models.get(model)
+
+    def _audit(self) -> None:
+        for loop in self._models.values():
+            loop.audit()
 
     def _run(self) -> None:
         try:
             while self._serving:
                 self._iterate()
-            self._scheduler.audit()
+            self._audit()
         except RunnerLost as error:
             logger.error("The step loop has stopped: %s", error)
         except Exception:
@@ -121,35 +185,61 @@ class Engine:
         finally:
             self._serving = False
             self.abandon()
+            with self._lock:
+                for outcome in self._calls:
+                    outcome.set_exception(RunnerLost("the engine has stopped"))
 
     def _iterate(self) -> None:
-        step_loop = self._step_loop
         deltas = self._wait_for_command()() or []
-        step_loop.timer.restart()
-        self._scheduler.budget.interrupt.clear()  # a request that is announced after this interrupts a large step
+        for loop in self._models.values():
+            loop.timer.restart()
         for _ in range(self._inbox.qsize()):
             deltas += self._inbox.get()() or []
-        if step_loop.has_work:
+        ready = {name: loop for name, loop in self._models.items() if loop.has_work and name not in self._blocked}
+        if ready:
             self._step_began_s = time.monotonic()
-            deltas += step_loop.step()
+            deltas += self._step(ready)
             self._step_began_s = None
-        self._stats = self._scheduler.stats()
+        self._stats = self._stats | {name: loop.stats() for name, loop in self._models.items()}
         with self._lock:
             if self._abandoned:
                 deltas = [delta for delta in deltas if delta.request_id in self._open_ids]
             if deltas:
-                self._open_ids.difference_update([delta.request_id for delta in deltas if delta.finish])
+                for delta in deltas:
+                    if delta.finish:
+                        self._open_ids.pop(delta.request_id, None)
                 self._deliver(deltas)
-        step_loop.timer.lap("deliver")
+        if self._latest in ready:
+            ready[self._latest].timer.lap("deliver")
+
+    def _step(self, ready: Mapping[str, ModelLoop]) -> list[Delta]:
+        now_s = time.monotonic()
+        is_contested = len(ready) > 1 or now_s - self._switched_at_s < _SHARED_S
+        name = self._queue.choose({name: loop.demand() if is_contested else Demand({}) for name, loop in ready.items()})
+        deltas = []
+        if self._latest not in (None, name):
+            self._switched_at_s = now_s
+            deltas = self._pause()
+        self._latest = name
+        loop = ready[name]
+        deltas += loop.step(is_shared=is_contested)
+        if loop.is_blocked:
+            self._blocked.add(name)
+        else:
+            self._blocked.clear()
+            self._queue.charge(name, loop.last_step_s)
+        return deltas
+
+    def _pause(self) -> list[Delta]:
+        return self._models[self._latest].pause() if self._latest in self._models else []
 
     def _wait_for_command(self) -> Command:
         """Waits while there is no work, and briefly while all the work is blocked."""
-        step_loop = self._step_loop
-        if not step_loop.has_work:
-            return self._inbox.get()
-        if step_loop.is_blocked:
+        with_work = {name for name, loop in self._models.items() if loop.has_work}
+        if with_work <= self._blocked:
+            self._blocked.clear()
             with suppress(Empty):
-                return self._inbox.get(timeout=_BLOCKED_POLL_S)
+                return self._inbox.get(timeout=_BLOCKED_POLL_S if with_work else None)
         return lambda: None
 
 

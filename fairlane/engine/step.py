@@ -1,15 +1,17 @@
 """One engine step: schedule, launch on the model runner, and commit the sampled tokens."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from fairlane.engine.model_loop import Demand
 from fairlane.engine.scheduler.scheduler import LaunchedStep, Scheduler
 from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.step_plan import Masks, ModelRunner, RunnerLost, StepPlan, StepResult, run_plan
 from fairlane.engine.step_timer import StepTimer
-from fairlane.engine_api import Delta
+from fairlane.engine_api import Delta, EngineStats, SpecDecodeStats, Tier
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,13 @@ class StepLoop:
         self.overlaps = runner.is_async and speculator is None  # a drafter needs the last step's tokens
         self.retried_steps = 0
         self.is_blocked = False  # the last step had nothing to launch or to commit
+        self.last_step_s = 0.0
+        self.add = scheduler.add
+        self.grant = scheduler.grant
+        self.abort = scheduler.abort
+        self.set_weight = scheduler.set_weight
+        self.forget = scheduler.forget
+        self.audit = scheduler.audit
         self._runner = runner
         self._launched: LaunchedStep | None = None
 
@@ -41,15 +50,38 @@ class StepLoop:
     def has_work(self) -> bool:
         return self._launched is not None or self.scheduler.has_work
 
-    def step(self) -> list[Delta]:
+    def demand(self) -> Demand:
+        return Demand(self.scheduler.waiting_weights(), self.scheduler.is_light())
+
+    def stats(self) -> EngineStats:
+        return dataclasses.replace(
+            self.scheduler.stats(),
+            retried_steps=self.retried_steps,
+            speculation=self.speculator.stats if self.speculator else SpecDecodeStats(),
+            phases_s=self.timer.totals_s,
+        )
+
+    def announce(self, tenant: str, tier: Tier, *, is_own: bool) -> None:
+        self.scheduler.budget.announce((tenant, tier) if is_own else None)
+
+    def pause(self) -> list[Delta]:
+        return self._commit()
+
+    def step(self, *, is_shared: bool = False) -> list[Delta]:
+        deltas = self._step(is_shared=is_shared)
+        self.scheduler.budget.interrupt.clear()  # a request that is announced after this interrupts a large step
+        return deltas
+
+    def _step(self, *, is_shared: bool) -> list[Delta]:
         deltas = self.scheduler.commit_slow_grammars()
-        plan = scheduled = self.scheduler.schedule()
+        plan = scheduled = self.scheduler.schedule(may_be_large=not is_shared)
         self.is_blocked = not (plan.chunks or self._launched)
         self.timer.lap("plan")
         if self.speculator:
             plan = self.speculator.add_drafts(scheduled)
             self.timer.lap("draft")
 
+        self.last_step_s = self.scheduler.cost_model.predict_s(plan) if is_shared else 0
         forward_ok = not plan.chunks or self._succeeds(lambda: self._runner.forward(plan))
         if plan.interrupt and plan.interrupt.is_set():
             self.scheduler.give_up(plan)

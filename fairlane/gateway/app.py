@@ -1,5 +1,6 @@
 """Builds the gateway's parts, gives each what it uses, and mounts their routes."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from starlette.requests import Request
@@ -8,12 +9,14 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fairlane.config import Settings
-from fairlane.engine_api import Capacity, EnginePort
+from fairlane.engine_api import EnginePort
 from fairlane.gateway.account.keys import KeyManager
 from fairlane.gateway.account.routes import AccountRoutes
 from fairlane.gateway.account.statements import Statements
+from fairlane.gateway.admin.aliases import AliasRoutes
 from fairlane.gateway.admin.batches import AdminBatchRoutes
 from fairlane.gateway.admin.keys import KeyRoutes
+from fairlane.gateway.admin.models import ModelRoutes
 from fairlane.gateway.admin.payments import PaymentRoutes
 from fairlane.gateway.admin.plans import PlanRoutes
 from fairlane.gateway.admin.records import RecordRoutes
@@ -36,6 +39,7 @@ from fairlane.gateway.http.server import HttpServer
 from fairlane.gateway.inference.endpoint import InferenceEndpoint
 from fairlane.gateway.inference.idempotency.attempts import Attempts
 from fairlane.gateway.inference.idempotency.keyed_requests import KeyedRequests
+from fairlane.gateway.model_keeper import Loader, ModelKeeper
 from fairlane.gateway.observability.engine_metrics import EngineMetrics
 from fairlane.gateway.observability.history import History
 from fairlane.gateway.observability.metrics import Metrics
@@ -55,20 +59,20 @@ from fairlane.gateway.openapi import description_routes
 from fairlane.gateway.pages.routes import console_routes, portal_routes
 from fairlane.gateway.pipeline.admission import Admission, TenantQueues
 from fairlane.gateway.pipeline.billing import Billing
+from fairlane.gateway.pipeline.catalogue import Catalogue, HostedModel
 from fairlane.gateway.pipeline.engine_client import EngineClient
+from fairlane.gateway.pipeline.offers import Offers
 from fairlane.gateway.pipeline.pipeline import Pipeline
-from fairlane.gateway.pipeline.preprocess import Preprocessor
 from fairlane.gateway.pipeline.revocations import Revocations
-from fairlane.gateway.pipeline.served_model import ServedModel
-from fairlane.gateway.pipeline.structured_output import StructuredOutput
+from fairlane.gateway.pipeline.router import Router as ModelRouter
+from fairlane.gateway.pipeline.shadow import ShadowTraffic
 from fairlane.gateway.probes import health_routes, metrics_route
 from fairlane.gateway.replica_registry import ReplicaRegistry, shared_settings
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.stored_objects import StoredObjects
 from fairlane.gateway.webhooks.notifier import Notifier
-from fairlane.grammar.runtime import GrammarRuntime
-from fairlane.grammar.service import GrammarService
 from fairlane.tenancy.admin_keys import AdminKeys
+from fairlane.tenancy.catalogue import StoredCatalogue
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.ledger_writer import LedgerWriter
 from fairlane.tenancy.payments import Payments
@@ -92,19 +96,21 @@ class Gateway:
     def __init__(
         self,
         settings: Settings,
-        model: ServedModel,
+        models: Sequence[HostedModel],
         engine: EnginePort,
         store: Store,
         *,
-        capacity: Capacity,
         admin_key: str | None = None,
         metrics_key: str | None = None,
-        grammar_runtime: GrammarRuntime | None = None,
+        loader: Loader | None = None,
         given_settings: Settings | None = None,
     ) -> None:
         """`given_settings` are the settings as they were before the engine measured some of them."""
         self.settings = settings
-        self.model = model
+        self.catalogue = Catalogue(models)
+        self._stored_catalogue = StoredCatalogue(store.directory)
+        self.models = ModelKeeper(self.catalogue, self._stored_catalogue, loader, settings.models_by_name())
+        self._offers = Offers(self.catalogue)
         self.store = store
         self.state = ServerState(engine)
         self.directory = Directory(store.directory)
@@ -116,18 +122,17 @@ class Gateway:
         self.engine_client = EngineClient(engine)
         self.throttle = Throttle(_gateway_share(settings))
         self._bodies = BodyReader(settings.max_body_size, settings.body_timeout)
-        self._capacity = capacity
         self._request_log = RequestLog(enabled=settings.request_log)
-        self.metrics = Metrics(settings, EngineMetrics(engine, capacity, self._request_log), ServerMetrics(self.state))
-        self.history = History(self.metrics.totals, engine, capacity)
+        self.metrics = Metrics(settings, EngineMetrics(engine, self._request_log), ServerMetrics(self.state))
+        self.history = History(self.metrics.totals, engine)
         self.notifier = Notifier(store)
         refusals = Refusals()
         observers = (self.metrics.on_request_end, self._request_log.add, refusals.add, self.notifier.on_request_end)
-        self._traces = _trace_export(settings, model.name)
+        self._traces = _trace_export(settings)
         tracing = [self._traces.add] if self._traces else []
         self.recorder = RequestRecorder(*observers, *tracing, is_tracing=bool(tracing))
-        self.pipeline = self._build_pipeline(grammar_runtime)
-        self._statements = Statements(store, model.name)
+        self.pipeline = self._build_pipeline()
+        self._statements = Statements(store, self._offers)
         self._tenant_keys = KeyManager(self._bodies, self.directory, store.ledger, self.pipeline.revocations)
         self._storage = BatchStorage(settings)
         self.stored_responses = StoredObjects(self._storage, RESPONSE_PREFIX, 86_400 * settings.response_lifetime_days)
@@ -150,43 +155,33 @@ class Gateway:
 
     def close(self) -> None:
         """Blocks until the parts' threads have ended."""
-        self.pipeline.structured_output.close()
+        self.models.close()
         self._bodies.close()
         self._storage.close()
         self._request_log.close()
         if self._traces:
             self._traces.close()
 
-    def _build_pipeline(self, grammar_runtime: GrammarRuntime | None) -> Pipeline:
+    def _build_pipeline(self) -> Pipeline:
         settings = self.settings
-        grammars = None
-        if grammar_runtime:
-            grammars = GrammarService(
-                grammar_runtime,
-                compile_s=settings.grammar_timeout,
-                jump_forward=settings.forced_text,
-                cores=settings.threads,
-            )
-        structured_output = StructuredOutput(grammars)
         return Pipeline(
-            model=self.model,
-            preprocessor=Preprocessor(self.model, structured_output, settings),
-            structured_output=structured_output,
+            router=ModelRouter(self._offers),
             queues=TenantQueues(settings.max_tenant_queue_depth),
             admission=Admission(self.store.meter, self.ledger_writer),
             meter=self.store.meter,
             park_timeout_s=settings.park_timeout,
             engine_client=self.engine_client,
-            billing=Billing(self.model.name, self.store.ledger, self.ledger_writer),
+            billing=Billing(self.store.ledger, self.ledger_writer),
             metrics=self.metrics,
             recent_prompts=RecentPrompts(),
             revocations=Revocations(self.directory),
+            shadow_traffic=ShadowTraffic(self.catalogue, self.engine_client),
         )
 
     def _app(self, admin_port: int | None) -> ASGIApp:
         """With an admin port, each listener has only its own routes, and the probes."""
         bodies = self._bodies
-        batches = BatchRoutes(self._storage, self.pipeline.queues, bodies, self.model.name)
+        batches = BatchRoutes(self._storage, self.pipeline.queues, bodies, self._offers)
         tenant_routes = self._tenant_routes(bodies, batches)
         tenant_routes += description_routes(tuple(tenant_routes))
         tenant_routes += portal_routes()
@@ -228,14 +223,13 @@ class Gateway:
         store = self.store
         directory = self.directory
         plans = Plans(store.directory)
+        stored = self._stored_catalogue
         status = StatusRoutes(
             settings=self.settings.redacted(),
-            model_name=self.model.name,
+            catalogue=self.catalogue,
             state=self.state,
             engine=self.engine_client.engine,
-            capacity=self._capacity,
             registry=self.registry,
-            structured_output=self.pipeline.structured_output,
             directory=self.directory,
             recent_prompts=self.pipeline.recent_prompts,
             history=self.history,
@@ -258,6 +252,8 @@ class Gateway:
             *KeyRoutes(self.auth, bodies, directory, self._admin_keys, self._tenant_keys).routes(),
             *WebhookRoutes(bodies, store, Webhooks(store.directory)).routes(self.auth.admin_guard("owner", "owner")),
             *RecordRoutes(directory, store.directory, self._statements).routes(guard),
+            *ModelRoutes(self.settings, bodies, stored, self.models, self.engine_client.engine).routes(guard),
+            *AliasRoutes(bodies, stored, self.models, self.catalogue, self.pipeline.shadow_traffic).routes(guard),
             *status.routes(guard),
             metrics_route(self.metrics, self.auth.require_metrics_key),
             *console_routes(),
@@ -270,12 +266,12 @@ def _error_response(error: GatewayError, request: Request) -> Response:
     return error_response(error)
 
 
-def _trace_export(settings: Settings, model_name: str) -> "TraceExport | None":
+def _trace_export(settings: Settings) -> "TraceExport | None":
     if not settings.otlp_traces_endpoint:
         return None
     from fairlane.gateway.observability.trace_export import TraceExport  # OpenTelemetry's SDK is slow to import
 
-    return TraceExport(settings.otlp_traces_endpoint, model_name)
+    return TraceExport(settings.otlp_traces_endpoint)
 
 
 def _gateway_share(settings: Settings) -> float:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
+from fairlane.gateway.model_keeper import ModelKeeper
 from fairlane.gateway.pipeline.pipeline import Pipeline
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.records import AuditEntry
@@ -17,10 +18,11 @@ _ENTRIES_PER_READ = 32
 class AuditFollower:
     """Applying an entry twice does no harm, so this replica's own changes need no special case."""
 
-    def __init__(self, store: DirectoryStore, pipeline: Pipeline) -> None:
+    def __init__(self, store: DirectoryStore, pipeline: Pipeline, models: ModelKeeper) -> None:
         self._store = store
         self._directory = Directory(store)
         self._pipeline = pipeline
+        self._models = models
         self._cursor: str | None = None
 
     async def skip_to_end(self) -> None:
@@ -41,6 +43,8 @@ class AuditFollower:
         match entry:
             case AuditEntry(action="key.revoke", details={"key_id": key_id}):
                 self._pipeline.revocations.revoke(key_id)
+            case AuditEntry(action="alias.set" | "alias.delete" | "model.load" | "model.unload"):
+                await self._models.refresh()
             case AuditEntry(action="tenant.delete", tenant=str(tenant_id)):
                 self._pipeline.forget(tenant_id)
             case AuditEntry(action="tenant.update", tenant=str(tenant_id), details={"weight": _}):

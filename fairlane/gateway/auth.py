@@ -12,7 +12,6 @@ from fairlane.gateway.errors import GatewayError, forbidden, tenant_suspended
 from fairlane.gateway.http.middleware import assign_account, stats_of, tab_of
 from fairlane.gateway.http.routing import Guard
 from fairlane.gateway.pipeline.limit_errors import tenant_queue_full
-from fairlane.gateway.pipeline.request import may_use_model
 from fairlane.tenancy.admin_keys import ROLES, ROOT, AdminKey, AdminKeys, Role
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.pricing import Account
@@ -33,9 +32,6 @@ class Caller(NamedTuple):
     @property
     def tenant(self) -> Tenant:
         return self.account.tenant
-
-    def may_use(self, model: str) -> bool:
-        return may_use_model(self.tenant, self.key, model)
 
 
 class Authenticator:

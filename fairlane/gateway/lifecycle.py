@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from fairlane.gateway.app import Gateway
@@ -15,6 +15,7 @@ from fairlane.gateway.http.server import HttpServer
 from fairlane.gateway.supervision import keep_running, watch_store
 from fairlane.gateway.tasks import background
 from fairlane.heap import keep_heap_trimmed
+from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.throttle import metered_task
 
 logger = logging.getLogger(__name__)
@@ -31,8 +32,15 @@ async def serve_until_stopped(gateway: Gateway, http: HttpServer) -> None:
     async with running(gateway), gateway.registry.registered(url, store_is_shared=bool(settings.redis_url)):
         if settings.kv_disk_space:
             await _forget_deleted_tenants(gateway)
+        with suppress(StoreUnavailable):  # so that the first request finds the aliases
+            await gateway.models.refresh()
         batches = keep_running("batches", supervisor.run, gateway.state, needed_to_serve=False)
-        extras = {"webhooks": gateway.notifier.run, "history": gateway.history.run}
+        extras = {
+            "webhooks": gateway.notifier.run,
+            "history": gateway.history.run,
+            "models": gateway.models.run,
+            "shadow_traffic": gateway.pipeline.shadow_traffic.run,
+        }
         beside = (keep_running(name, run, gateway.state, needed_to_serve=False) for name, run in extras.items())
         async with background(*beside), background(http.serve(), batches) as tasks:
             await _poll(lambda: gateway.state.stopping, math.inf, _IDLE_POLL_S)
@@ -53,7 +61,7 @@ async def running(gateway: Gateway) -> AsyncIterator[None]:
         "store_probe": partial(watch_store, gateway.store, gateway.state),
     }
     if gateway.settings.redis_url:
-        follower = AuditFollower(gateway.store.directory, gateway.pipeline)
+        follower = AuditFollower(gateway.store.directory, gateway.pipeline, gateway.models)
         await follower.skip_to_end()
         tasks["audit_follower"] = follower.run
     asyncio.get_running_loop().set_task_factory(metered_task)

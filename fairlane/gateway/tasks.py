@@ -1,8 +1,10 @@
-"""Two uses of `asyncio.TaskGroup`, so that no task outlives its owner or fails unnoticed."""
+"""Ways to run work beside a task, so that none outlives its owner or fails unnoticed."""
 
 import asyncio
+import threading
 import traceback
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -38,6 +40,21 @@ async def run_until(work: Coroutine[Any, Any, Result], *events: asyncio.Event) -
     async with background(work, *(event.wait() for event in events)) as tasks:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     return None if tasks[0].cancelled() else tasks[0].result()
+
+
+async def in_daemon_thread(work: Callable[[], Result]) -> Result:
+    """For work that may take minutes, such as a download, and that the server's exit must not wait for."""
+    outcome: Future[Result] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="fairlane-loader", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 def cancel_until_ended(task: asyncio.Task[Any]) -> None:

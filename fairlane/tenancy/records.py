@@ -158,6 +158,8 @@ class Details(Struct, frozen=True, omit_defaults=True):
     retry_count: int | None = None
     retry_of: str | None = None
     batch_id: str | None = None
+    alias: str | None = None
+    adapter: str | None = None
 
 
 NO_DETAILS = Details()

@@ -26,6 +26,7 @@ from fairlane.gateway.app import Gateway
 from fairlane.gateway.http.listeners import open_listeners
 from fairlane.gateway.observability.request_stats import RequestStats
 from fairlane.gateway.pipeline.generation_config import Defaults
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.pipeline.served_model import ServedModel
 from fairlane.model_folder import find_model
 from fairlane.parsers.registry import ChatFormats
@@ -49,13 +50,17 @@ def fake_server(port: str, step_s: float) -> None:
     settings = load_settings({"port": port}, os.environ, None)
     encoder = load_encoder(find_model(_TOKENIZER, weights=False), 2)
     scheduler = Scheduler(empty_kv_cache(1 << 16, 16), rows=1024, budget_tokens=1 << 16, context_tokens=8192)
-    engine = Engine(StepLoop(scheduler, EmptyRunner(encoder.tokenizer.encode("a").ids[0], step_s)))
+    engine = Engine({"fake": StepLoop(scheduler, EmptyRunner(encoder.tokenizer.encode("a").ids[0], step_s))})
     model = ServedModel(
         "fake", 0, encoder.tokenizer.get_vocab_size(), 8192, encoder, Defaults(), frozenset(), ChatFormats()
     )
     admin_key = os.environ["FAIRLANE_ADMIN_KEY"]
     served: Any = Gateway(
-        settings, model, engine, open_store(settings), admin_key=admin_key, capacity=Capacity(1 << 20)
+        settings,
+        [GenerativeModel(model, settings, Capacity(1 << 20))],
+        engine,
+        open_store(settings),
+        admin_key=admin_key,
     )
     record = served.recorder.record
     finished = []

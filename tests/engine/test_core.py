@@ -12,7 +12,7 @@ class Running:
     def __init__(self, runner_class, **options):
         self.scheduler = Scheduler(fake_kv_cache(64, 4), rows=8, budget_tokens=64, context_tokens=256)
         self.runner = runner_class(4)
-        self.engine = core.Engine(StepLoop(self.scheduler, self.runner), **options)
+        self.engine = core.Engine({"": StepLoop(self.scheduler, self.runner)}, **options)
         self.deltas = []
         self.engine.start(self.deltas.extend)
 

@@ -7,7 +7,7 @@ import socket
 import sqlite3
 import threading
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import openai
 import uvloop
@@ -21,10 +21,12 @@ from fairlane.engine.spec_decode.ngram import NgramDrafter
 from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.step import StepLoop
 from fairlane.engine_api import Capacity, EngineStats
+from fairlane.errors import StartupError
 from fairlane.gateway.app import Gateway
 from fairlane.gateway.http.listeners import open_listeners
 from fairlane.gateway.lifecycle import serve_until_stopped
 from fairlane.gateway.pipeline.generation_config import Defaults
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.pipeline.served_model import ServedModel
 from fairlane.parsers.registry import detect_formats
 from fairlane.tenancy.store_factory import open_store, prepare_store
@@ -125,15 +127,16 @@ class Live(Http):
     def __init__(self, port, key, gateway, runner, server, folder):
         super().__init__(port, key)
         self.gateway = gateway
+        self.model_files = gateway.catalogue.models["test-model"].served
         self.state = gateway.state
         self.engine = gateway.engine_client.engine
         self.runner = runner
         self.server = server
         self.folder = folder
 
-    def say(self, text):
+    def say(self, text, model="test-model"):
         """Makes every reply this text, and then the end token."""
-        self.runner.next_token = _saying(text, self.gateway.model.encoder)
+        self.loader.runners[model].next_token = _saying(text, self.model_files.encoder)
 
     def sampling_of(self, path=CHAT, **fields):
         """What the engine is given for a request."""
@@ -158,6 +161,47 @@ def _saying(text, encoder):
     return lambda output, sampling: script[len(output) % len(script)]
 
 
+@dataclass
+class ScriptedLoader:
+    """Every model that it loads has a scripted runner. It waits while `gate` is clear, and refuses `missing`."""
+
+    settings: Settings
+    engine: Engine
+    encoder: object
+    grammar_runtime: object
+    rows: int
+    context_tokens: int
+    defaults: Defaults
+    adapter_targets: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        self.runners = {}
+        self.gate = threading.Event()
+        self.gate.set()
+
+    def load(self, given):
+        self.gate.wait()
+        if given["model"] == "missing":
+            raise StartupError("there is no such model")
+        settings, name = self.settings, given["name"]
+        context_tokens = given.get("max_model_len", self.context_tokens)
+        runner = ScriptedRunner(_saying("Hello there, world!", self.encoder))  # a stored batch resumes at the start
+        limits = {"rows": self.rows, "context_tokens": context_tokens, "queue_depth": settings.max_queue_depth}
+        scheduler = Scheduler(fake_kv_cache(1024, 16), budget_tokens=64, **limits)
+        drafter = NgramDrafter()
+        speculator = Speculator(scheduler, drafter, AdaptiveLengths(scheduler.cost_model, drafter), max_outputs=64)
+        self.engine.add_model(name, StepLoop(scheduler, runner, speculator))
+        self.runners[name] = runner
+        formats = detect_formats(self.encoder.template, settings.tool_call_parser, settings.reasoning_parser)
+        served = ServedModel(name, 1, 49152, context_tokens, self.encoder, self.defaults, frozenset([END]), formats)
+        capacity = Capacity(16384, adapter_targets=self.adapter_targets)
+        return GenerativeModel(served, settings, capacity, self.grammar_runtime)
+
+    def unload(self, name):
+        self.engine.remove_model(name)
+        del self.runners[name]
+
+
 @contextmanager
 def serving(
     folder,
@@ -168,33 +212,16 @@ def serving(
     context_tokens=2048,
     defaults=None,
     admin_key=ADMIN_KEY,
+    more_models=(),
     **settings,
 ):
-    settings, runner = (
-        Settings(**{"data_dir": str(folder), "port": 0, "shutdown_timeout": 5, "request_log": False} | settings),
-        ScriptedRunner(_saying("Hello there, world!", encoder)),  # a stored batch resumes as soon as the server starts
-    )
-    limits = {"rows": rows, "context_tokens": context_tokens, "queue_depth": settings.max_queue_depth}
-    scheduler = Scheduler(fake_kv_cache(1024, 16), budget_tokens=64, **limits)
-    speculator = Speculator(
-        scheduler, drafter := NgramDrafter(), AdaptiveLengths(scheduler.cost_model, drafter), max_outputs=64
-    )
-    engine = Engine(StepLoop(scheduler, runner, speculator), stuck_after_s=settings.step_timeout)
+    settings = Settings(**{"data_dir": str(folder), "port": 0, "shutdown_timeout": 5, "request_log": False} | settings)
+    engine = Engine(stuck_after_s=settings.step_timeout)
+    loader = ScriptedLoader(settings, engine, encoder, grammar_runtime, rows, context_tokens, defaults or Defaults())
+    models = [loader.load({"model": name, "name": name}) for name in ("test-model", *more_models)]
+    runner = loader.runners["test-model"]
     store = open_store(settings)
-    formats = detect_formats(encoder.template, settings.tool_call_parser, settings.reasoning_parser)
-    model = ServedModel(
-        "test-model", 1, 49152, context_tokens, encoder, defaults or Defaults(), frozenset([END]), formats
-    )
-    gateway = Gateway(
-        settings,
-        model,
-        engine,
-        store,
-        admin_key=admin_key,
-        metrics_key=METRICS_KEY,
-        capacity=Capacity(16384),
-        grammar_runtime=grammar_runtime,
-    )
+    gateway = Gateway(settings, models, engine, store, admin_key=admin_key, metrics_key=METRICS_KEY, loader=loader)
     keys = []
     loops = []
 
@@ -215,7 +242,8 @@ def serving(
         thread.start()
 
         def stop():
-            runner.let_go()
+            for each in loader.runners.values():
+                each.let_go()
             gateway.state.stopping = True
             thread.join()
 
@@ -224,9 +252,10 @@ def serving(
             live = Live(listener.getsockname()[1], keys[1], gateway, runner, server, folder)
             live.admin_key = admin_key or keys[0]
             live.admin_port = listeners.admin and listeners.admin.getsockname()[1]
+            live.loader = loader
             live.loop = loops[0]
             live.stop = stop
             yield live
         finally:
             stop()
-        scheduler.audit()
+        engine._audit()

@@ -41,7 +41,7 @@ class MessagesClient:
     def prompt(self, **fields):
         """The text that the model is given."""
         self.create(**fields)
-        return self.live.gateway.model.encoder.tokenizer.decode(self.live.runner.last_prompt, skip_special_tokens=False)
+        return self.live.model_files.encoder.tokenizer.decode(self.live.runner.last_prompt, skip_special_tokens=False)
 
     def stream(self, **fields):
         """A stream's events, without pings."""

@@ -66,6 +66,9 @@ class CostModel:
         linear = 1 + self.cost_of(self.pair_s * start + self.read_s + (self.score_s if scored else 0))
         return int(2 * room / (linear + math.sqrt(linear**2 + 2 * self.cost_of(self.pair_s) * room)))
 
+    def predict_s(self, plan: StepPlan) -> float:
+        return sum(term_s * count for term_s, count in zip(self._terms_s, _counts(plan), strict=True))
+
     def observe(self, plan: StepPlan, duration_s: float) -> None:
         """Normalized least mean squares: each term takes the blame for the error by its share of the prediction."""
         counts = _counts(plan)

@@ -23,6 +23,7 @@ from fairlane.engine.scheduler.tenant_pacing import TenantPacer
 from fairlane.engine.step_plan import PLACEHOLDER, Chunk, Masks, StepPlan, StepResult
 from fairlane.engine_api import (
     DEFAULT_MAX_SLOWDOWN,
+    TIERS,
     Delta,
     EngineRequest,
     EngineStats,
@@ -32,6 +33,7 @@ from fairlane.engine_api import (
     GrammarMatcher,
     GrammarStats,
     SamplingParams,
+    Tier,
     Token,
 )
 
@@ -104,10 +106,24 @@ class Scheduler:
             displacements=self._preemptor.displacements,
             kv_used_tokens=self.kv_cache.tokens_in(used_pages, self._context_tokens),
             kv_live_tokens=self.kv_cache.tokens_in(min(used_pages, live_pages), self._context_tokens),
+            kv_used_share=used_pages / self.kv_cache.pool.page_count,
+            kv_live_share=min(used_pages, live_pages) / self.kv_cache.pool.page_count,
             restored_tokens=self.kv_cache.restored_tokens,
             prefilled_tokens=self._prefilled_tokens,
             grammar_stats=self._grammar_stats,
         )
+
+    def waiting_weights(self) -> dict[tuple[str, Tier], float]:
+        """Of the flows that have a sequence which is not parked."""
+        flows = (flow for tier in self._queue.tiers for flow in tier.flows if flow.running or flow.waiting)
+        return {(flow.tenant.tenant, TIERS[flow.tier.index]): flow.weight for flow in flows}
+
+    def is_light(self) -> bool:
+        """Whether the live sequences only decode, and take less time than the step's fixed part."""
+        running = [sequence for tier in self._queue.live for sequence in tier.running]
+        cost = sum(self.cost_model.decode_cost(len(sequence.tokens), 0) for sequence in running)
+        only_decode = not self._queue.live_waiting and all(sequence.is_decoding for sequence in running)
+        return only_decode and cost <= self.cost_model.step_cost
 
     def audit(self) -> None:
         self._sequences.audit()
@@ -156,11 +172,11 @@ class Scheduler:
         finished = self._grammar_workers.finished(self._planner.steps)
         return [delta for sequence, advance in finished if (delta := self._commit_advance(sequence, advance))]
 
-    def schedule(self) -> StepPlan:
+    def schedule(self, *, may_be_large: bool = True) -> StepPlan:
         self._scheduled_at_s = self._clock()
         budget, held = self.budget, self._grammar_workers.pending
         budget.advance(self.cost_model)
-        if not budget.is_large(self._running.values(), self._sequences.by_id.values()):
+        if not (may_be_large and budget.is_large(self._running.values(), self._sequences.by_id.values())):
             return self._planner.plan(budget.tokens, held)
         return StepPlan(self._planner.plan(budget.large_tokens, held).chunks, interrupt=budget.interrupt)
 

@@ -29,9 +29,9 @@ class StepBudget:
         self._last_flow: tuple[str, Tier] | None = None
         self._steps_to_wait = 0
 
-    def announce(self, request: EngineRequest) -> None:
-        """On any thread, once a request is in the engine's inbox."""
-        if _flow(request) != self._last_flow:
+    def announce(self, flow: tuple[str, Tier] | None) -> None:
+        """On any thread, once a request is in the engine's inbox. The flow is None if it is for another model."""
+        if flow is None or flow != self._last_flow:
             self.interrupt.set()
 
     def note_arrival(self, request: EngineRequest) -> None:

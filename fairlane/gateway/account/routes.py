@@ -95,7 +95,7 @@ class AccountRoutes:
             return json_response(document)
         status = await self.meter.limit_status(tenant.id, caller.key.id)
         shown = ("plan", "prepaid", "billing_day", "discount_percent", "default_service_tier", "max_service_tier")
-        prices = [row for row in self.statements.prices_in_force(caller.account) if caller.may_use(row["model"])]
+        prices = self.statements.prices_in_force(caller.account, caller.key)
         extras = {"used": used_document(status), "prices": prices}
         return json_response(document | {name: getattr(tenant, name) for name in shown} | _allowances(status) | extras)
 

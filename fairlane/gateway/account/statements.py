@@ -2,6 +2,7 @@
 
 import time
 from importlib import resources
+from itertools import product
 
 import jinja2
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from fairlane.gateway.errors import GatewayError, invalid, one_of
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import query_choice
 from fairlane.gateway.inference.client_ids import retry_ids
+from fairlane.gateway.pipeline.offers import Offers
 from fairlane.money import format_money
 from fairlane.prices import TOKEN_KINDS, find_price
 from fairlane.tenancy import invoices, reports
@@ -24,6 +26,7 @@ from fairlane.tenancy.meter import LimitStatus
 from fairlane.tenancy.payments import Payments
 from fairlane.tenancy.periods import DAY_MS
 from fairlane.tenancy.pricing import PRICE_SOURCES, Account, PriceList
+from fairlane.tenancy.records import Key
 from fairlane.tenancy.reports import Row
 from fairlane.tenancy.store_api import EVERY_RECORD, Selection, Store
 
@@ -39,13 +42,13 @@ _PAGE_HEADERS = {"content-security-policy": "default-src 'none'; style-src 'unsa
 
 
 class Statements:
-    def __init__(self, store: Store, model_name: str) -> None:
+    def __init__(self, store: Store, offers: Offers) -> None:
         self._ledger = store.ledger
         self._meter = store.meter
         self._directory = Directory(store.directory)
         self._price_list = PriceList(store.directory)
         self._payments = Payments(store)
-        self._model_name = model_name
+        self._offers = offers
 
     async def usage(self, request: Request, tenant_id: str | None, extras: Row | None = None) -> Response:
         """With no tenant, of them all."""
@@ -138,16 +141,16 @@ class Statements:
             }
         )
 
-    def prices_in_force(self, account: Account) -> list[Row]:
-        """For each tier, before the tenant's discount."""
+    def prices_in_force(self, account: Account, key: Key | None = None) -> list[Row]:
+        """For each model that may be used and each tier, before the tenant's discount."""
         rows = []
-        for tier in TIERS:
-            found = find_price(account.price_tables, self._model_name, tier)
+        for (model, priced_as), tier in product(
+            self._offers.billed_names(account.tenant, key, account.price_tables), TIERS
+        ):
+            found = find_price(account.price_tables, priced_as, tier)
             prices = found.price.as_label().split("/") if found else [None] * 3
             source = {"source": PRICE_SOURCES[found.table] if found else None}
-            rows.append(
-                {"model": self._model_name, "tier": tier, **dict(zip(TOKEN_KINDS, prices, strict=True)), **source}
-            )
+            rows.append({"model": model, "tier": tier, **dict(zip(TOKEN_KINDS, prices, strict=True)), **source})
         return rows
 
 

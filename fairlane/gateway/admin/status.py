@@ -19,7 +19,8 @@ from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route
 from fairlane.gateway.observability.history import History
 from fairlane.gateway.observability.prefix_divergence import RecentPrompts, divergence
-from fairlane.gateway.pipeline.structured_output import StructuredOutput
+from fairlane.gateway.pipeline.catalogue import Catalogue
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.replica_registry import ReplicaRegistry
 from fairlane.gateway.state import ServerState
 from fairlane.tenancy.directory import Directory
@@ -30,12 +31,10 @@ _AUDIT_TIMEOUT_S = 10
 @dataclass(frozen=True, kw_only=True)
 class StatusRoutes:
     settings: Settings  # without secrets
-    model_name: str
+    catalogue: Catalogue
     state: ServerState
     engine: EnginePort
-    capacity: Capacity
     registry: ReplicaRegistry
-    structured_output: StructuredOutput
     directory: Directory
     recent_prompts: RecentPrompts
     history: History
@@ -53,22 +52,26 @@ class StatusRoutes:
         settings = self.settings
         stats = self.engine.stats
         grammar_stats = stats.grammar_stats
+        models = list(self.catalogue.models.values())
+        capacity = next((model.capacity for model in models if model.capacity.kv_tokens), Capacity(0))
+        generative = [model for model in models if isinstance(model, GenerativeModel)]
         return json_response(
             {
                 "version": __version__,
-                "model": self.model_name,
+                "model": next(iter(self.catalogue.models), None),
+                "models": list(self.catalogue.models),
                 "revision": settings.revision,
                 "backend": settings.backend,
                 "ready": self.state.ready,
-                "kv_capacity_tokens": self.capacity.kv_tokens,
-                "kv_bytes_per_token": self.capacity.kv_bytes_per_token,
-                "weight_bytes": self.capacity.weight_bytes,
+                "kv_capacity_tokens": capacity.kv_tokens,
+                "kv_bytes_per_token": capacity.kv_bytes_per_token,
+                "weight_bytes": sum(model.capacity.weight_bytes for model in models),
                 "load": _load_document(stats),
                 "event_loop_s": time.thread_time(),
                 "grammar": {
                     "pruned_share": grammar_stats.pruned_rows / max(1, grammar_stats.sampled_rows),
                     "forced_share": grammar_stats.jump_tokens / max(1, grammar_stats.tokens),
-                    "invalid_documents": self.structured_output.invalid_documents,
+                    "invalid_documents": sum(model.structured_output.invalid_documents for model in generative),
                 },
                 "settings": settings,
                 "settings_hash": self.registry.settings_hash,
@@ -98,7 +101,8 @@ class StatusRoutes:
 def _load_document(stats: EngineStats) -> dict[str, Any]:
     """The API's names for the grammar totals are not the engine's."""
     document = asdict(stats)
-    del document["prefilled_tokens"]
+    for name in ("prefilled_tokens", "kv_used_share", "kv_live_share", "kv_bytes"):
+        del document[name]
     document["guidance"] = document.pop("grammar_stats")
     document["guidance"]["forced_tokens"] = document["guidance"].pop("jump_tokens")
     return document

@@ -58,6 +58,7 @@ class _MessageReply(Reply):
         self._blocks: list[_Block] = []
 
     def begin(self, started: Started) -> dict[str, str]:
+        self._model = started.model
         return super().begin(started) | anthropic_headers(self._request_id, started.limit_status)
 
     def _pieces(self, output: Output) -> Iterator[tuple[_Block | None, str]]:

@@ -17,8 +17,9 @@ from fairlane.gateway.http.body import BodyReader
 from fairlane.gateway.http.middleware import stats_of
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route
-from fairlane.gateway.inference.call import Document
-from fairlane.gateway.inference.endpoint import InferenceEndpoint
+from fairlane.gateway.inference.call import Delivery, Document
+from fairlane.gateway.inference.endpoint import InferenceEndpoint, request_context
+from fairlane.gateway.pipeline.offers import Offer
 from fairlane.gateway.pipeline.pipeline import Pipeline
 from fairlane.gateway.pipeline.request import GenerationRequest
 
@@ -61,31 +62,34 @@ class AnthropicRoutes:
     async def _count_tokens(self, request: Request) -> Response:
         tenant_id = caller_of(request).tenant.id
         with self.pipeline.queues.reserve(tenant_id):
-            tokens = await self.pipeline.tokenize(await self.bodies.read(request, _parse_count), tenant_id)
+            counted = await self.bodies.read(request, _parse_count)
+            tokens, _ = await self.pipeline.tokenize(counted, request_context(request, Delivery()))
         return _response(request, {"input_tokens": len(tokens)})
 
     async def _list_models(self, request: Request) -> Response:
-        name = self.pipeline.model.name if caller_of(request).may_use(self.pipeline.model.name) else None
-        page = {"data": [self._model_document()] if name else [], "has_more": False, "first_id": name, "last_id": name}
-        return _response(request, page)
+        caller = caller_of(request)
+        offers = [
+            offer for offer in await self.pipeline.offers.all(caller.tenant, caller.key) if offer.task == "generate"
+        ]
+        ends = {"first_id": offers[0].name if offers else None, "last_id": offers[-1].name if offers else None}
+        return _response(request, {"data": list(map(_model_document, offers)), "has_more": False} | ends)
 
     async def _get_model(self, request: Request) -> Response:
         caller = caller_of(request)
-        self.pipeline.model.require_access(caller.tenant, caller.key)
-        self.pipeline.model.require(request.path_params["model"])
-        return _response(request, self._model_document())
+        offer = await self.pipeline.offers.require(request.path_params["model"], caller.tenant, caller.key)
+        return _response(request, _model_document(offer))
 
-    def _model_document(self) -> Document:
-        model = self.pipeline.model
-        return {
-            "type": "model",
-            "id": model.name,
-            "display_name": model.name,
-            "created_at": rfc3339(model.created_at),
-            "lifecycle": "active",
-            "max_input_tokens": model.context_tokens - 1,  # prompt and reply share the context
-            "max_tokens": model.context_tokens - 1,
-        }
+
+def _model_document(offer: Offer) -> Document:
+    return {
+        "type": "model",
+        "id": offer.name,
+        "display_name": offer.name,
+        "created_at": rfc3339(offer.created_at),
+        "lifecycle": "active",
+        "max_input_tokens": offer.context_tokens - 1,  # prompt and reply share the context
+        "max_tokens": offer.context_tokens - 1,
+    }
 
 
 def _parse_count(data: bytes) -> GenerationRequest:

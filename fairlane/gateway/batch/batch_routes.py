@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from fairlane.batches.lines import first_model
 from fairlane.batches.records import BATCH_PREFIX, COMPLETION_WINDOW_S, Batch, BatchJob, Endpoint, RequestCounts, new_id
 from fairlane.gateway.auth import caller_of
 from fairlane.gateway.batch.file_routes import Expiry, lifetime_s
@@ -20,10 +21,13 @@ from fairlane.gateway.http.body import BodyReader
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route, query_limit
 from fairlane.gateway.pipeline.admission import TenantQueues
+from fairlane.gateway.pipeline.offers import Offers
 from fairlane.gateway.validation import Strict
 from fairlane.tenancy.store_api import StoreUnavailable
 
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
+
+_PEEKED_LINES = 100  # for the model that a batch shows, and waits for
 
 
 class NewBatch(Strict):
@@ -39,7 +43,7 @@ class BatchRoutes:
     storage: BatchStorage
     queues: TenantQueues
     bodies: BodyReader
-    model_name: str
+    offers: Offers
 
     def routes(self, guard: Guard) -> list[Route]:
         route = partial(guarded_route, guard)
@@ -74,8 +78,13 @@ class BatchRoutes:
             file = await storage.find_file(tenant.id, body.input_file_id, "input_file_id")
             if file.purpose != "batch":
                 raise invalid("input_file_id", "input_file_id must be a file uploaded with the purpose 'batch'.")
-            job = BatchJob(self._new_batch(body), caller.key.id, lifetime_s(storage, body.output_expires_after))
             try:
+                content = storage.folder.content_path(tenant.id, file)
+                named = await storage.run_steps(tenant.id, first_model(content, self.bodies.max_bytes, _PEEKED_LINES))
+                offer = await self.offers.find(named or "", tenant, caller.key)
+                batch = self._new_batch(body, offer.name if offer else self.offers.default_name(tenant, caller.key))
+                job = BatchJob(batch, caller.key.id, lifetime_s(storage, body.output_expires_after))
+                job.base_model = offer.adapter.model if offer and offer.adapter else ""
                 await storage.run(tenant.id, storage.folder.add_job, tenant.id, job, file)
             except StoreUnavailable:
                 await storage.find_file(tenant.id, file.id, "input_file_id")  # it may have just been deleted
@@ -83,12 +92,12 @@ class BatchRoutes:
         storage.batch_created.set()
         return json_response(job.batch)
 
-    def _new_batch(self, body: NewBatch) -> Batch:
+    def _new_batch(self, body: NewBatch, model: str) -> Batch:
         now = int(time.time())
         return Batch(
             id=new_id(BATCH_PREFIX),
             endpoint=body.endpoint,
-            model=self.model_name,
+            model=model,
             input_file_id=body.input_file_id,
             completion_window=body.completion_window,
             status="validating",

@@ -110,6 +110,7 @@ class LineRunner:
         self.latest_key: Key | None = (
             None  # the batch's, or the last that has replaced it; its worker keeps it up to date
         )
+        self.queued_at: float | None = None  # when the batch was created
         self.out_of_room: BatchError | None = None  # set if it stopped because a result did not fit on disk
         self._near_quota = False  # then lines run one at a time, so that what is left goes to whole replies
         self._quota_periods: list[tuple[str, int, range | None]] | None = None  # each one's title, size and period
@@ -235,7 +236,7 @@ class LineRunner:
         return call
 
     async def _earlier_bill(self, number: int) -> Usage | None:
-        labels = Labels(self._key_id, self._pipeline.model.name, BATCH_TIER, "")
+        labels = Labels(self._key_id, "", BATCH_TIER, "")
         return await self._billing.earlier_bill(
             Lease(line_request_id(self._batch_id, number), self._tenant_id, labels, 0)
         )
@@ -311,12 +312,13 @@ class LineRunner:
             logger.error("The journal of batch %s has lost billed answers, which are run again free", self._batch_id)
         context = await self._context(stats, call)
         request, reply = await call.open(context)
-        lease = self._billing.new_lease(context)
+        line_id = stats.request_id
         stats.request_id = new_id("req_")  # so that nothing that this run does touches the line's record
         pipeline = self._pipeline.with_meter(BilledMeter(self._meter))
         with closing(reply):
             async with aclosing(pipeline.generate(request, context)) as events:
                 finished = await reply.collect(events)
+            lease = msgspec.structs.replace(finished.lease, request_id=line_id)
             finished = msgspec.structs.replace(finished, usage=bill or finished.usage, lease=lease)
             parts = await reply.end(finished)
         stats.status = 200
@@ -336,6 +338,7 @@ class LineRunner:
             key=self.latest_key,
             price_tables=account.price_tables,
             user=as_label(call.delivery.user),
+            queued_at=self.queued_at,
         )
 
     async def _write_answer(self, number: int, line: Line, parts: Iterator[bytes], finished: Finished) -> bool:

@@ -77,7 +77,7 @@ class BatchWorker:
         """Returns at once if the batch must wait for its model, or for its turn among its tenant's batches."""
         batch = job.batch
         await self._cancel_if_key_is_revoked(job)
-        can_run = batch.model == self._dependencies.pipeline.model.name
+        can_run = (job.base_model or batch.model) in ("", *self._dependencies.pipeline.offers.catalogue.names())
         if not (can_run or _early_end(job)):
             return
         if not batch.in_progress_at:
@@ -147,6 +147,7 @@ class BatchWorker:
         )
 
         runner.latest_key = self._latest_key
+        runner.queued_at = job.batch.created_at
 
         def is_wanted() -> bool:
             return only_billed or not _early_end(job)

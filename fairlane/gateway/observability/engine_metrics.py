@@ -7,14 +7,13 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fairlane.engine_api import PHASES, Capacity, EnginePort
+from fairlane.engine_api import PHASES, EnginePort
 from fairlane.gateway.observability.request_log import RequestLog
 
 
 class EngineMetrics(Collector):
-    def __init__(self, engine: EnginePort, capacity: Capacity, log: RequestLog) -> None:
+    def __init__(self, engine: EnginePort, log: RequestLog) -> None:
         self._engine = engine
-        self._capacity = capacity
         self._log = log
 
     def collect(self) -> Iterator[Metric]:
@@ -29,7 +28,7 @@ class EngineMetrics(Collector):
             (
                 "kv_cache_usage_perc",
                 "Share of the KV cache in use, from 0 to 1, not counting batch lines.",
-                stats.kv_live_tokens / self._capacity.kv_tokens,
+                stats.kv_live_share,
             ),
         ):
             yield GaugeMetricFamily(f"fairlane:{name}", text, value)

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, replace
 
-from fairlane.engine_api import Capacity, EnginePort
+from fairlane.engine_api import EnginePort
 
 SAMPLE_EVERY_S = 2.0
 _KEPT_SAMPLES = 300
@@ -21,11 +21,10 @@ class LiveTotals:
 
 
 class History:
-    def __init__(self, totals: LiveTotals, engine: EnginePort, capacity: Capacity) -> None:
+    def __init__(self, totals: LiveTotals, engine: EnginePort) -> None:
         self.samples: deque[dict[str, float | None]] = deque(maxlen=_KEPT_SAMPLES)
         self._totals = totals
         self._engine = engine
-        self._capacity = capacity
 
     async def run(self) -> None:
         while True:
@@ -42,7 +41,7 @@ class History:
                 "prompt_tokens_per_second": (stats.prefilled_tokens - prefilled_tokens) / took_s,
                 "first_token_ms": _mean_ms(totals.ttft_s - before.ttft_s, totals.first_tokens - before.first_tokens),
                 "token_gap_ms": _mean_ms(totals.gaps_s - before.gaps_s, totals.gaps - before.gaps),
-                "kv_percent": 100 * stats.kv_used_tokens / self._capacity.kv_tokens,
+                "kv_percent": 100 * stats.kv_used_share,
                 "running": stats.running,
                 "waiting": stats.waiting,
             }

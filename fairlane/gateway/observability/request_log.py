@@ -23,6 +23,8 @@ _FIELDS = (
     "tenant",
     "key_id",
     "tier",
+    "served_by",
+    "alias",
     "batch_id",
     "outcome",
     "finish_reason",

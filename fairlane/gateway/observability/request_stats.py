@@ -11,7 +11,7 @@ from fairlane.engine_api import Tier, Usage
 from fairlane.gateway.errors import GatewayError
 from fairlane.tenancy.records import BATCH_TIER, Details, Outcome
 
-_DETAILS = ("finish_reason", "limit", "client_request_id", "retry_count", "retry_of", "batch_id")
+_DETAILS = ("finish_reason", "limit", "client_request_id", "retry_count", "retry_of", "batch_id", "alias", "adapter")
 
 
 @dataclass(slots=True)
@@ -37,6 +37,11 @@ class RequestStats:
     tenant: str | None = None
     key_id: str | None = None
     tier: Tier | None = None
+    model: str = ""  # as the ledger names it
+    priced_as: str = ""
+    served_by: str | None = None  # the model that ran
+    alias: str | None = None
+    adapter: str | None = None
     batch_id: str | None = None
     outcome: Outcome | None = None  # as in the ledger
     usage: Usage | None = None

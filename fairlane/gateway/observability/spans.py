@@ -13,13 +13,13 @@ _TEXT_COMPLETION_ROUTE = "/v1/completions"
 _Attributes = dict[str, AttributeValue | None]
 
 
-def record_spans(tracer: Tracer, stats: RequestStats, served_model: str) -> None:
+def record_spans(tracer: Tracer, stats: RequestStats) -> None:
     """A server span, with a child for each phase that the request reached."""
     notes = stats.trace or TraceNotes()
     operation = "text_completion" if stats.route == _TEXT_COMPLETION_ROUTE else "chat"
-    attributes = _request_attributes(stats, notes, operation) | _result_attributes(stats, served_model)
+    attributes = _request_attributes(stats, notes, operation) | _result_attributes(stats)
     span = tracer.start_span(
-        f"{operation} {served_model}" if notes.model == served_model else operation,  # a caller must not coin names
+        f"{operation} {stats.served_by}" if stats.served_by else operation,  # a caller must not coin names
         _PROPAGATOR.extract(notes.headers, Context()),
         SpanKind.SERVER,
         {name: value for name, value in attributes.items() if value is not None},
@@ -73,7 +73,7 @@ def _request_attributes(stats: RequestStats, notes: TraceNotes, operation: str) 
     }
 
 
-def _result_attributes(stats: RequestStats, served_model: str) -> _Attributes:
+def _result_attributes(stats: RequestStats) -> _Attributes:
     attributes: _Attributes = {
         "http.response.status_code": stats.status or None,
         "error.type": stats.code,
@@ -84,7 +84,7 @@ def _result_attributes(stats: RequestStats, served_model: str) -> _Attributes:
     if stats.usage:
         attributes |= {
             "gen_ai.response.id": stats.response_id,
-            "gen_ai.response.model": served_model,
+            "gen_ai.response.model": stats.served_by,
             "gen_ai.response.finish_reasons": stats.finish_reasons or None,
             "gen_ai.usage.input_tokens": stats.usage.prompt_tokens,
             "gen_ai.usage.cache_read.input_tokens": stats.usage.cached_tokens,

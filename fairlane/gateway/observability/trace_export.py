@@ -37,8 +37,7 @@ class TraceExport:
     The SDK's BatchSpanProcessor is not used, because it would wait 30 s for a dead collector at shutdown.
     """
 
-    def __init__(self, url: str, served_model: str) -> None:
-        self._served_model = served_model
+    def __init__(self, url: str) -> None:
         self._session = _CollectorSession(url)
         self._exporter: SpanExporter = OTLPSpanExporter(self._session.url, session=self._session)
         for name in _QUIET_LOGGERS:
@@ -85,7 +84,7 @@ class TraceExport:
     def _export(self, count: int) -> SpanExportResult:
         self._built.clear()
         for _ in range(count):
-            record_spans(self._tracer, self._waiting.popleft(), self._served_model)
+            record_spans(self._tracer, self._waiting.popleft())
             time.sleep(0)  # hands the GIL to the event loop, if it is waiting
         spans = self._built.get_finished_spans()
         return self._exporter.export(spans) if spans else SpanExportResult.SUCCESS

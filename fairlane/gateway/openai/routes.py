@@ -12,13 +12,16 @@ from fairlane.gateway.auth import caller_of
 from fairlane.gateway.http.body import BodyReader
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route
-from fairlane.gateway.inference.call import Document
-from fairlane.gateway.inference.endpoint import InferenceEndpoint
+from fairlane.gateway.inference.call import Delivery, Document
+from fairlane.gateway.inference.endpoint import InferenceEndpoint, request_context
 from fairlane.gateway.inference.tools import to_schema
 from fairlane.gateway.openai.adapter.call import parse_call
 from fairlane.gateway.openai.protocol import CHAT_PATH, COMPLETIONS_PATH
 from fairlane.gateway.openai.protocol_tools import SchemaCheckRequest
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
+from fairlane.gateway.pipeline.offers import Offer
 from fairlane.gateway.pipeline.pipeline import Pipeline
+from fairlane.gateway.pipeline.router import Wanted
 from fairlane.grammar.spec import GrammarError
 
 
@@ -37,34 +40,33 @@ class OpenAIRoutes:
         ]
 
     async def _list_models(self, request: Request) -> Response:
-        models = [self._model_document()] if caller_of(request).may_use(self.pipeline.model.name) else []
-        return json_response({"object": "list", "data": models})
+        caller = caller_of(request)
+        offers = await self.pipeline.offers.all(caller.tenant, caller.key)
+        return json_response({"object": "list", "data": list(map(_model_document, offers))})
 
     async def _get_model(self, request: Request) -> Response:
         caller = caller_of(request)
-        self.pipeline.model.require_access(caller.tenant, caller.key)
-        self.pipeline.model.require(request.path_params["model"])
-        return json_response(self._model_document())
-
-    def _model_document(self) -> Document:
-        model = self.pipeline.model
-        return {
-            "id": model.name,
-            "object": "model",
-            "created": model.created_at,
-            "owned_by": "fairlane",
-            "max_model_len": model.context_tokens,
-        }
+        offer = await self.pipeline.offers.require(request.path_params["model"], caller.tenant, caller.key)
+        return json_response(_model_document(offer))
 
     async def _check_schema(self, request: Request) -> Response:
-        tenant_id = caller_of(request).tenant.id
+        caller = caller_of(request)
+        tenant_id = caller.tenant.id
         with self.pipeline.queues.reserve(tenant_id):
             body = await self.bodies.read_as(request, SchemaCheckRequest)
             schema = to_schema("schema", body.schema, strict=True)
             instances = msgspec.json.encode(body.instances)
+            wanted = Wanted(self.pipeline.offers.default_name(caller.tenant, caller.key), GenerativeModel)
             try:
-                accepted = await self.pipeline.structured_output.check_schema(tenant_id, schema, instances)
+                async with self.pipeline.router.route(wanted, request_context(request, Delivery())) as selection:
+                    accepted = await selection.model.structured_output.check_schema(tenant_id, schema, instances)
             except GrammarError as error:
                 refused = [False] * len(body.instances)
                 return json_response({"enforceable": False, "problems": error.problems, "accepted": refused})
         return json_response({"enforceable": True, "problems": [], "accepted": accepted})
+
+
+def _model_document(offer: Offer) -> Document:
+    document = {"id": offer.name, "object": "model", "created": offer.created_at, "owned_by": "fairlane"}
+    parent = {"parent": offer.adapter.model} if offer.adapter else {}
+    return document | {"max_model_len": offer.context_tokens, "task": offer.task} | parent

@@ -14,15 +14,20 @@ from fairlane.gateway.errors import invalid
 from fairlane.gateway.http.body import BodyReader
 from fairlane.gateway.http.responses import JsonParts
 from fairlane.gateway.http.routing import Guard, guarded_route
+from fairlane.gateway.inference.call import Delivery
+from fairlane.gateway.inference.endpoint import request_context
 from fairlane.gateway.inference.json_parts import encode_in_parts
 from fairlane.gateway.json_decoding import decode_object
 from fairlane.gateway.openai.adapter.requests import to_generation_request
 from fairlane.gateway.openai.protocol import CHAT_PATH, COMPLETIONS_PATH, ChatMessage, parse_fields
 from fairlane.gateway.openai.protocol_tools import Tool
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.pipeline.pipeline import Pipeline
 from fairlane.gateway.pipeline.preprocess import MIN_COUNTED_TOKENS
 from fairlane.gateway.pipeline.request import GenerationRequest
+from fairlane.gateway.pipeline.router import Wanted
 from fairlane.gateway.pipeline.sampling import check_token_ids
+from fairlane.gateway.pipeline.served_model import ServedModel
 from fairlane.gateway.validation import Lenient, Strict, convert, without_nulls
 
 
@@ -60,10 +65,9 @@ class TokenizerRoutes:
 
     async def _tokenize(self, request: Request) -> Response:
         tenant_id = caller_of(request).tenant.id
-        model = self.pipeline.model
         with self.pipeline.queues.reserve(tenant_id):
-            generation_request, with_strings = await self.bodies.read(request, partial(_parse, model.name))
-            tokens = await self.pipeline.tokenize(generation_request, tenant_id)
+            counted, with_strings = await self.bodies.read(request, partial(_parse, self._default_model(request)))
+            tokens, model = await self.pipeline.tokenize(counted, request_context(request, Delivery()))
             document = {
                 "count": len(tokens),
                 "max_model_len": model.context_tokens,
@@ -76,12 +80,16 @@ class TokenizerRoutes:
         tenant_id = caller_of(request).tenant.id
         with self.pipeline.queues.reserve(tenant_id):
             body = await self.bodies.read_as(request, DetokenizeRequest)
-            text = await self.bodies.run(tenant_id, partial(self._decode, body))
+            wanted = Wanted(body.model or self._default_model(request), GenerativeModel)
+            async with self.pipeline.router.route(wanted, request_context(request, Delivery())) as selection:
+                text = await self.bodies.run(tenant_id, partial(self._decode, body, selection.model.served))
         return JsonParts(encode_in_parts({"prompt": text}))
 
-    def _decode(self, body: DetokenizeRequest) -> str:
-        model = self.pipeline.model
-        model.require(body.model or model.name)
+    def _default_model(self, request: Request) -> str:
+        caller = caller_of(request)
+        return self.pipeline.offers.default_name(caller.tenant, caller.key)
+
+    def _decode(self, body: DetokenizeRequest, model: ServedModel) -> str:
         check_token_ids(body.tokens, "tokens", model)
         vocabulary = model.encoder.vocabulary
         if sum(len(vocabulary.token_bytes(token)) for token in body.tokens) > self.bodies.max_bytes:

@@ -1,7 +1,7 @@
 """Admits a request against its tenant's queue depth, rate limits and quotas."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from weakref import WeakSet
 
@@ -75,8 +75,8 @@ class Admission:
         self._meter = meter
         self._ledger_writer = ledger_writer
 
-    async def refuse_early(self, account: Account, key: Key, model: str, body_bytes: int) -> None:
-        """Refuses before the body is read if no prompt at all would be admitted, at the cheapest tier.
+    async def refuse_early(self, account: Account, key: Key, models: Sequence[str], body_bytes: int) -> None:
+        """Refuses before the body is read if no prompt at all would be admitted, with the cheapest model and tier.
 
         An empty token bucket's retry time depends on the prompt's length. For a large body that is guessed, and a small
         one is tokenized first, which costs less than a wrong guess's retry.
@@ -85,7 +85,11 @@ class Admission:
         if tenant.limits == NO_LIMITS and not (tenant.prepaid or key.budget_id):
             return
         tables = account.price_tables
-        offers = (Labels(key.id, model, tier, label_for(tenant, tables, model, tier)) for tier in SERVICE_TIERS)
+        offers = (
+            Labels(key.id, model, tier, label_for(tenant, tables, model, tier))
+            for model in models or [""]
+            for tier in SERVICE_TIERS
+        )
         cheapest = min(offers, key=lambda labels: labels.terms.max_cost(1, 1))
         status = (await self._meter.limit_status(tenant.id, key.id)).for_request(cheapest)
         exceeded = status.exceeded(1)

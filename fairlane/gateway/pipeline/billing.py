@@ -52,16 +52,15 @@ def with_details(lease: Lease, stats: RequestStats) -> Lease:
 
 
 class Billing:
-    def __init__(self, model_name: str, ledger: LedgerStore, writer: LedgerWriter) -> None:
-        self._model_name = model_name
+    def __init__(self, ledger: LedgerStore, writer: LedgerWriter) -> None:
         self._ledger = ledger
         self.writer = writer
 
     def new_lease(self, context: RequestContext) -> Lease:
         """The lease carries the price on arrival, so that a later change of prices leaves the record alone."""
         stats = context.stats
-        prices = label_for(context.tenant, context.price_tables, self._model_name, context.tier)
-        labels = Labels(context.key_id, self._model_name, context.tier, prices)
+        prices = label_for(context.tenant, context.price_tables, stats.priced_as, context.tier)
+        labels = Labels(context.key_id, stats.model, context.tier, prices)
         return Lease(
             stats.request_id, context.tenant.id, labels, int(stats.arrived_at * 1000), context.user, stats.details()
         )

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from fairlane.engine_api import Delta, EnginePort, EngineRequest
+from fairlane.engine_api import Delta, EnginePort, Submission
 
 _JOIN_TIMEOUT_S = 5  # that a shutdown waits for the current step
 
@@ -32,7 +32,7 @@ class EngineClient:
             self.engine.abandon()
             self.stopped.set()
 
-    def submit(self, requests: Sequence[EngineRequest], receiver: Callable[[Delta], None]) -> None:
+    def submit(self, requests: Sequence[Submission], receiver: Callable[[Delta], None]) -> None:
         for request in requests:
             self._receivers[request.id] = receiver
         self.engine.submit(requests)

@@ -50,6 +50,7 @@ class ChoiceDelta(Struct):
 class Started(Struct, frozen=True):
     """The request has been admitted and submitted. The scheduler may still refuse it."""
 
+    model: str  # as the reply names it
     prompt_tokens: int
     limit_status: LimitStatus
     unenforced: Sequence[tuple[str, Problem]]  # keywords of non-strict schemas, each with its schema's field

@@ -14,13 +14,14 @@ from fairlane.gateway.pipeline.billing import COMPLETED, Ending
 from fairlane.gateway.pipeline.credit import CreditManager
 from fairlane.gateway.pipeline.engine_client import EngineClient
 from fairlane.gateway.pipeline.events import ChoiceDelta
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.pipeline.limit_errors import BUSY_RETRY_MS
 from fairlane.gateway.pipeline.output_processor import Choice
 from fairlane.gateway.pipeline.preprocess import PreparedRequest
 from fairlane.gateway.pipeline.prompt_logprobs import PromptLogprobReporter
 from fairlane.gateway.pipeline.request import RequestContext
 from fairlane.gateway.pipeline.revocations import Revocations
-from fairlane.gateway.pipeline.structured_output import StructuredOutput
+from fairlane.gateway.pipeline.router import Selection
 from fairlane.gateway.tasks import background
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Generation:
         credit: CreditManager,
         reporter: PromptLogprobReporter | None,
         engine_client: EngineClient,
-        structured_output: StructuredOutput,
+        selection: Selection[GenerativeModel],
         metrics: Metrics,
     ) -> None:
         self._request = prepared.request
@@ -49,7 +50,8 @@ class Generation:
         self._reporter = reporter
         self._engine_client = engine_client
         self._engine = engine_client.engine
-        self._structured_output = structured_output
+        self._selection = selection
+        self._structured_output = selection.model.structured_output
         self._metrics = metrics
         self._ending = COMPLETED
         self._in_engine = 0  # choices whose last delta has not arrived
@@ -130,6 +132,8 @@ class Generation:
             tier=context.tier,
             deadline_s=context.deadline_s,
             matcher=choice.matcher,
+            model=self._selection.model.name,
+            adapter=self._selection.adapter,
         )
 
     async def _supply_credit(self) -> None:

@@ -1,7 +1,10 @@
-"""A generation request's path, for every API and for batch lines: validate, preprocess, admit, generate, bill."""
+"""A generation request's path, for every API and for batch lines: route, preprocess, admit, generate, bill."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
+
+from msgspec import structs
 
 from fairlane.gateway.errors import RequestAborted, engine_unavailable, shutting_down
 from fairlane.gateway.observability.metrics import Metrics
@@ -12,13 +15,16 @@ from fairlane.gateway.pipeline.credit import CreditManager
 from fairlane.gateway.pipeline.engine_client import EngineClient
 from fairlane.gateway.pipeline.events import ChoiceDelta, Event, Finished, Output, Started
 from fairlane.gateway.pipeline.generation import Generation
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
+from fairlane.gateway.pipeline.offers import Offers
 from fairlane.gateway.pipeline.output_processor import Choice, create_choices
-from fairlane.gateway.pipeline.preprocess import PreparedRequest, Preprocessor
+from fairlane.gateway.pipeline.preprocess import PreparedRequest
 from fairlane.gateway.pipeline.prompt_logprobs import PromptLogprobReporter
-from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext
+from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext, TextInput
 from fairlane.gateway.pipeline.revocations import Revocations
+from fairlane.gateway.pipeline.router import Router, Selection, Wanted
 from fairlane.gateway.pipeline.served_model import ServedModel
-from fairlane.gateway.pipeline.structured_output import StructuredOutput
+from fairlane.gateway.pipeline.shadow import ShadowTraffic, shadow_tenant
 from fairlane.gateway.pipeline.trace_notes import note_request
 from fairlane.gateway.tasks import run_until
 from fairlane.tenancy.pricing import Account
@@ -28,9 +34,7 @@ from fairlane.tenancy.store_api import MeterStore
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    model: ServedModel
-    preprocessor: Preprocessor
-    structured_output: StructuredOutput
+    router: Router
     queues: TenantQueues
     admission: Admission
     meter: MeterStore
@@ -40,6 +44,11 @@ class Pipeline:
     metrics: Metrics
     recent_prompts: RecentPrompts
     revocations: Revocations
+    shadow_traffic: ShadowTraffic
+
+    @property
+    def offers(self) -> Offers:
+        return self.router.offers
 
     async def generate(self, request: GenerationRequest, context: RequestContext) -> AsyncGenerator[Event, None]:
         """Yields the request's events, or raises GatewayError, RequestAborted or StoreUnavailable.
@@ -50,17 +59,19 @@ class Pipeline:
         """
         if context.stats.trace:
             note_request(context.stats.trace, request)
-        self.model.require_access(context.tenant, context.key)
-        self.preprocessor.validate(request)
-        if not self.engine_client.engine.healthy:
-            raise engine_unavailable()
-        is_live = not context.stats.is_batch
-        with self.queues.reserve(context.tenant.id, request.choice_count - 1 if is_live else 0):
-            prepared = await self._preprocess(request, context)
-            choices = create_choices(prepared, self.model, context.stats.request_id)
+        async with AsyncExitStack() as held:
+            selection = await held.enter_async_context(self.route(request, context))
+            model = selection.model
+            model.preprocessor.validate(request)
+            if not self.engine_client.engine.healthy:
+                raise engine_unavailable()
+            is_live = not context.stats.is_batch
+            held.enter_context(self.queues.reserve(context.tenant.id, request.choice_count - 1 if is_live else 0))
+            prepared = await self._preprocess(model, request, context)
+            choices = create_choices(prepared, model.served, context.stats.request_id)
             reporter = None
             if request.scored_logprobs is not None:
-                reporter = PromptLogprobReporter(prepared, choices, self.model)
+                reporter = PromptLogprobReporter(prepared, choices, model.served)
                 self.queues.hold_logprobs(context, reporter)
 
             # From here on nothing cancels the task: every way out waits for the engine and passes through billing.
@@ -69,15 +80,19 @@ class Pipeline:
             engine = self.engine_client.engine
             credit = CreditManager(lease, choices, grant.tokens, self.meter, engine, self.park_timeout_s, context.stats)
             generation = Generation(
-                prepared, context, choices, credit, reporter, self.engine_client, self.structured_output, self.metrics
+                prepared, context, choices, credit, reporter, self.engine_client, selection, self.metrics
             )
             self.recent_prompts.add(context.tenant.id, prepared.prompts[0].tokens, request.cache_salt)
+            sample = self.shadow_traffic.sample(selection.offer.alias, prepared, context)
             deltas: list[ChoiceDelta] = []
             try:
                 async with generation.submitted(self.revocations):
-                    yield Started(prepared.prompt_tokens, grant.limit_status, prepared.constraints.unenforced)
+                    unenforced = prepared.constraints.unenforced
+                    yield Started(selection.shown_name, prepared.prompt_tokens, grant.limit_status, unenforced)
                     while generation.running:
                         deltas = await generation.next_deltas()
+                        if sample:
+                            sample.add(deltas)
                         if deltas and generation.running:
                             yield Output(deltas, count_usage(choices), _reasoning_tokens(choices))
             finally:
@@ -87,15 +102,32 @@ class Pipeline:
             if ending.error:
                 raise ending.error
             out_of_credit = any(choice.out_of_credit for choice in choices)
+            if sample and not out_of_credit:
+                self.shadow_traffic.offer(sample)
             yield Finished(deltas, usage, _reasoning_tokens(choices), out_of_credit, lease)
 
-    async def tokenize(self, request: GenerationRequest, tenant_id: str) -> Sequence[int]:
+    def route(
+        self, request: GenerationRequest, context: RequestContext
+    ) -> AbstractAsyncContextManager[Selection[GenerativeModel]]:
+        """A text completion has no turns to tell its conversation by, so its end user stands for that if it has one."""
+
+        async def count_tokens(model: GenerativeModel) -> int:
+            return max([len(await model.tokenize(each, context.queue)) for each in _one_for_each_prompt(request)])
+
+        def conversation() -> str:
+            is_by_user = context.user and isinstance(request.input, TextInput)
+            return context.user if is_by_user else f"{context.user}\0{request.opening}"
+
+        params = request.param("model"), request.param("prompt")
+        return self.router.route(Wanted(request.model, GenerativeModel, count_tokens, conversation, *params), context)
+
+    async def tokenize(self, request: GenerationRequest, context: RequestContext) -> tuple[Sequence[int], ServedModel]:
         """The tokens that `generate` would bill for the request's first prompt, even if they overflow the context."""
-        self.preprocessor.validate(request)
-        return await self.preprocessor.tokenize(request, tenant_id)
+        async with self.route(request, context) as selection:
+            return await selection.model.tokenize(request, context.queue), selection.model.served
 
     async def refuse_early(self, account: Account, key: Key, body_bytes: int) -> None:
-        await self.admission.refuse_early(account, key, self.model.name, body_bytes)
+        await self.admission.refuse_early(account, key, self.offers.catalogue.names(), body_bytes)
 
     def with_meter(self, meter: MeterStore) -> "Pipeline":
         """The same pipeline, taking its grants from another meter."""
@@ -103,17 +135,29 @@ class Pipeline:
 
     def forget(self, tenant_id: str) -> None:
         """Aborts a deleted tenant's requests, and drops what this process has cached or counted for it."""
-        self.engine_client.engine.forget(tenant_id)
-        self.structured_output.forget(tenant_id)
+        for each in (tenant_id, shadow_tenant(tenant_id)):
+            self.engine_client.engine.forget(each)
+            for model in self.offers.catalogue.models.values():
+                model.forget(each)
+        self.shadow_traffic.forget(tenant_id)
         self.metrics.forget(tenant_id)
         self.recent_prompts.forget(tenant_id)
 
-    async def _preprocess(self, request: GenerationRequest, context: RequestContext) -> PreparedRequest:
+    async def _preprocess(
+        self, model: GenerativeModel, request: GenerationRequest, context: RequestContext
+    ) -> PreparedRequest:
         """Tokenizing and compiling can be slow, so an abort or the server's shutdown cancels them."""
-        work = self.preprocessor.prepare(request, context)
+        work = model.preprocessor.prepare(request, context)
         if prepared := await run_until(work, context.aborted, self.engine_client.stopped):
             return prepared
         raise RequestAborted if context.aborted.is_set() else shutting_down()
+
+
+def _one_for_each_prompt(request: GenerationRequest) -> Iterator[GenerationRequest]:
+    yield request  # which is also checked as a whole
+    if isinstance(text := request.input, TextInput):
+        for prompt in text.prompts[1:]:
+            yield structs.replace(request, input=structs.replace(text, prompts=[prompt]))
 
 
 def _reasoning_tokens(choices: Sequence[Choice]) -> int:

@@ -57,7 +57,6 @@ class Preprocessor:
 
     def validate(self, request: GenerationRequest) -> None:
         """The checks that need no tokenizing."""
-        self._model.require(request.model, request.param("model"))
         if request.choice_count > self._max_choices:
             param = request.param("prompt" if request.prompt_count > self._max_choices else "n")
             message = (

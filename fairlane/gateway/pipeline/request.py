@@ -16,6 +16,8 @@ from fairlane.tenancy.records import Key, Tenant
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
 
+_OPENING_ITEMS = 4096  # characters or tokens
+
 # The values that the engine can sample with. An API's request types may narrow them.
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -124,6 +126,14 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
         wanted = [top for top in (self.echo_logprobs, self.sampling.prompt_logprobs) if top is not None]
         return max(wanted, default=None)
 
+    @property
+    def opening(self) -> str:
+        """What the later turns of its conversation have too: the first message of the user, or a text prompt."""
+        if isinstance(self.input, TextInput):
+            return str(self.input.prompts[0][:_OPENING_ITEMS])
+        first = next((message for message in self.input.messages if message["role"] == "user"), self.input.messages[0])
+        return str(first["content"] or "")[:_OPENING_ITEMS]
+
     def param(self, name: FieldName) -> str:
         """What the caller knows a field as."""
         return self.field_names.get(name, name)
@@ -141,6 +151,7 @@ class RequestContext(Struct, frozen=True, kw_only=True):
     key: Key | None = None  # the one with that id, or for a batch the latest that has replaced it
     price_tables: Sequence[PriceTable] = ()
     user: str = ""
+    queued_at: float | None = None  # when its batch was created
 
     @property
     def queue(self) -> str:

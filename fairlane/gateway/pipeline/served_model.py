@@ -5,11 +5,8 @@ import time
 from dataclasses import dataclass
 from functools import cached_property
 
-from fairlane.gateway.errors import GatewayError, shorten
 from fairlane.gateway.pipeline.generation_config import Defaults
-from fairlane.gateway.pipeline.request import may_use_model
 from fairlane.parsers.registry import ChatFormats
-from fairlane.tenancy.records import Key, Tenant
 from fairlane.tokenize.encoder import PromptEncoder
 
 logger = logging.getLogger(__name__)
@@ -32,18 +29,6 @@ class ServedModel:
         return frozenset(
             token for text in self.formats.markers if (token := self.encoder.tokenizer.token_to_id(text)) is not None
         )
-
-    def require(self, name: str, param: str = "model") -> None:
-        if name != self.name:
-            message = f"The model {shorten(name)!r} does not exist. This server serves {self.name!r}."
-            raise GatewayError(404, message, param=param, code="model_not_found")
-
-    def require_access(self, tenant: Tenant, key: Key | None) -> None:
-        if not may_use_model(tenant, key, self.name):
-            message = (
-                "The model does not exist, or this API key may not use it. GET /v1/models lists those that it may."
-            )
-            raise GatewayError(404, message, param="model", code="model_not_found")
 
 
 def describe_model(

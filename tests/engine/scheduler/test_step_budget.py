@@ -72,9 +72,9 @@ def test_an_interrupted_forward_pass_computes_nothing_more(folder):
     parts.step_loop.step()
     pool = parts.runner.model.cache.pools[0]
     before = pool.clone()
-    parts.scheduler.budget.announce(prompt("own", 1))
+    parts.scheduler.budget.announce(("a", "default"))
     assert not parts.scheduler.budget.interrupt.is_set()
-    parts.scheduler.budget.announce(prompt("urgent", 1, tier="priority"))
+    parts.scheduler.budget.announce(("a", "priority"))
     assert parts.step_loop.step() == []
     assert pool.equal(before)
     parts.scheduler.budget.interrupt.clear()
@@ -93,7 +93,7 @@ def test_a_newcomer_interrupts_a_large_step_and_no_reply_changes(folder, monkeyp
 
     parts, plain = build(folder, speculative="off"), build(folder)
     parts.scheduler.budget = StepBudget(48, large_tokens=512)
-    engine, deltas, plans, forward = Engine(parts.step_loop), [], [], parts.runner.forward
+    engine, deltas, plans, forward = Engine({"": parts.step_loop}), [], [], parts.runner.forward
     *early, new = requests()
 
     def forward_while_one_arrives(plan):

@@ -75,7 +75,7 @@ def test_the_schema_is_shown_billed_and_cached(live, first):
 
     hidden, shown = usage("Ada?", schema_in_prompt=False), usage("Ada?")
     assert shown["prompt_tokens"] == len(live.runner.last_prompt)
-    assert "in capitals" in live.gateway.model.encoder.vocabulary.decode(live.runner.last_prompt)
+    assert "in capitals" in live.model_files.encoder.vocabulary.decode(live.runner.last_prompt)
     assert (
         hidden["prompt_tokens"]
         == live.post(CHAT, messages=[*first, {"role": "user", "content": "Ada?"}]).json["usage"]["prompt_tokens"]

@@ -92,7 +92,7 @@ def test_the_playground_streams_a_conversation_with_each_replys_exact_cost(live,
     record = live.records()[-1]
     bill = f"{record['prompt_tokens']} prompt and {record['completion_tokens']} output tokens · ${record['cost']}"
     expect(page.locator(".message").last).to_have_text(f"{MARKUP}{bill} · Details")
-    prompt = live.gateway.model.encoder.tokenizer.decode(list(live.runner.last_prompt))
+    prompt = live.model_files.encoder.tokenizer.decode(list(live.runner.last_prompt))
     assert all(part in prompt for part in ("Be brief.", "First question", MARKUP, "Second question"))
 
 

@@ -94,7 +94,7 @@ def test_a_refusal_has_true_headers_costs_nothing_and_comes_before_tokenizing(re
         **{"limit-requests": "1", "remaining-requests": "0", "reset-requests": "1m0s"},
         **{"limit-tokens": "6", "remaining-tokens": "3", "reset-tokens": "30s"},
     }
-    monkeypatch.delattr(type(live.gateway.model.encoder), "encode_text")
+    monkeypatch.delattr(type(live.model_files.encoder), "encode_text")
     refused = live.post(TEXT, stream=True)
     assert (error_of(refused, 429)["code"], refused.headers["x-ratelimit-remaining-requests"]) == (
         "rate_limit_exceeded",

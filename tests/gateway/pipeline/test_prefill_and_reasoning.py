@@ -48,7 +48,7 @@ def continued(live, prefill, **fields):
 
 
 def prompt_of(live):
-    return live.gateway.model.encoder.vocabulary.decode(live.runner.last_prompt)
+    return live.model_files.encoder.vocabulary.decode(live.runner.last_prompt)
 
 
 def reasoning_tokens(reply):

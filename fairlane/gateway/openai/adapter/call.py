@@ -9,7 +9,7 @@ from fairlane.gateway.openai.adapter.errors import error_document
 from fairlane.gateway.openai.adapter.requests import requested_tier, to_generation_request
 from fairlane.gateway.openai.adapter.responses import ResponseBuilder, response_builder
 from fairlane.gateway.openai.protocol import StreamOptions, parse_request
-from fairlane.gateway.pipeline.events import Finished, Output
+from fairlane.gateway.pipeline.events import Finished, Output, Started
 from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext
 
 
@@ -40,6 +40,10 @@ class _WholeReply(Reply):
     def __init__(self, builder: ResponseBuilder) -> None:
         self._builder = builder
 
+    def begin(self, started: Started) -> dict[str, str]:
+        self._builder.begin(started.model)
+        return super().begin(started)
+
     def add(self, output: Output) -> bytes:
         self._builder.add(output.deltas)
         return b""
@@ -53,8 +57,12 @@ class _StreamedReply(Reply):
     def __init__(self, builder: ResponseBuilder, *, running_usage: bool) -> None:
         self._builder = builder
         self._running_usage = running_usage
+
+    def begin(self, started: Started) -> dict[str, str]:
+        self._builder.begin(started.model)
         # They wait for the first output, because load generators time the first chunk as the first token.
-        self._first_chunks = builder.first_chunks()
+        self._first_chunks = self._builder.first_chunks()
+        return super().begin(started)
 
     def add(self, output: Output) -> bytes:
         return _encode(self._chunks(output))

@@ -65,11 +65,11 @@ def requested_tier(name: RequestedTier) -> ServiceTier | None:
     return None if name == "auto" else _SERVICE_TIERS.get(name, "default")
 
 
-def tier_fields(context: RequestContext, model: str) -> dict[str, str | None]:
+def tier_fields(context: RequestContext) -> dict[str, str | None]:
     """A batch line names the tier whose price it is billed at. OpenAI's types allow no `batch` in `service_tier`."""
     if context.tier in SERVICE_TIERS:
         return {"service_tier": context.tier}
-    found = find_price(context.price_tables, model, context.tier)
+    found = find_price(context.price_tables, context.stats.priced_as, context.tier)
     billed = found.tier if found else "default"
     return {"service_tier": billed if billed in SERVICE_TIERS else None, "billed_tier": billed}
 

@@ -62,15 +62,19 @@ class ResponseBuilder(ABC):
         self._prompt_logprobs = request.sampling.prompt_logprobs
         self._include_usage = include_usage
         context.stats.response_id = self._ID_PREFIX + context.stats.request_id
+        self._context = context
         self._fields: dict[str, Any] = {
             "id": context.stats.response_id,
             "object": self._OBJECT,
             "created": int(time.time()),
-            "model": request.model,
-            **tier_fields(context, request.model),
         }
-        self._chunk_fields = self._fields | {"object": self._CHUNK_OBJECT} | ({"usage": None} if include_usage else {})
         self._collected: dict[int, _Collected] = {}
+
+    def begin(self, model: str) -> None:
+        """Before any other method, once the request has been routed."""
+        self._fields |= {"model": model, **tier_fields(self._context)}
+        usage = {"usage": None} if self._include_usage else {}
+        self._chunk_fields = self._fields | {"object": self._CHUNK_OBJECT} | usage
 
     def add(self, deltas: Iterable[ChoiceDelta]) -> None:
         """Logprobs are encoded as they come, so as not to stall the event loop. A prompt's stay compact until sent."""

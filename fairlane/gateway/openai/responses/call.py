@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 
@@ -24,14 +23,16 @@ from fairlane.gateway.openai.responses.requests import Entry, to_generation_requ
 from fairlane.gateway.openai.responses.store import EarlierItems, EncodedItems, ResponseStore
 from fairlane.gateway.openai.responses.tools import DeclaredTools
 from fairlane.gateway.openai.responses.truncation import truncate
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.pipeline.pipeline import Pipeline
 from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext
+from fairlane.gateway.pipeline.router import Selection
 from fairlane.gateway.tasks import run_until
 from fairlane.json_lines import encode_line
 
 _REPLY_SHARE = 8  # truncation leaves this part of the context for a reply that has no max_output_tokens
 _ECHOED = (
-    *("model", "instructions", "previous_response_id", "store", "truncation", "tool_choice", "parallel_tool_calls"),
+    *("instructions", "previous_response_id", "store", "truncation", "tool_choice", "parallel_tool_calls"),
     *("text", "max_output_tokens", "max_tool_calls", "top_logprobs"),
     *("metadata", "user", "safety_identifier", "prompt_cache_key"),
 )
@@ -49,12 +50,6 @@ class ResponsesAdapter:
         body = parse_request(defaults | decode_object(data))
         body.store = body.store and self.may_store
         return ResponseCall(self, body, len(data))
-
-
-class _Prepared(NamedTuple):
-    request: GenerationRequest
-    fixed_fields: bytes
-    input_items: EncodedItems
 
 
 class ResponseCall:
@@ -78,7 +73,9 @@ class ResponseCall:
         context.stats.response_id = self._id
         with ExitStack() as resources:
             entries = await self._conversation(context, resources)
-            request, fixed_fields, items = await self._compute(context, partial(self._prepare, entries, context))
+            request = await self._request(context, entries)
+            async with self._pipeline.route(request, context) as selection:  # `generate` will choose the same
+                fixed_fields, items = await self._compute(context, partial(self._encode, entries, context, selection))
             if body.store:
                 await self._store.require_room(tenant_id, len(fixed_fields) + sum(map(len, items.values())))
             skipped = ", ".join(self._tools.skipped)
@@ -99,7 +96,9 @@ class ResponseCall:
 
     async def _conversation(self, context: RequestContext, resources: ExitStack) -> list[Entry]:
         body = self._body
-        self._pipeline.model.require(body.model)
+        offer = await self._pipeline.offers.require(
+            body.model, context.tenant, context.key, queued_at=context.queued_at
+        )
         earlier = EarlierItems({}, {})
         if body.previous_response_id is not None or self._references:
             reading = self._store.earlier_items(
@@ -111,7 +110,9 @@ class ResponseCall:
             self._size_bytes += earlier.size_bytes
             self._store.check_size(len(earlier.previous) + len(self._items), self._size_bytes)
         entries = await self._compute(context, partial(self._entries, earlier))
-        return await truncate(entries, partial(self._fits, context)) if body.truncation == "auto" else entries
+        if body.truncation != "auto":
+            return entries
+        return await truncate(entries, partial(self._fits, context, offer.context_tokens))
 
     def _entries(self, earlier: EarlierItems) -> list[Entry]:
         entries = [
@@ -128,8 +129,7 @@ class ResponseCall:
                 entries.append(Entry(_ITEM_DECODER.decode(earlier.referenced[item.id]), item.id, param))
         return entries
 
-    async def _fits(self, context: RequestContext, entries: list[Entry]) -> bool:
-        context_tokens = self._pipeline.model.context_tokens
+    async def _fits(self, context: RequestContext, context_tokens: int, entries: list[Entry]) -> bool:
         reply_tokens = self._body.max_output_tokens or context_tokens // _REPLY_SHARE
         try:
             return await self._count(context, entries) + reply_tokens <= context_tokens
@@ -139,31 +139,37 @@ class ResponseCall:
             return False
 
     async def _count(self, context: RequestContext, entries: list[Entry]) -> int:
-        request = await self._compute(context, partial(to_generation_request, self._body, self._tools, entries))
-        return len(await self._pipeline.tokenize(request, context.queue))
+        tokens, _ = await self._pipeline.tokenize(await self._request(context, entries), context)
+        return len(tokens)
 
-    def _prepare(self, entries: list[Entry], context: RequestContext) -> _Prepared:
-        request = to_generation_request(self._body, self._tools, entries)
+    async def _request(self, context: RequestContext, entries: list[Entry]) -> GenerationRequest:
+        return await self._compute(context, partial(to_generation_request, self._body, self._tools, entries))
+
+    def _encode(
+        self, entries: list[Entry], context: RequestContext, selection: Selection[GenerativeModel]
+    ) -> tuple[bytes, EncodedItems]:
+        """The reply's fixed fields, and the input items to store."""
         items = {}
         if self._body.store:
             items = {entry.id: encode_line(item_document(entry.item, entry.id)) for entry in entries}
-        return _Prepared(request, encode_line(self._fixed_fields(context)), items)
+        return encode_line(self._fixed_fields(context, selection)), items
 
-    def _fixed_fields(self, context: RequestContext) -> Document:
+    def _fixed_fields(self, context: RequestContext, selection: Selection[GenerativeModel]) -> Document:
         body = self._body
-        defaults = self._pipeline.model.defaults
+        defaults = selection.model.served.defaults
         default_temperature = defaults.temperature if defaults.do_sample else 0.0
         return {
             "id": self._id,
             "object": "response",
             "created_at": int(time.time()),
+            "model": selection.shown_name,
             **{name: getattr(body, name) for name in _ECHOED},
             "tools": [tool for tool in body.tools if not isinstance(tool, SkippedTool)],
             "reasoning": {"effort": body.reasoning.effort, "summary": body.summary},
             "temperature": default_temperature if body.temperature is None else body.temperature,
             "top_p": defaults.top_p if body.top_p is None else body.top_p,
             "background": False,
-            **tier_fields(context, body.model),
+            **tier_fields(context),
         }
 
     async def _compute(self, context: RequestContext, work: Callable[[], Result], extra_bytes: int = 0) -> Result:

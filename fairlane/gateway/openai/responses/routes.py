@@ -46,8 +46,10 @@ class ResponseRoutes:
 
     async def _count_tokens(self, request: Request) -> Response:
         pipeline = self.adapter.pipeline
-        with pipeline.queues.reserve(caller_of(request).tenant.id):
-            call = await self.adapter.bodies.read(request, partial(self.adapter.parse, model=pipeline.model.name))
+        caller = caller_of(request)
+        model = pipeline.offers.default_name(caller.tenant, caller.key)
+        with pipeline.queues.reserve(caller.tenant.id):
+            call = await self.adapter.bodies.read(request, partial(self.adapter.parse, model=model))
             count = await call.count_tokens(request_context(request, call.delivery))
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 

@@ -11,6 +11,7 @@ import msgspec
 from fairlane.engine_api import Usage
 from fairlane.errors import StartupError
 from fairlane.tenancy.admin_keys import ADMIN_KEY, AdminKey
+from fairlane.tenancy.catalogue import ALIAS, MODEL_ORDER, Alias, ModelOrder
 from fairlane.tenancy.payments import Entry
 from fairlane.tenancy.periods import DAY_MS, HOUR_MS
 from fairlane.tenancy.plans import Plan
@@ -43,7 +44,7 @@ _STORED_ROLLUPS = f"""
 _DAILY_TOTALS = "SELECT total(requests), total(prompt_tokens), total(cached_tokens), total(completion_tokens) FROM"
 _SHAPES = {
     **{PLAN: Plan, PRICING: Pricing, BUDGET: Budget, ADMIN_KEY: AdminKey, WEBHOOK: Webhook},
-    **{CREDITED: Credited, "credit": Entry, "correction": Entry},
+    **{CREDITED: Credited, "credit": Entry, "correction": Entry, ALIAS: Alias, MODEL_ORDER: ModelOrder},
 }
 _NOT_DAMAGE = (
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PERM),

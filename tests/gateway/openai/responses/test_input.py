@@ -16,7 +16,7 @@ CALL = {"type": "function_call", "call_id": "c1", "name": "clock", "arguments": 
 def prompts(server, monkeypatch):
     """The text of each prompt that is admitted."""
     seen = []
-    decode = server.gateway.model.encoder.vocabulary.decode
+    decode = server.model_files.encoder.vocabulary.decode
     recent = server.gateway.pipeline.recent_prompts
     monkeypatch.setattr(recent, "add", lambda tenant_id, tokens, salt: seen.append(decode(tokens)))
     return seen

@@ -1,0 +1,123 @@
+"""Loads models into the engine, each with what the gateway needs to serve it, and unloads them."""
+
+import gc
+import math
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from fairlane.config import Settings, settings_for
+from fairlane.engine.core import Engine
+from fairlane.engine.machine import usable_cores
+from fairlane.engine.model_loop import ModelLoop
+from fairlane.engine.models.config import ModelConfig, require_even_split
+from fairlane.engine.models.loader import read_config
+from fairlane.engine.startup.build import EngineParts, build_engine
+from fairlane.errors import StartupError
+from fairlane.gateway.pipeline.catalogue import HostedModel
+from fairlane.gateway.pipeline.generation_config import Defaults, read_defaults
+from fairlane.gateway.pipeline.generative_model import GenerativeModel
+from fairlane.gateway.pipeline.served_model import describe_model
+from fairlane.grammar.runtime import GrammarRuntime
+from fairlane.heap import trim_heap
+from fairlane.model_folder import commit_of, find_model
+from fairlane.parsers.registry import detect_formats
+from fairlane.tokenize.encoder import PromptEncoder, load_encoder
+
+
+class Built(NamedTuple):
+    model: HostedModel
+    loop: ModelLoop
+    settings: Settings  # with what was chosen or measured
+    parts: EngineParts | None = None  # of a model that generates
+
+
+class _Loaded(NamedTuple):
+    built: Built
+    resources: ExitStack
+
+
+class ModelLoader:
+    """Its methods block, and may run on another thread while the engine serves."""
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self._settings = settings
+        self._engine = engine
+        self._loaded: dict[str, _Loaded] = {}
+
+    def load_first(self) -> Built:
+        """The model that the server's own settings describe."""
+        return self._load(self._settings)
+
+    def load(self, settings: Mapping[str, Any]) -> HostedModel:
+        if self._settings.ranks > 1:
+            raise StartupError("a server with tensor or pipeline parallelism serves one model")
+        try:
+            return self._load(settings_for(self._settings, settings)).model
+        except MemoryError as error:
+            raise StartupError("the model does not fit in the memory that is free") from error
+        finally:
+            trim_heap()
+
+    def unload(self, name: str) -> None:
+        self._engine.remove_model(name)
+        loop = weakref.ref(self._loaded[name].built.loop)
+        self._loaded.pop(name).resources.close()
+        gc.collect()
+        if loop():  # it was loaded at start, and its cycles are frozen with the libraries' objects
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
+        trim_heap()
+
+    def close(self) -> None:
+        while self._loaded:
+            self._loaded.popitem()[1].resources.close()
+
+    def _load(self, settings: Settings) -> Built:
+        with ExitStack() as resources:
+            built = self._build_generative(settings, resources)
+            self._engine.add_model(built.model.name, built.loop)
+            self._loaded[built.model.name] = _Loaded(built, resources.pop_all())
+        return built
+
+    def _build_generative(self, settings: Settings, resources: ExitStack) -> Built:
+        folder, config, defaults, encoder = _read_model(settings, resources)
+        formats = detect_formats(encoder.template, settings.tool_call_parser, settings.reasoning_parser)
+        settings = replace(settings, revision=commit_of(settings.model, folder))
+        parts = resources.enter_context(closing(build_engine(settings, folder, config)))
+        if parts.interpreted:
+            self._engine.stuck_after_s = math.inf
+        served = describe_model(
+            settings.model_name,
+            encoder,
+            defaults,
+            formats,
+            vocab_size=config.vocab_size,
+            context_tokens=parts.context_tokens,
+        )
+        grammar_runtime = None
+        if served.end_tokens:
+            grammar_runtime = GrammarRuntime(
+                encoder.tokenizer, encoder.vocabulary, served.vocab_size, served.end_tokens, served.marker_tokens
+            )
+            resources.callback(grammar_runtime.close)
+        model = GenerativeModel(served, parts.settings, parts.capacity, grammar_runtime)
+        return Built(model, parts.step_loop, parts.settings, parts)
+
+
+def _read_model(settings: Settings, resources: ExitStack) -> tuple[Path, ModelConfig, Defaults, PromptEncoder]:
+    """Reads the configuration files, which may refuse the model, and only then downloads the weights."""
+    folder = find_model(settings.model, settings.revision, weights=False)
+    require_even_split(settings, config := read_config(folder).served_with(settings))
+    defaults = read_defaults(folder, ignore=settings.generation_config == "ignore")
+    encoder = resources.enter_context(
+        closing(load_encoder(folder, settings.threads or usable_cores(), settings.chat_template))
+    )
+    if settings.load_format != "dummy" and find_model(settings.model, settings.revision, weights=True) != folder:
+        return _read_model(settings, resources)  # the hub had the weights only at a newer commit
+    return folder, config, defaults, encoder
