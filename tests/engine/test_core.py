@@ -65,7 +65,7 @@ def test_if_the_loop_dies_open_and_later_requests_get_an_error(running):
 
 
 def test_a_stuck_step_is_unhealthy_until_it_ends(running, monkeypatch):
-    monkeypatch.setattr(running.engine, "_stuck_after_s", 0.01)
+    monkeypatch.setattr(running.engine, "stuck_after_s", 0.01)
     running.runner.hold()
     running.engine.submit([make_request("slow", [1])])
     wait_until(lambda: not running.engine.healthy)

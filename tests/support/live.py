@@ -131,6 +131,7 @@ class Live(Http):
         self.state = gateway.state
         self.engine = gateway.engine_client.engine
         self.runner = runner
+        self.scheduler = self.engine._models["test-model"].scheduler
         self.server = server
         self.folder = folder
 

@@ -155,7 +155,7 @@ def test_the_admin_finds_a_timestamp_at_the_top_of_a_system_prompt(live, smollm_
 def test_the_page_audit_reports_a_fault(live, monkeypatch):
     assert live.admin("GET", "/pages").json == {"balanced": True, "fault": None, "kv_used_tokens": 0}
     with monkeypatch.context() as patch:
-        patch.setattr(live.engine._scheduler.kv_cache.pool, "free_pages", 3)
+        patch.setattr(live.scheduler.kv_cache.pool, "free_pages", 3)
         assert "free pages is wrong" in live.admin("GET", "/pages").json["fault"]
 
 

@@ -79,7 +79,7 @@ def refusal():
 
 
 def export_one(url):
-    export = TraceExport(url, "m")
+    export = TraceExport(url)
     export.add(refusal())
     export.close()
 
@@ -211,7 +211,7 @@ def test_a_stalled_collector_bounds_the_backlog_and_the_shutdown(collector, monk
     monkeypatch.setattr(trace_export, "_MAX_WAITING", 10)
     monkeypatch.setattr(trace_export, "_CLOSE_TIMEOUT_S", 0.1)
     collector.answering.clear()
-    export = TraceExport(collector.url, "m")
+    export = TraceExport(collector.url)
     export.add(refusal())
     collector.requests(1)
     for _ in range(100):
@@ -225,7 +225,7 @@ def test_a_stalled_collector_bounds_the_backlog_and_the_shutdown(collector, monk
 @pytest.mark.parametrize("status", [401, 308])
 def test_a_refusing_collector_gives_one_warning_and_is_used_again_once_it_accepts(collector, caplog, status):
     collector.status = status
-    export = TraceExport(f"{collector.url}?token=hunter2", "m")
+    export = TraceExport(f"{collector.url}?token=hunter2")
     for count in (1, 2):
         export.add(refusal())
         collector.requests(count)

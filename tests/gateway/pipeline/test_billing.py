@@ -182,7 +182,7 @@ def test_a_streamed_document_that_cannot_be_validated_is_billed_unless_the_fault
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_list_of_prompts_with_one_too_long_for_its_deadline_costs_nothing(live, stream):
-    cost_model = live.engine._scheduler.cost_model
+    cost_model = live.scheduler.cost_model
     cost_model.token_s, cost_model.observe_idle = 0.1, lambda idle_s: None
     refused = live.post(TEXT, prompt=[[9], [9] * 1000, [8]], deadline_ms=30_000, stream=stream)
     assert error_of(refused, 429)["code"] == "deadline_exceeded"
