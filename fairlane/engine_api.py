@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, get_args
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import msgspec
 
@@ -117,6 +117,28 @@ class EngineRequest:
     adapter: Adapter | None = None
 
 
+class PoolingInput(NamedTuple):
+    """A text to embed, or a query and a document to score, with its special tokens."""
+
+    tokens: Sequence[int]
+    first_pooled: int = 0  # the tokens before it are a prompt that the pooling leaves out
+    second_type_tokens: int = 0  # at the end, which have token type 1
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingRequest:
+    """All the inputs of one embeddings or rerank call. Their results come in order, in `Delta.pooled`."""
+
+    id: str
+    tenant: str
+    inputs: Sequence[PoolingInput]
+    dimensions: int | None = None  # that are kept of each embedding
+    weight: float = 1.0
+    tier: Tier = "default"
+    deadline_s: float | None = None
+    model: str = ""
+
+
 class Token(msgspec.Struct, frozen=True, gc=False):
     """An output token. Logprobs are the model's own, before penalties, bias and temperature."""
 
@@ -183,6 +205,7 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     finish: Finish | None = None
     cached_tokens: int = 0  # of its prompt
     prompt_logprobs: PromptLogprobs | None = None  # if asked for; the same whole prompt's in each, unless it ends early
+    pooled: bytes = b""  # the results of a pooling request's next inputs, end to end, as little-endian float32
 
 
 @dataclass(slots=True)

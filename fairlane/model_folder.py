@@ -9,6 +9,7 @@ from typing import Any
 from fairlane.errors import StartupError
 from fairlane.files import read_json
 from fairlane.hub import CONFIG_FILE, CommitGone, Snapshot, describe_failure
+from fairlane.pooling_config import MODULES_FILE, module_files
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def find_model(model: str, revision: str | None = None, *, weights: bool) -> Pat
             _fetch_weights(snapshot)
         for name in _OPTIONAL_FILES:
             snapshot.fetch(name, optional=True)
+        _fetch_modules(snapshot, weights=weights)
         if weights and snapshot.unchecked:
             logger.info("Using the cached %s; could not check the hub for %s", model, ", ".join(snapshot.unchecked))
 
@@ -100,6 +102,13 @@ def _fetch_weights(snapshot: Snapshot) -> None:
     names = [str(path.relative_to(snapshot.folder)) for path in weight_files(snapshot.folder)]
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         list(pool.map(snapshot.fetch, names))
+
+
+def _fetch_modules(snapshot: Snapshot, *, weights: bool) -> None:
+    """sentence-transformers' files."""
+    if snapshot.fetch(MODULES_FILE, optional=True):
+        for name in module_files(snapshot.folder, weights=weights):
+            snapshot.fetch(name, optional=True)
 
 
 def _find(model: str, revision: str | None, fetch: Callable[[Snapshot], None]) -> Path:
