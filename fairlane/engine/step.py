@@ -73,7 +73,7 @@ class StepLoop:
         return deltas
 
     def _step(self, *, is_shared: bool) -> list[Delta]:
-        deltas = self.scheduler.commit_slow_grammars()
+        deltas = self.scheduler.commit_slow_grammars() + self.scheduler.page_adapters()
         plan = scheduled = self.scheduler.schedule(may_be_large=not is_shared)
         self.is_blocked = not (plan.chunks or self._launched)
         self.timer.lap("plan")

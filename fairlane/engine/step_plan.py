@@ -1,13 +1,13 @@
 """What the scheduler asks of a model runner, and what it gets back. Plain data, with no tensors."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Protocol
 
 import msgspec
 
-from fairlane.engine_api import PromptLogprobs, SamplingParams, Token
+from fairlane.engine_api import Adapter, PromptLogprobs, SamplingParams, Token
 
 PLACEHOLDER: Final = -1  # stands for a token that has been launched for sampling, and is not yet known to the host
 NO_PAGE: Final = -1  # in a page table, for a block that has left a sliding window
@@ -22,6 +22,7 @@ class NewRequestData:
     prompt: Sequence[int]
     output: Sequence[int]
     constrained: bool = False  # later chunks may hold jump-forward tokens, which the runner never sampled
+    adapter_slot: int | None = None  # which keeps its adapter for as long as the sequence keeps the row
 
 
 class Scoring(NamedTuple):
@@ -131,6 +132,30 @@ class ModelRunner(Protocol):
 
     def synchronize(self) -> None:
         """Waits for all launched work, and raises if the device is broken."""
+
+
+class AdapterUnusable(Exception):
+    """An adapter's file is missing or damaged, or does not fit the model."""
+
+
+class LoadedAdapter(NamedTuple):
+    packed: object  # in the backend's layout, on the host
+    share_of_weights: float  # its size over the model's
+
+
+class AdapterStore(Protocol):
+    """A runner's slots for LoRA adapters."""
+
+    @property
+    def slot_count(self) -> int: ...
+
+    def read(self, adapter: Adapter) -> LoadedAdapter:
+        """On any thread. Raises AdapterUnusable."""
+
+    def install(self, slot: int, loaded: LoadedAdapter) -> Iterator[None]:
+        """Between steps, a piece for each iteration. Steps that were launched before still see the slot as it was."""
+
+    def clear(self, slot: int) -> None: ...
 
 
 def run_plan(runner: ModelRunner, plan: StepPlan, masks: Masks | None = None) -> StepResult:

@@ -58,6 +58,7 @@ class Bench:
         max_slowdown=DEFAULT_MAX_SLOWDOWN,
         most_budget=0,
         large_step=0,
+        adapter_store=None,
         **runner,
     ):
         self.rows, self.budget, self.now_s = rows, max(budget, most_budget, large_step), 1.0
@@ -72,6 +73,7 @@ class Bench:
             queue_depth=queue_depth,
             max_slowdown=max_slowdown,
             slow_grammar_s=self.slow_grammar_s,
+            adapter_store=adapter_store,
             cost_model=CostModel(**self.costs),
             clock=lambda: self.now_s,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.grouped import GroupedWeight
 from fairlane.engine.backends.head_costs import HeadCosts
 from fairlane.engine.backends.kv_layout import KvLayout
+from fairlane.engine.backends.lora import Site, Slots
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
 from fairlane.engine.backends.scoring_buffers import ScoringBuffers
 from fairlane.engine.kv_cache.spec import RecurrentSpec
@@ -177,6 +178,9 @@ class Backend(Protocol[Activations, Matrix]):
 
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
+    def allocate_adapters(self, sites: Sequence[Site], count: int, max_rank: int, dtype: torch.dtype) -> Slots:
+        """`dtype` is the model's own. Adapters are kept at least as precisely."""
+
     def capture(self, batch: BatchLayout, function: Callable[[], Activations]) -> Captured[Activations]: ...
 
     def read(self, x: Activations) -> Tensor:
@@ -201,6 +205,9 @@ class Backend(Protocol[Activations, Matrix]):
         """Adds the scaled update to `residual` and scales the sum, in place. Returns its RMS norm, or else a copy."""
 
     def linear(self, x: Activations, matrix: Matrix) -> Activations: ...
+
+    def adapted_linear(self, batch: BatchLayout, x: Activations, matrix: Matrix, site: Site, slots: Any) -> Activations:
+        """Adds each row's adapter's delta, before any gate. A step with no adapters pays only for `linear`."""
 
     def linear_by_head(self, x: Activations, matrix: Matrix) -> Activations:
         """Multiplies each head of a row by its own expert of an unquantized matrix."""

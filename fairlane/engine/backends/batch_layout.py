@@ -4,6 +4,7 @@ from typing import Final
 
 import torch
 
+from fairlane.engine.backends.lora import Segments, Site
 from fairlane.engine.step_plan import StateSlots
 
 MIN_PREFIX_GROUP: Final = 8  # decodes
@@ -35,6 +36,7 @@ class BatchLayout:
         self.full_count = 0  # outputs that need the whole LM head
         self.sampled_count = 0  # outputs that are being sampled: at most one a row
         self.prefix_group_count = 0  # of decodes that share a prefix. Only the GPU's runner looks for them
+        self.has_adapters = False  # if not, the segments' counts are 0
         self.tokens = torch.zeros(max_tokens, dtype=torch.int32)
         self.positions = torch.zeros(max_tokens, dtype=torch.int32)
         self.slots = torch.zeros(groups, max_tokens, dtype=torch.int32)
@@ -48,3 +50,8 @@ class BatchLayout:
         self.prefix_lens = torch.zeros(max_rows, dtype=torch.int32)  # by chunk; 0 if it is in no group
         self.page_tables = torch.zeros(groups, max_rows, max_pages, dtype=torch.int32)
         self.states = torch.zeros(max_rows, len(StateSlots._fields), dtype=torch.int32)  # by chunk
+        self.token_segments = Segments(max_tokens, max_rows)
+        self.output_segments = Segments(max_tokens, max_rows)
+
+    def segments_of(self, site: Site) -> Segments:
+        return self.output_segments if site.of_outputs else self.token_segments

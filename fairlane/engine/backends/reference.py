@@ -22,7 +22,9 @@ from fairlane.engine.backends.base import (
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.head_costs import HeadCosts
+from fairlane.engine.backends.lora import Site
 from fairlane.engine.backends.reference_delta_rule import delta_rule
+from fairlane.engine.backends.reference_lora import ReferenceSlots
 from fairlane.engine.backends.scoring_buffers import NO_RANK, ScoringBuffers
 
 
@@ -36,9 +38,12 @@ class Matrix:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for parts in self.experts for part in parts for tensor in part if tensor is not None)
 
-    def apply(self, x: Tensor, expert: int = 0) -> Tensor:
+    def apply(self, x: Tensor, expert: int = 0, deltas: Tensor | None = None) -> Tensor:
         x = fp8.dequantize(*fp8.quantize(x)) if self.fp8_inputs else x
-        *gates, y = (functional.linear(x, *part) for part in self.experts[expert])
+        parts = [functional.linear(x, *part) for part in self.experts[expert]]
+        if deltas is not None:
+            parts = list(map(torch.add, parts, deltas.chunk(len(parts), 1)))
+        *gates, y = parts
         return _gate(y, gates[0], self.gate) if gates else y
 
 
@@ -76,6 +81,9 @@ class ReferenceBackend:
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
+    def allocate_adapters(self, sites: Sequence[Site], count: int, max_rank: int, dtype: torch.dtype) -> ReferenceSlots:
+        return ReferenceSlots()
+
     def capture(self, batch: BatchLayout, function: Callable[[], Tensor]) -> Eager:
         return Eager(function)
 
@@ -106,6 +114,11 @@ class ReferenceBackend:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return matrix.apply(x)
+
+    def adapted_linear(
+        self, batch: BatchLayout, x: Tensor, matrix: Matrix, site: Site, slots: ReferenceSlots
+    ) -> Tensor:
+        return matrix.apply(x, deltas=slots.deltas(x, site, batch.segments_of(site)) if batch.has_adapters else None)
 
     def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         return torch.cat([matrix.apply(own, head) for head, own in enumerate(x.chunk(len(matrix.experts), 1))], 1)

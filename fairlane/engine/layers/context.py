@@ -12,6 +12,7 @@ from fairlane.engine.distributed.communicator import Collective, Communicator
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.layers.quantization.registry import WeightFormats
 from fairlane.engine.layers.rope import RopeConfig, cos_sin_cache
+from fairlane.engine.lora.sites import AdapterSites, Source
 
 Activations = Any  # the backend's own handle, which layers only pass along
 
@@ -52,10 +53,21 @@ class _SplitLayer:
         whole = self.checkpoint.quantized(f"{self.whole}.{kind}", sum(self.parts.values()), inputs)
         return whole and whole[self._outputs(layer)]
 
+    def source(self, layer: str, outputs: int, inputs: int) -> Source:
+        if layer not in self.parts:
+            return _source(self.checkpoint, layer, outputs, inputs)
+        return _source(self.checkpoint, self.whole, sum(self.parts.values()), inputs).select(self._outputs(layer))
+
     def _outputs(self, layer: str) -> torch.Tensor:
         sizes = [size // self.turns for size in self.parts.values()]
         parts = torch.arange(sum(self.parts.values())).view(self.turns, -1).split_with_sizes(sizes, 1)
         return parts[list(self.parts).index(layer)].flatten()
+
+
+def _source(checkpoint: NamedTensors, layer: str, outputs: int, inputs: int) -> Source:
+    if isinstance(checkpoint, _SplitLayer):
+        return checkpoint.source(layer, outputs, inputs)
+    return Source(layer, (outputs, inputs))
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,7 @@ class LayerContext:
     # Shared by all of a model's contexts.
     matrices: dict[str, PackedWeights] = field(default_factory=dict)  # by layer name
     cos_sin_caches: dict[tuple[RopeConfig | None, int], torch.Tensor] = field(default_factory=dict)
+    adapters: AdapterSites = field(default_factory=AdapterSites)
 
     @property
     def shard(self) -> Shard:
@@ -94,6 +107,10 @@ class LayerContext:
         """A matrix for which there is no quantized kernel."""
         weight = self.quantized(name, outputs, inputs)
         return weight.dequantize().to(self.formats.unquantized.dtype) if weight else self.tensor(name, outputs, inputs)
+
+    def source(self, outputs: int, inputs: int) -> Source:
+        """Of this linear layer."""
+        return _source(self.checkpoint, self.name, outputs, inputs)
 
     def vector(self, name: str, *shape: int) -> torch.Tensor:
         """A small tensor, as a float32 copy on the device."""

@@ -120,7 +120,8 @@ def _rotary_order(config: LatentAttentionConfig) -> torch.Tensor:
 def _latent_projection(ctx: LayerContext, config: LatentAttentionConfig, *, bias: bool) -> Linear:
     whole = read_projection(ctx, config.latent_dim + config.rotary_dim, config.hidden_size, bias=bias)
     order = torch.cat([torch.arange(config.latent_dim), config.latent_dim + _rotary_order(config)])
-    return Linear(ctx, [(whole.outputs(order),)], ctx.formats.linear)
+    source = ctx.source(len(order), config.hidden_size).select(order)
+    return Linear(ctx, [(whole.outputs(order),)], ctx.formats.linear, sources=[source])
 
 
 def _absorbed_projections(ctx: LayerContext, config: LatentAttentionConfig) -> tuple[Linear, Linear]:

@@ -13,6 +13,7 @@ from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.grouped import GroupedWeight
 from fairlane.engine.layers.context import Activations, LayerContext
 from fairlane.engine.layers.quantization.int4 import Int4
+from fairlane.engine.lora.sites import Source
 from fairlane.errors import StartupError
 
 
@@ -34,7 +35,7 @@ class StoredProjection(NamedTuple):
 class Linear:
     """A named matrix. Weights that are stored quantized stay as they are, and others take `weight_format`.
 
-    The arguments after `ctx` are otherwise those of `Backend.pack`.
+    Adapters may change it if `sources` says whose outputs it has. The other arguments are those of `Backend.pack`.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Linear:
         count: int = 1,
         float32_output: bool = False,
         gate: Gate = SILU,
+        sources: Sequence[Source] = (),
     ) -> None:
         first = next(rest := iter(experts))
         experts = chain([first], rest)
@@ -63,9 +65,12 @@ class Linear:
         self.name = ctx.name
         self.weight_format = weight_format
         self._ctx = ctx
+        self._site = ctx.adapters.add(sources) if sources else None
         ctx.matrices[self.name] = self.matrix
 
     def __call__(self, batch: BatchLayout, x: Activations) -> Activations:
+        if self._site and (slots := self._ctx.adapters.slots):
+            return self._ctx.backend.adapted_linear(batch, x, self.matrix, self._site, slots)
         return self._ctx.backend.linear(x, self.matrix)
 
 
@@ -87,7 +92,7 @@ class ColumnParallelLinear:
         gate: Gate | None = None,
     ) -> None:
         runs: list[list[StoredProjection]] = []
-        self._widths: list[int] = []
+        sources: list[list[Source]] = []
         for part, size in outputs.items():
             local = parent.shard.part(size)
             projection = read_projection(parent.at(part), size, inputs, bias=bias).outputs(
@@ -95,15 +100,17 @@ class ColumnParallelLinear:
             )
             if not runs or not projection.fuses_with(runs[-1][0]):
                 runs.append([])
-                self._widths.append(0)
+                sources.append([])
             runs[-1].append(projection)
-            self._widths[-1] += len(local)
+            sources[-1].append(parent.at(part).source(size, inputs).select(local))
+        self._widths = [sum(source.size for source in own) for own in sources]
         self._linears = [
             Linear(
                 parent.at(f"{name}.{number}" if number else name),
                 [tuple(run) if gate else (_concatenate(run),)],
                 parent.formats.linear,
                 gate=gate or SILU,
+                sources=sources[number],
             )
             for number, run in enumerate(runs)
         ]
@@ -128,7 +135,8 @@ class RowParallelLinear(Linear):
         local = slice(part.start, part.stop)
         weight = weight[:, local] if isinstance(weight, Tensor) else weight.columns(local)
         local_bias = whole_bias if ctx.shard.tensor_rank == 0 else None  # so that the sum has it once
-        super().__init__(ctx, [(StoredProjection(weight, local_bias),)], ctx.formats.linear)
+        source = ctx.source(outputs, inputs)._replace(inputs=part)
+        super().__init__(ctx, [(StoredProjection(weight, local_bias),)], ctx.formats.linear, sources=[source])
 
     def __call__(self, batch: BatchLayout, x: Activations) -> Activations:
         return self._ctx.communicate(self.partial_sum(batch, x), self._ctx.communicator.all_reduce)
@@ -139,7 +147,8 @@ class RowParallelLinear(Linear):
 
 def whole_linear(ctx: LayerContext, inputs: int, outputs: int, *, bias: bool = False) -> Linear:
     """One that every rank computes in full."""
-    return Linear(ctx, [(read_projection(ctx, outputs, inputs, bias=bias),)], ctx.formats.linear)
+    projection = read_projection(ctx, outputs, inputs, bias=bias)
+    return Linear(ctx, [(projection,)], ctx.formats.linear, sources=[ctx.source(outputs, inputs)])
 
 
 def read_projection(ctx: LayerContext, outputs: int, inputs: int, *, bias: bool = False) -> StoredProjection:

@@ -41,6 +41,7 @@ class CausalLM(ABC):
         self.backend = ctx.backend
         self.communicator = ctx.communicator
         self.max_positions = ctx.max_positions
+        self.adapters = ctx.adapters
         self._ctx = ctx
         self.embedding: Embedding | None = None  # only rank 0 has the embedding and the LM head
         self.lm_head: LMHead | None = None
@@ -59,10 +60,20 @@ class CausalLM(ABC):
         mixers = {index: layer.self_attn for index, layer in zip(indices, self.layers, strict=True)}
         self.cache = ModelCache(ctx.backend, config, layout, mixers)
         self.layers[-1].self_attn.outputs_only = ctx.shard.is_last_stage
+        self.adapters.narrow_to_outputs(f"model.layers.{len(config.layers) - 1}")
         self.norm = RMSNorm(ctx.at("model.norm"), config.hidden_size, config.hf.rms_norm_eps, output_scale=logit_scale)
 
     @abstractmethod
     def build_layer(self, ctx: LayerContext, layer: LayerConfig[Any]) -> DecoderLayer: ...
+
+    def allocate_adapters(self, count: int, max_rank: int) -> None:
+        """Before the forward pass is captured."""
+        adapters = self.adapters
+        adapters.slots = self.backend.allocate_adapters(
+            adapters.sites, count, max_rank, self._ctx.formats.unquantized.dtype
+        )
+        adapters.slot_count = count
+        adapters.max_rank = max_rank
 
     def forward(self, batch: BatchLayout) -> Activations:
         """Writes every token's KV, and returns, on rank 0, the hidden states of the batch's outputs."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from fairlane.engine.lora.store import SlotStore
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.runner.input_batch import InputBatch
 from fairlane.engine.runner.sampling_state import SamplingState
@@ -26,6 +27,7 @@ class CpuRunner:
         self.max_tokens = batch.max_tokens
         self.max_outputs = batch.max_outputs
         self.timer = StepTimer()
+        self.adapter_store = SlotStore(model.adapters, model.weight_bytes) if model.adapters.slots else None
         self._batch = batch
         self.forward_pass = backend.capture(batch, lambda: model.forward(batch))
         if (lm_head := model.lm_head) is None:  # only rank 0 samples

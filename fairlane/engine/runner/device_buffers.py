@@ -35,6 +35,10 @@ class BatchShape(NamedTuple):
     longest_chunk: int
     outputs: int
     prefix_groups: int = 0
+    has_adapters: bool = False
+
+    def with_adapters(self) -> "BatchShape":
+        return self._replace(has_adapters=True)
 
     def with_prefixes(self) -> "BatchShape":
         """With room for as many groups as its chunks could form."""
@@ -82,7 +86,8 @@ class DeviceBatch(BatchLayout):
         self._staging = staging
 
     def set_shape(self, shape: BatchShape) -> None:
-        self.token_count, self.chunk_count, self.longest_chunk, self.output_count, self.prefix_group_count = shape
+        self.token_count, self.chunk_count, self.longest_chunk, self.output_count, self.prefix_group_count = shape[:5]
+        self.has_adapters = shape.has_adapters
 
     def upload(self, shape: BatchShape) -> None:
         """Padding tokens have slot -1, and are in no chunk."""
@@ -105,6 +110,16 @@ class DeviceBatch(BatchLayout):
             for group, tables in enumerate(page_tables):
                 self._staging.upload(self.page_tables[group, row, span], tables[row, span])
         host.stale_pages.clear()
+
+    def upload_segments(self) -> None:
+        host = self._host
+        for own, given, rows in (
+            (self.token_segments, host.token_segments, host.token_count),
+            (self.output_segments, host.output_segments, host.output_count),
+        ):
+            self._staging.upload(own.count, count := given.count.numpy())
+            self._staging.upload(own.table, given.table.numpy()[: count[0]])
+            self._staging.upload(own.order, given.order.numpy()[:rows])
 
     def upload_states(self) -> None:
         self._staging.upload(self.states, self._host.states.numpy()[: self._host.chunk_count])

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fairlane.engine.lora.store import SlotStore
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.runner.device import Device, Work
 from fairlane.engine.runner.device_buffers import (
@@ -44,6 +45,9 @@ class GpuRunner:
         self.timer = StepTimer()
         self._device = device
         self._staging = StagingRing(device)
+        self.adapter_store = None
+        if model.adapters.slots:
+            self.adapter_store = SlotStore(model.adapters, model.weight_bytes, self._staging.upload)
         self._host = batch
         self._batch = DeviceBatch(batch, device, self._staging)
         vocab_size = 1 if model.lm_head is None else model.config.vocab_size  # only rank 0 samples
@@ -68,8 +72,11 @@ class GpuRunner:
         self._host.fill(StepPlan([]))
         self._sampling.prepare([])
         self._upload_batch(self._prefill_shape(largest), [])
+        self._batch.upload_segments()
         self._upload_sampling(self._rows, [], {})
-        for shape in _variants(self._prefill_shape(size)._replace(outputs=size) for size in _doubling_sizes(largest)):
+        for shape in self._variants(
+            self._prefill_shape(size)._replace(outputs=size) for size in _doubling_sizes(largest)
+        ):
             self._device.run(partial(self._forward_pass, shape))
         for size in _doubling_sizes(min(largest, self._host.max_outputs)) if self.model.lm_head else ():
             self._device.run(partial(self._score, size))
@@ -92,7 +99,10 @@ class GpuRunner:
         exact = BatchShape(host.token_count, host.chunk_count, host.longest_chunk, max(1, host.output_count))
         fits = (b for b in self._buckets if b.tokens >= exact.tokens and b.longest_chunk >= exact.longest_chunk)
         shape = next(fits, exact) if exact.outputs <= self._rows else exact
-        if prefixes := find_shared_prefixes(host):
+        if host.has_adapters:
+            shape = shape.with_adapters()
+            self._batch.upload_segments()
+        elif prefixes := find_shared_prefixes(host):
             shape = shape.with_prefixes()
             self._batch.upload_prefixes(shape, prefixes)
         (placeholders,) = np.nonzero(host.tokens.numpy()[: host.token_count] == PLACEHOLDER)
@@ -146,8 +156,13 @@ class GpuRunner:
     def _prefill_shape(self, tokens: int) -> BatchShape:
         return BatchShape(tokens, min(tokens, self._rows), tokens, min(tokens, self._rows))
 
+    def _variants(self, shapes: Iterable[BatchShape]) -> list[BatchShape]:
+        """Each plain, with shared prefixes and with adapters, so that a step launches nothing for what it lacks."""
+        variants = [variant for shape in shapes for variant in (shape, shape.with_prefixes(), shape.with_adapters())]
+        return list(dict.fromkeys(variant for variant in variants if self.adapter_store or not variant.has_adapters))
+
     def _graph_work(self) -> Iterator[tuple[tuple[int, ...], Work]]:
-        for shape in _variants(self._buckets):
+        for shape in self._variants(self._buckets):
             yield shape, partial(self._forward_pass, shape)
         for size in () if self.model.lm_head is None else self._row_buckets:
             for full in (size, 0):
@@ -210,11 +225,6 @@ class GpuRunner:
         assert self.model.lm_head
         logits: Tensor = self.model.lm_head(self._batch, self.model.backend.select_full(self._batch, hidden))
         return logits
-
-
-def _variants(shapes: Iterable[BatchShape]) -> list[BatchShape]:
-    """Each with and without shared prefixes, so that a step which has none launches nothing for them."""
-    return list(dict.fromkeys(variant for shape in shapes for variant in (shape, shape.with_prefixes())))
 
 
 def _doubling_sizes(largest: int) -> list[int]:

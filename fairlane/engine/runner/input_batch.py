@@ -5,6 +5,7 @@ from itertools import accumulate
 import numpy as np
 
 from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.runner.adapter_rows import AdapterRows
 from fairlane.engine.step_plan import Chunk, StepPlan
 
 
@@ -30,6 +31,7 @@ class InputBatch(BatchLayout):
         self.first_scored_outputs: dict[int, int] = {}  # by row. Its other scored tokens' outputs follow
         self.page_tokens = page_tokens
         self._known_pages = [0] * max_rows
+        self._adapter_rows = AdapterRows(self.token_segments, self.output_segments)
         # Small writes through numpy cost a tenth of what they cost through torch, and keep the GIL.
         self._tokens = self.tokens.numpy()
         self._positions = self.positions.numpy()
@@ -46,6 +48,8 @@ class InputBatch(BatchLayout):
     def fill(self, plan: StepPlan) -> None:
         self.token_count = self.output_count = 0
         for index, chunk in enumerate(plan.chunks):
+            if chunk.new_request:
+                self._adapter_rows.set_row(chunk.row, chunk.new_request.adapter_slot)
             if chunk.state:
                 self._states[index] = chunk.state
             self._extend_page_table(chunk)
@@ -58,6 +62,7 @@ class InputBatch(BatchLayout):
         self._chunk_starts[1 : len(lengths) + 1] = list(accumulate(lengths))
         self.chunk_count = len(lengths)
         self.longest_chunk = max(lengths, default=0)
+        self.has_adapters = self._adapter_rows.fill(plan.chunks)
 
     def choose_full(self, outputs: list[int]) -> None:
         self.full_count = len(outputs)

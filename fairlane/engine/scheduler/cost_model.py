@@ -51,6 +51,10 @@ class CostModel:
         """Of a chunk's prompt logprobs, as if no other chunk shared the reading of the LM head."""
         return self.cost_of(self.head_s + self.score_s * tokens) if tokens else 0.0
 
+    def adapter_cost(self, share_of_weights: float) -> float:
+        """Of reading a LoRA adapter, as a step reads the weights."""
+        return share_of_weights * self.step_cost if share_of_weights else 0.0
+
     def prefill_cost(self, start: int, tokens: int, scored_tokens: int) -> float:
         return tokens + self.attention_cost(start, tokens) + self.scoring_cost(scored_tokens)
 

@@ -70,6 +70,7 @@ class TierQueue(Node[S]):
         self.page_loads: dict[Flow[S], float] = {}  # pages over weight, of the flows that hold any
         self.row_loads: dict[Flow[S], float] = {}  # rows over weight, of the flows that have two or more
         self.waiting = 0
+        self.paging = 0
         # Backlogged flows. Virtual time only grows, so an entry is brought up to date when it comes to the top.
         self.heap: list[tuple[float, int, Flow[S]]] = []
 
@@ -83,6 +84,7 @@ class Flow(Node[S]):
         self.tenant = tenant
         self.waiting: list[S] = []  # in order of `queue_key`
         self.waiting_tokens = 0  # their `prefill_estimate_tokens`
+        self.paging: dict[S, None] = {}  # waiting for their adapters, so the flow is not backlogged by them
         self.in_heap = False
 
     def schedule_key(self) -> tuple[float, int, float]:
@@ -144,6 +146,10 @@ class TenantState(PageOwner, Generic[S]):
         """Its weight, times that of the highest live tier in which it has work."""
         return self.weight * next((flow.tier.weight for flow in self.live_flows if flow.open_requests), 1)
 
+    @property
+    def live_queued(self) -> int:
+        return self.live_waiting + sum(len(flow.paging) for flow in self.live_flows)
+
     def set_weight(self, weight: float) -> None:
         self.weight = weight
         for flow in self.flows:
@@ -162,11 +168,16 @@ class FairQueue(Generic[S]):
         self._pushes = itertools.count()
 
     def __len__(self) -> int:
-        return sum(tier.waiting for tier in self.tiers)
+        return sum(tier.waiting + tier.paging for tier in self.tiers)
 
     @property
     def live_waiting(self) -> int:
         return sum(tier.waiting for tier in self.live)
+
+    @property
+    def live_queued(self) -> int:
+        """Waiting or paging."""
+        return sum(tier.waiting + tier.paging for tier in self.live)
 
     def open_request(self, tenant: str, tier: Tier, weight: float) -> Flow[S]:
         """Counts a new request, and returns its flow."""
@@ -205,6 +216,14 @@ class FairQueue(Generic[S]):
         flow.waiting_tokens -= sequence.prefill_estimate_tokens
         self._count_waiting(flow, -1)
 
+    def add_paging(self, flow: Flow[S], sequence: S) -> None:
+        flow.paging[sequence] = None
+        flow.tier.paging += 1
+
+    def remove_paging(self, flow: Flow[S], sequence: S) -> None:
+        del flow.paging[sequence]
+        flow.tier.paging -= 1
+
     def advance_clocks(self, tiers: list[TierQueue[S]], prefilling: list[Flow[S]]) -> None:
         """Once a step. A flow in the middle of a prefill is backlogged too, as it waits for token budget."""
         backlogged_tiers = []
@@ -235,8 +254,9 @@ class FairQueue(Generic[S]):
     def sequence_to_shed(self) -> S | None:
         """Of the tenant with the most waiting for its weight: the newest in its lowest tier that may be shed."""
         tenants = dict.fromkeys(flow.tenant for tier in self.live for flow in tier.flows)
-        heaviest = max(tenants, key=lambda tenant: tenant.live_waiting / tenant.weight)
-        waiting = (sequence for flow in reversed(heaviest.live_flows) for sequence in reversed(flow.waiting))
+        heaviest = max(tenants, key=lambda tenant: tenant.live_queued / tenant.weight)
+        flows = reversed(heaviest.live_flows)
+        waiting = (s for flow in flows for s in itertools.chain(reversed(flow.paging), reversed(flow.waiting)))
         return next((sequence for sequence in waiting if sequence.may_be_shed), None)
 
     def _count_waiting(self, flow: Flow[S], change: int) -> None:

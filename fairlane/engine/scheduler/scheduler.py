@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from fairlane.engine.kv_cache.manager import KVCacheManager
+from fairlane.engine.scheduler.adapter_pager import AdapterPager
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_queue_time_s
 from fairlane.engine.scheduler.grammar_pacing import GrammarPacer
@@ -20,7 +21,7 @@ from fairlane.engine.scheduler.sequence import Sequence, Status
 from fairlane.engine.scheduler.sequence_table import SequenceTable
 from fairlane.engine.scheduler.step_budget import StepBudget
 from fairlane.engine.scheduler.tenant_pacing import TenantPacer
-from fairlane.engine.step_plan import PLACEHOLDER, Chunk, Masks, StepPlan, StepResult
+from fairlane.engine.step_plan import PLACEHOLDER, AdapterStore, Chunk, Masks, StepPlan, StepResult
 from fairlane.engine_api import (
     DEFAULT_MAX_SLOWDOWN,
     TIERS,
@@ -67,6 +68,7 @@ class Scheduler:
         max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
         slow_grammar_s: float = SLOW_S,
         cost_model: CostModel | None = None,
+        adapter_store: AdapterStore | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.kv_cache = kv_cache
@@ -79,6 +81,7 @@ class Scheduler:
         self._sequences = SequenceTable(kv_cache, rows, self.cost_model)
         self._queue = self._sequences.queue
         self._running = self._sequences.running
+        self.adapter_pager = adapter_store and AdapterPager(self._sequences, adapter_store, clock)
         self._preemptor = Preemptor(self._sequences)
         self._grammar_pacer = GrammarPacer(self.cost_model)
         self._grammar_workers = GrammarWorkers(slow_grammar_s)
@@ -99,9 +102,9 @@ class Scheduler:
         return EngineStats(
             steps=self._planner.steps,
             running=len(self._running),
-            waiting=self._queue.live_waiting,
+            waiting=self._queue.live_queued,
             parked=len(self._sequences.by_id) - len(self._running) - len(self._queue),
-            batch_waiting=self._queue.batch.waiting,
+            batch_waiting=self._queue.batch.waiting + self._queue.batch.paging,
             preemptions=self._preemptor.preemptions,
             displacements=self._preemptor.displacements,
             kv_used_tokens=self.kv_cache.tokens_in(used_pages, self._context_tokens),
@@ -127,6 +130,8 @@ class Scheduler:
 
     def audit(self) -> None:
         self._sequences.audit()
+        if self.adapter_pager:
+            self.adapter_pager.audit()
 
     # Commands from the gateway, between steps.
 
@@ -143,7 +148,7 @@ class Scheduler:
             return self._finish_all(sequences, "deadline")
         deltas = []
         max_waiting = self._queue_depth + self._sequences.free_rows + len(self._queue.batch.running)
-        while self._queue.live_waiting > max_waiting and (shed := self._queue.sequence_to_shed()):
+        while self._queue.live_queued > max_waiting and (shed := self._queue.sequence_to_shed()):
             deltas += self._finish_all(shed.siblings, "shed")
         return deltas
 
@@ -158,14 +163,22 @@ class Scheduler:
     def set_weight(self, tenant: str, weight: float) -> None:
         if state := self._queue.tenants.get(tenant):
             state.set_weight(weight)
+        if adapters := self._sequences.adapters.tenants.get(tenant):
+            adapters.weight = weight
 
     def forget(self, tenant: str) -> list[Delta]:
         own = [sequence for sequence in self._sequences.by_id.values() if sequence.request.tenant == tenant]
         deltas = [self._finish(sequence, "abort") for sequence in own]
         self.kv_cache.forget(tenant, self._queue.tenants.pop(tenant, None))
+        if self.adapter_pager:
+            self.adapter_pager.forget(tenant)
         return deltas
 
     # A step.
+
+    def page_adapters(self) -> list[Delta]:
+        """Before `schedule`: queues the sequences whose adapters have been read, and ends those whose cannot be."""
+        return self._finish_all(self.adapter_pager.advance(), "error") if self.adapter_pager else []
 
     def commit_slow_grammars(self) -> list[Delta]:
         """Before `schedule`: commits the tokens whose grammar matchers have caught up since their own step."""
@@ -273,6 +286,8 @@ class Scheduler:
         return StepPlan(chunks, verifies_drafts=True)
 
     def _fits(self, request: EngineRequest) -> bool:
+        if request.adapter and not self.adapter_pager:
+            return False
         return 0 < len(request.prompt) <= len(request.prompt) + request.sampling.max_tokens <= self._context_tokens
 
     def _would_miss_deadline(self, sequence: Sequence) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from fairlane.engine.kv_cache.page_table import PageTable
+from fairlane.engine.scheduler.adapter_table import AdapterState
 from fairlane.engine.scheduler.fair_queue import Flow
 from fairlane.engine.step_plan import PLACEHOLDER
 from fairlane.engine_api import EngineRequest, PromptLogprobs, Usage
@@ -13,6 +14,7 @@ class Status(Enum):
     WAITING = auto()  # in the fair queue: new, preempted or displaced. A displaced sequence still has its pages
     RUNNING = auto()  # it has a row of the input batch, and pages
     PARKED = auto()  # out of credit, until the gateway grants more. It keeps its pages until they are needed
+    PAGING = auto()  # it would be waiting, but its adapter is not in a slot. It keeps its pages as if parked
     FINISHED = auto()
 
 
@@ -29,6 +31,7 @@ class Sequence:
     prefill_estimate_tokens: int  # of the prompt, that were not cached when it arrived
     siblings: "list[Sequence]"  # the choices of its API request, itself included
     prompt_logprobs: PromptLogprobs | None = None  # so far, if they are asked for
+    adapter: "AdapterState[Sequence] | None" = None
     status: Status = Status.PARKED
     last_step: int = 0  # the latest in which it was launched
     grammar_s: float = 0.0  # that its latest token took in its grammar matcher
@@ -50,6 +53,11 @@ class Sequence:
     @property
     def has_run(self) -> bool:
         return self.scheduled_at_s is not None
+
+    @property
+    def adapter_share(self) -> float:
+        """Its part of the adapters that a step reads, over the size of the model's weights."""
+        return self.adapter.share_for_each_row if self.adapter else 0.0
 
     @property
     def may_be_shed(self) -> bool:

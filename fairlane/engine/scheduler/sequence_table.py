@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.kv_cache.prefix import NO_HIT, PrefixHit
+from fairlane.engine.scheduler.adapter_table import AdapterState, AdapterTable
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_latency_s
 from fairlane.engine.scheduler.fair_queue import OUTPUT_COST, FairQueue
@@ -24,10 +25,11 @@ class SequenceTable:
         self.kv_cache = kv_cache
         self.rows = rows
         self.queue = FairQueue[Sequence]()
+        self.adapters = AdapterTable[Sequence]()
         self.by_id: dict[str, Sequence] = {}
         self.running: dict[int, Sequence] = {}  # by row, in order of admission
-        self.idle_with_pages: dict[Sequence, None] = {}  # waiting or parked
-        self.parked_with_pages: dict[Sequence, None] = {}
+        self.idle_with_pages: dict[Sequence, None] = {}  # waiting, paging or parked
+        self.parked_with_pages: dict[Sequence, None] = {}  # or paging
         self._cost_model = cost_model
         self._free_rows = list(reversed(range(rows)))
         self._arrivals = itertools.count()
@@ -44,7 +46,7 @@ class SequenceTable:
         for request in requests:
             flow = self.queue.open_request(request.tenant, request.tier, request.weight)
             tokens = list(request.prompt)
-            kv = self.kv_cache.new_table(flow.tenant, request.cache_namespace, tokens)
+            kv = self.kv_cache.new_table(flow.tenant, _cache_namespace(request), tokens)
             if siblings and siblings[-1].request.prompt is request.prompt:
                 kv.copy_block_hashes(siblings[-1].kv)
                 cached_tokens = len(tokens) - siblings[-1].prefill_estimate_tokens
@@ -59,6 +61,8 @@ class SequenceTable:
             latest_start_s = math.inf if request.deadline_s is None else request.deadline_s - latency_s
             queue_key = (latest_start_s, next(self._arrivals))
             sequence = Sequence(request, flow, tokens, kv, 0, queue_key, len(tokens) - cached_tokens, siblings, scores)
+            if request.adapter:
+                sequence.adapter = self.adapters.open(request.tenant, request.weight, request.adapter)
             siblings.append(sequence)
             self.by_id[request.id] = sequence
             self.grant(sequence, request.credit_tokens if request.sampling.max_tokens else 1)
@@ -67,7 +71,14 @@ class SequenceTable:
     def grant(self, sequence: Sequence, tokens: int) -> None:
         sequence.credit_tokens += tokens
         if tokens and sequence.status is Status.PARKED:
-            self._set_status(sequence, Status.WAITING)
+            lacks_adapter = sequence.adapter and not sequence.adapter.is_resident
+            self._set_status(sequence, Status.PAGING if lacks_adapter else Status.WAITING)
+
+    def set_resident(self, adapter: AdapterState[Sequence], *, is_resident: bool) -> None:
+        """Moves an adapter's sequences into the fair queue, or out of it and out of their rows."""
+        adapter.is_resident = is_resident
+        for sequence in list(adapter.paging if is_resident else adapter.active):
+            self._set_status(sequence, Status.WAITING if is_resident else Status.PAGING)
 
     def admit(self, sequence: Sequence) -> None:
         """Gives a free row to a waiting sequence that has its pages."""
@@ -96,6 +107,8 @@ class SequenceTable:
         self._set_status(sequence, Status.FINISHED)
         self._free_pages(sequence)
         self.queue.close_request(sequence.flow)
+        if sequence.adapter:
+            self.adapters.close(sequence.adapter)
         del self.by_id[sequence.request.id]
         if all(sibling.status is Status.FINISHED for sibling in sequence.siblings):
             sequence.siblings.clear()  # or the cycle would keep their memory until a garbage collection
@@ -114,6 +127,11 @@ class SequenceTable:
                 self.idle_with_pages[sequence] = None
             case Status.PARKED:
                 self.parked_with_pages.pop(sequence, None)
+            case Status.PAGING:
+                self.parked_with_pages.pop(sequence, None)
+                self.queue.remove_paging(flow, sequence)
+        if sequence.adapter:
+            self._move_in_adapter(sequence, sequence.adapter, status)
         sequence.status = status
         match status:
             case Status.WAITING:
@@ -123,8 +141,21 @@ class SequenceTable:
                 sequence.row = self._free_rows.pop()
                 self.running[sequence.row] = sequence
                 flow.add_running(sequence)
-            case Status.PARKED if sequence.kv.pages:
-                self.parked_with_pages[sequence] = None
+            case Status.PAGING:
+                self.queue.add_paging(flow, sequence)
+        if status in (Status.PARKED, Status.PAGING) and sequence.kv.pages:
+            self.parked_with_pages[sequence] = None
+
+    def _move_in_adapter(self, sequence: Sequence, adapter: AdapterState[Sequence], status: Status) -> None:
+        for members in (adapter.paging, adapter.active, adapter.running):
+            members.pop(sequence, None)
+        if status is Status.PAGING:
+            adapter.paging[sequence] = None
+        if status in (Status.WAITING, Status.RUNNING):
+            adapter.active[sequence] = None
+        if status is Status.RUNNING:
+            adapter.running[sequence] = None
+        self.adapters.update(adapter)
 
     # Pages.
 
@@ -168,9 +199,8 @@ class SequenceTable:
         if sequence.needs_row_setup:
             request = sequence.request
             output = sequence.tokens[len(request.prompt) :]
-            new_request = NewRequestData(
-                request.sampling, request.prompt, output, constrained=request.matcher is not None
-            )
+            slot = sequence.adapter.slot if sequence.adapter else None
+            new_request = NewRequestData(request.sampling, request.prompt, output, request.matcher is not None, slot)
             sequence.needs_row_setup = False
         start = sequence.kv.computed_tokens
         end, state = self.kv_cache.plan_chunk(sequence.kv, max_tokens)
@@ -222,7 +252,9 @@ class SequenceTable:
         sequence.tokens[-1:] = [token.id for token in tokens]
         sequence.credit_tokens -= len(tokens)
         attention_cost = self._cost_model.attention_cost(sequence.kv.computed_tokens, len(tokens))
-        sequence.flow.charge(OUTPUT_COST * len(tokens) + attention_cost)
+        sequence.flow.charge(
+            OUTPUT_COST * len(tokens) + attention_cost + self._cost_model.adapter_cost(sequence.adapter_share)
+        )
         if sequence.request.matcher:
             sequence.max_decode_tokens = len(tokens)
         if not sequence.credit_tokens:
@@ -234,6 +266,11 @@ class SequenceTable:
         self.kv_cache.set_computed(sequence.kv, min(sequence.kv.computed_tokens, len(sequence.tokens) - 1))
         if sequence.request.matcher:
             sequence.needs_row_setup = True  # the runner has counted the discarded token toward its penalties
+
+
+def _cache_namespace(request: EngineRequest) -> tuple[str, ...]:
+    """An adapter changes keys and values, so its content is part of their identity."""
+    return (*request.cache_namespace, request.adapter.content_hash) if request.adapter else request.cache_namespace
 
 
 def _scoring(sequence: Sequence, start: int, end: int) -> Scoring | None:

@@ -112,17 +112,17 @@ class TenantPacer:
         return least_cost > allowance.rate / 2 and allowance.limit < _MAX_LONE_BURST * allowance.rate
 
     def decode_cost(self, sequence: Sequence) -> float:
-        return self._cost_model.decode_cost(len(sequence.tokens), sequence.grammar_s)
+        cost = self._cost_model.decode_cost(len(sequence.tokens), sequence.grammar_s)
+        return cost + self._cost_model.adapter_cost(sequence.adapter_share) if sequence.adapter else cost
 
     def _demands(self, running: Collection[Sequence]) -> dict[Tenant, _Demand]:
         demands: dict[Tenant, _Demand] = {}
-        decode_cost = self._cost_model.decode_cost
         for sequence in running:
             tenant = sequence.flow.tenant
             if (demand := demands.get(tenant)) is None:
                 demand = demands[tenant] = _Demand({}, has_prefill=tenant.live_waiting > 0)
             if sequence.is_decoding:
-                cost = decode_cost(len(sequence.tokens), sequence.grammar_s)
+                cost = self.decode_cost(sequence)
                 demand.decodes[sequence] = cost
                 demand.decode_cost += cost
             else:

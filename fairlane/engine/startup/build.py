@@ -92,6 +92,8 @@ def build_engine(settings: Settings, folder: Path, config: ModelConfig) -> Engin
 def start_runners(settings: Settings, sources: list[ModelSource]) -> tuple[Sequence[AnyRunner], CacheSize]:
     """Returns a runner for each model, and the size of the cache that each has. Only the backend in use is imported."""
     torch.set_num_threads(settings.threads or 1)
+    if settings.ranks == 1:
+        sources = [sources[0]._replace(adapter_slots=settings.max_loras), *sources[1:]]
     if settings.backend == "triton":
         from fairlane.engine.runner import device
         from fairlane.engine.startup import gpu
@@ -147,12 +149,15 @@ def _assemble(
         context_tokens=context_tokens,
         queue_depth=settings.max_queue_depth,
         max_slowdown=settings.max_slowdown,
+        adapter_store=runner.adapter_store,
         cost_model=timing.cost_model(
             config.attention_tokens,
             costs.page_bytes / tokens_per_page / runner.model.weight_bytes,
             config.head_to_layers * settings.tensor_parallel_size,  # the LM head is not sharded
         ),
     )
+    if scheduler.adapter_pager:
+        resources.callback(scheduler.adapter_pager.close)
     drafter: Drafter = NgramDrafter()
     for draft_runner, draft_timing in zip(runners[1:], draft_timings, strict=True):
         drafter = ModelDrafter(
@@ -174,6 +179,7 @@ def _assemble(
         int(size.pages * tokens_per_page),
         costs.page_bytes / tokens_per_page,
         sum(r.model.weight_bytes for r in runners),
+        runner.model.adapters.targets,
     )
     return EngineParts(
         step_loop, scheduler, runner, settings, capacity, context_tokens, interpreted, group, resources.pop_all()

@@ -33,6 +33,7 @@ class ModelSource(NamedTuple):
     config: ModelConfig
     checkpoint: Checkpoint
     communicator: Communicator = SINGLE_PROCESS
+    adapter_slots: int = 0
 
 
 def open_model(
@@ -83,7 +84,9 @@ def new_input_batch(settings: Settings, config: ModelConfig) -> InputBatch:
 def load_weights(settings: Settings, source: ModelSource, backend: Backend[Any, Any], size: CacheSize) -> CausalLM:
     assert settings.max_model_len
     model = load_model(
-        *source,
+        source.config,
+        source.checkpoint,
+        source.communicator,
         backend,
         formats=auto_settings.weight_formats(settings),
         kv_dtype=auto_settings.kv_cache_dtype(settings),
@@ -91,6 +94,8 @@ def load_weights(settings: Settings, source: ModelSource, backend: Backend[Any, 
         max_positions=settings.max_model_len,
     )
     model.cache.allocate(size.pages, size.state_slots)
+    if source.adapter_slots:
+        model.allocate_adapters(source.adapter_slots, settings.max_lora_rank)
     return model
 
 

@@ -20,18 +20,21 @@ from fairlane.engine.backends.base import (
 )
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu import attention as paged
-from fairlane.engine.backends.cpu import candidates, delta_rule, elementwise, embedding, moe, rope, sampler
+from fairlane.engine.backends.cpu import candidates, delta_rule, elementwise, embedding, lora, moe, rope, sampler
 from fairlane.engine.backends.cpu.attention_tasks import AttentionTasks, group_tokens
 from fairlane.engine.backends.cpu.encodings import PANEL, choose_encoding
 from fairlane.engine.backends.cpu.gemm import Product, multiply
 from fairlane.engine.backends.cpu.grouped_packing import pack_grouped
+from fairlane.engine.backends.cpu.lora_slots import CpuSlots
 from fairlane.engine.backends.cpu.norm import Addition, Norm, add_norm
 from fairlane.engine.backends.cpu.packing import Packed, pack
+from fairlane.engine.backends.cpu.processor import HAS_FLOAT16
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
 from fairlane.engine.backends.cpu.storage import KV_FORMATS, WEIGHT_FORMATS, allocate
 from fairlane.engine.backends.cpu.thread_pool import ThreadPool
 from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.head_costs import HeadCosts
+from fairlane.engine.backends.lora import Site
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
 from fairlane.engine.backends.scoring_buffers import ScoringBuffers
 from fairlane.errors import StartupError
@@ -76,6 +79,10 @@ class CpuBackend:
             )
         return allocate(shape, dtype)
 
+    def allocate_adapters(self, sites: Sequence[Site], count: int, max_rank: int, dtype: torch.dtype) -> CpuSlots:
+        may_round = HAS_FLOAT16 and torch.float32 not in (dtype, self._activations)
+        return CpuSlots(sites, count, max_rank, torch.float16 if may_round else torch.float32)
+
     def capture(self, batch: BatchLayout, function: Callable[[], Activations]) -> Program:
         program = self._program = Program(batch, self._pool)
         self._attention_tasks: dict[tuple[int, ...], AttentionTasks] = {}
@@ -114,13 +121,25 @@ class CpuBackend:
         return out
 
     def linear(self, x: Activations, matrix: Packed) -> Activations:
+        multiply(self._program, product := self._product(x, matrix))
+        return product.out
+
+    def adapted_linear(
+        self, batch: BatchLayout, x: Activations, matrix: Packed, site: Site, slots: CpuSlots
+    ) -> Activations:
+        assert site.of_outputs == (x.extent == Extent.OUTPUTS)
+        product = self._product(x, matrix)
+        deltas = lora.compute_deltas(self._program, product.source, product.norm, site, slots, batch.segments_of(site))
+        multiply(self._program, product._replace(deltas=deltas))
+        return product.out
+
+    def _product(self, x: Activations, matrix: Packed) -> Product:
         program, latest = self._program, self._program.latest_operation
         product = Product(x, matrix, program.buffer(matrix.outputs, x.extent))
         if isinstance(latest, Norm) and latest.out is x and latest.params:
             program.withdraw()
             product = product._replace(norm=latest)
-        multiply(program, product)
-        return product.out
+        return product
 
     def linear_by_head(self, x: Activations, matrix: Packed) -> Activations:
         out = self._program.buffer(matrix.experts * matrix.outputs, x.extent)

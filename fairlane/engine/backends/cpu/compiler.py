@@ -17,6 +17,7 @@ FLOATS, BYTES = types.CPointer(types.float32), types.CPointer(types.uint8)
 INTS, LONGS = types.CPointer(types.int32), types.CPointer(types.int64)
 Floats = Annotated[Any, FLOATS]
 Ints = Annotated[Any, INTS]
+Longs = Annotated[Any, LONGS]
 Bytes = Annotated[Any, BYTES]
 Doubles = Annotated[Any, types.CPointer(types.float64)]
 

@@ -8,10 +8,18 @@ from fairlane.engine.backends.cpu import amx
 from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, inlined, kernel, native
 from fairlane.engine.backends.cpu.compression import expand
 from fairlane.engine.backends.cpu.elementwise import GateArguments, apply_gate
-from fairlane.engine.backends.cpu.encodings import AMX_ROWS, CHUNK_INPUTS, MAX_BLOCK_INPUTS, PANEL
+from fairlane.engine.backends.cpu.encodings import AMX_ROWS, CHUNK_INPUTS, MAX_BLOCK_INPUTS, PANEL, PLANES
 from fairlane.engine.backends.cpu.gemm_inputs import arrange_row, encode_row
 from fairlane.engine.backends.cpu.gemm_tiles import multiply_tile
 from fairlane.engine.backends.cpu.grouped_blocks import TABLE_FLOATS, Groups, expand_codes, fill_table, group_arguments
+from fairlane.engine.backends.cpu.lora import (
+    DeltaArguments,
+    Deltas,
+    add_deltas,
+    delta_arguments,
+    later_factors,
+    prefetch_deltas,
+)
 from fairlane.engine.backends.cpu.norm import (
     Addition,
     AdditionArguments,
@@ -127,12 +135,20 @@ def _read_grouped_block(m: Any, panel: int, block: int, ahead: Any, ahead_step: 
 
 
 @inlined
-def _multiply_panel(m: Any, panel: int, rows: int, out: Any, out_stride: int, scratch: Any) -> None:
-    """A block stays in L1 for all of its tiles. Each prefetches its part of the next, so memory stays busy."""
+def _multiply_panel(
+    m: Any, panel: int, rows: int, out: Any, out_stride: int, deltas: Any, segments: int, scratch: Any
+) -> None:
+    """A block stays in L1 for all of its tiles. Each prefetches its part of the next, so memory stays busy.
+
+    With `segments` of adapters, the later tiles prefetch their factors instead, for a stage with little arithmetic.
+    """
     tiles, block_bytes = -(-rows // m.tile_rows), m.lines * m.line_bytes
     expansions = 1 if m.is_compressed or m.groups.expansion >= 0 else 0
-    passes, inputs, sums = tiles + expansions, scratch + INPUTS, scratch + _SUMS
-    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + block_bytes if passes > 1 else _NEAR_BYTES
+    lent_tiles = (tiles + 1) // 2 if segments and tiles > 1 else 0
+    pieces_each = m.panels * m.blocks * lent_tiles // segments if segments else 0
+    own_tiles = tiles - lent_tiles if pieces_each else tiles
+    passes, inputs, sums = own_tiles + expansions, scratch + INPUTS, scratch + _SUMS
+    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + block_bytes if tiles + expansions > 1 else _NEAR_BYTES
     height, taller_tiles = divmod(rows, tiles)
     start, start_stride = m.bias + panel * PANEL, 0
     for block in range(m.blocks):
@@ -151,10 +167,15 @@ def _multiply_panel(m: Any, panel: int, rows: int, out: Any, out_stride: int, sc
         row = 0
         for tile in range(tiles):
             own_rows = height + 1 if tile < taller_tiles else height
+            own_ahead, ahead_plane_bytes, own_step = ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step
+            if tile >= own_tiles:
+                own_ahead, size = later_factors(deltas, index * lent_tiles + tile - own_tiles, pieces_each)
+                ahead_plane_bytes = size // PLANES
+                own_step = min(4 * PANEL, -(-ahead_plane_bytes // m.lines))
             multiply_tile(
                 m.encoding, own_rows, inputs + (block * rows + row) * m.row_words, m.lines, weights, plane_bytes,
                 scales, start + row * start_stride, start_stride, target + row * stride, stride,
-                ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step, chunks, m.groups.unit_shift,
+                own_ahead, ahead_plane_bytes, own_step, chunks, m.groups.unit_shift,
             )  # fmt: skip
             row += own_rows
         start, start_stride = sums, PANEL
@@ -174,6 +195,7 @@ class _Gemm(NamedTuple):
     outputs: int  # of each
     norm: NormArguments  # of x
     addition: AdditionArguments  # of the result
+    deltas: DeltaArguments
 
 
 @native
@@ -211,7 +233,13 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
     width = LANES if m.gated else PANEL
     sums, out = scratch + _SUMS, a.out + (first * a.out_stride + panel * width)
     target, stride = (sums, PANEL) if m.gated or a.heads > 1 else (out, a.out_stride)
-    _multiply_panel(m, expert * m.panels + panel, rows, target, stride, scratch)
+    segments = a.deltas.segment_count[0] if a.deltas.is_wanted else 0
+    column, second_column = panel * width, panel * width + (a.outputs if m.gated else LANES)
+    if segments:
+        prefetch_deltas(a.deltas, first, rows, column, second_column)
+    _multiply_panel(m, expert * m.panels + panel, rows, target, stride, a.deltas, 0 if group else segments, scratch)
+    if segments:
+        add_deltas(a.deltas, first, rows, column, second_column, target, stride)
     if m.gated:
         for r in range(rows):
             gate, up = load(sums + r * PANEL), load(sums + (r * PANEL + LANES))
@@ -231,6 +259,7 @@ class Product(NamedTuple):
     out: Activations
     norm: Norm | None = None  # of which x is the result
     addition: Addition | None = None  # of which `out` is the update
+    deltas: Deltas | None = None
 
     @property
     def source(self) -> Activations:
@@ -244,7 +273,7 @@ def multiply(program: Program, product: Product, groups: torch.Tensor | None = N
     arguments = _Gemm(
         matrix_arguments(matrix), x.data, x.stride, program.span(x.extent), groups, groups is not None,
         out.data, out.stride, GateArguments(*matrix.gate), heads, matrix.outputs,
-        norm_arguments(product.norm), addition_arguments(product.addition),
+        norm_arguments(product.norm), addition_arguments(product.addition), delta_arguments(product.deltas),
     )  # fmt: skip
     program.launch(
         _gemm,

@@ -24,7 +24,13 @@ from fairlane.engine.backends.cpu.processor import FEATURES
 logger = logging.getLogger(__name__)
 
 # Files outside this folder whose constants are compiled into kernels.
-_CONSTANTS = ("backends/sampling_buffers.py", "backends/scoring_buffers.py", "backends/fp8.py", "backends/grouped.py")
+_CONSTANTS = (
+    "backends/sampling_buffers.py",
+    "backends/scoring_buffers.py",
+    "backends/fp8.py",
+    "backends/grouped.py",
+    "backends/lora.py",
+)
 _DIGEST = "[0-9a-f]" * 16
 _UNUSED_FOR_S = 7 * 86_400  # a running server has its kernels in memory, so only a start uses a folder
 

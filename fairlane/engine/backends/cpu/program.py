@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu.compiler import Kernel
@@ -60,6 +61,15 @@ class _Launch(NamedTuple):
     shape: tuple[Extent, int, int]  # with its rows for each task, and its tasks across
     task_count: torch.Tensor | None
     planes: torch.Tensor | None
+    for_adapters: bool
+
+
+class _Variant(NamedTuple):
+    """The stages that a step runs, with adapters or without."""
+
+    stages: NDArray[np.int64]
+    parts: list[Work]  # between the pauses
+    shapes: set[tuple[Extent, int, int]]
 
 
 def _counts(batch: BatchLayout) -> tuple[int, ...]:
@@ -108,12 +118,15 @@ class Program:
         scratch_floats: int = 0,
         planes: torch.Tensor | None = None,
         operation: object = None,
+        for_adapters: bool = False,
     ) -> None:
         """Adds a stage of ceil(rows / rows_per_task) * tasks_across tasks, or else of count[0] * tasks_across.
 
         An earlier stage writes `count`. Threads that wait for earlier stages prefetch `planes`, its packed weights.
+        A step with no adapters leaves out the stages that are `for_adapters`.
         """
-        self._launches.append(_Launch(kernel, arguments, (extent, rows_per_task, tasks_across), count, planes))
+        shape = extent, rows_per_task, tasks_across
+        self._launches.append(_Launch(kernel, arguments, shape, count, planes, for_adapters))
         self._scratch_floats = max(self._scratch_floats, scratch_floats)
         self.latest_operation = operation
 
@@ -131,7 +144,7 @@ class Program:
         self.output = output
         self.latest_operation = None
         self._blocks = [np.frombuffer(each.kernel.pack(each.arguments), np.int64).copy() for each in self._launches]
-        self._stages = stages = np.zeros((len(self._launches), STAGE_SIZE), np.int64)
+        stages = np.zeros((len(self._launches), STAGE_SIZE), np.int64)
         next_planes = (0, 0)
         for index, launch in reversed(list(enumerate(self._launches))):
             count = 0 if launch.task_count is None else launch.task_count.data_ptr()
@@ -139,20 +152,25 @@ class Program:
             if launch.planes is not None:
                 next_planes = launch.planes.data_ptr(), launch.planes[0].nbytes
         self._scratch = allocate((self._pool.size, (self._scratch_floats // 1024 + 1) * 1024), torch.float32)
+        self._variants = {wanted: self._variant(stages, has_adapters=wanted) for wanted in (False, True)}
+
+    def _variant(self, stages: NDArray[np.int64], *, has_adapters: bool) -> _Variant:
         scratch, counts = [row.data_ptr() for row in self._scratch], [each.task_count for each in self._launches]
+        kept = np.array([has_adapters or not launch.for_adapters for launch in self._launches], bool)
         cuts = [0, *(end for end, _, _ in self._pauses), len(stages)]
-        self._parts = [Work(stages[first:end], scratch, counts) for first, end in pairwise(cuts)]
-        self._shapes = {launch.shape for launch in self._launches}
+        parts = [Work(stages[first:end][kept[first:end]], scratch, counts) for first, end in pairwise(cuts)]
+        return _Variant(stages[kept], parts, {launch.shape for launch in compress(self._launches, kept)})
 
     def run(self, interrupt: Interrupt | None = None) -> None:
+        _, parts, shapes = self._variants[self._batch.has_adapters]
         rows = self._spans[:, 1] = _counts(self._batch)
-        alone = all(-(-rows[extent] // each) * across <= _FEW_TASKS for extent, each, across in self._shapes)
-        for part, (_, paused, function) in zip(self._parts, self._pauses, strict=False):
+        alone = all(-(-rows[extent] // each) * across <= _FEW_TASKS for extent, each, across in shapes)
+        for part, (_, paused, function) in zip(parts, self._pauses, strict=False):
             self._pool.run(part, rows, alone=alone)
             function(paused.view())
-        self._pool.run(self._parts[-1], rows, alone=alone, interrupt=interrupt.address if interrupt else 0)
+        self._pool.run(parts[-1], rows, alone=alone, interrupt=interrupt.address if interrupt else 0)
 
     def run_only(self, kernel: Kernel) -> None:
         """Repeats one kernel's stages of the last run, to time them."""
-        stages = self._stages[self._stages[:, KERNEL] == kernel.address]
-        self._pool.run(self._parts[0]._replace(stages=stages), _counts(self._batch))
+        stages, parts, _ = self._variants[self._batch.has_adapters]
+        self._pool.run(parts[0]._replace(stages=stages[stages[:, KERNEL] == kernel.address]), _counts(self._batch))

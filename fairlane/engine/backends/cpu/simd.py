@@ -274,6 +274,11 @@ def as_bytes(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, I8.as_pointer())
 
 
+@primitive(BYTES(types.int64))
+def bytes_at(builder: Builder, address: Value) -> Value:
+    return builder.inttoptr(address, I8.as_pointer())
+
+
 @primitive(LONGS(FLOATS))
 def as_longs(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, I64.as_pointer())

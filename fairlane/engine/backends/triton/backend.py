@@ -25,6 +25,7 @@ from fairlane.engine.backends.base import (
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.head_costs import HeadCosts
+from fairlane.engine.backends.lora import Site
 from fairlane.engine.backends.sampling_buffers import SamplingBuffers
 from fairlane.engine.backends.scoring_buffers import ScoringBuffers
 from fairlane.engine.backends.triton.kernels import attention as paged
@@ -40,6 +41,7 @@ from fairlane.engine.backends.triton.kernels.grouped_gemm import (
 )
 from fairlane.engine.backends.triton.kernels.norm_activation import Quantized
 from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes
+from fairlane.engine.backends.triton.lora_slots import TritonSlots
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.weights if isinstance(tensor, Tensor))
+
+    @property
+    def is_fp8(self) -> bool:
+        return isinstance(self.weights, gemm.Weights) and self.weights.scales is not None
 
     @property
     def numbers(self) -> Tensor:
@@ -118,6 +124,9 @@ class TritonBackend:
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._where)
 
+    def allocate_adapters(self, sites: Sequence[Site], count: int, max_rank: int, dtype: torch.dtype) -> TritonSlots:
+        return TritonSlots(sites, count, max_rank, self.activation_dtype, self._where)
+
     def capture(self, batch: BatchLayout, function: Callable[[], Tensor]) -> Eager:
         return Eager(function)
 
@@ -152,19 +161,28 @@ class TritonBackend:
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, groups: gemm.Groups | None = None) -> Tensor:
+        return self._gated(self._multiply(x, matrix, groups), matrix)
+
+    def adapted_linear(self, batch: BatchLayout, x: Tensor, matrix: Matrix, site: Site, slots: TritonSlots) -> Tensor:
+        y = self._multiply(x, matrix, None)
+        if batch.has_adapters:
+            slots.add_deltas(batch, y, x, site)
+        return self._gated(y, matrix)
+
+    def _multiply(self, x: Tensor, matrix: Matrix, groups: gemm.Groups | None) -> Tensor:
         weights = matrix.weights
-        is_fp8 = isinstance(weights, gemm.Weights) and weights.scales is not None
         if isinstance(weights, GroupedWeights):
-            y = grouped_gemm(x, weights, self._chip, groups)
-        elif matrix.float32_output or groups or is_fp8:
-            left = self._take_codes(x) if is_fp8 else x
-            y = gemm.gemm(left, weights, torch.float32 if matrix.float32_output else x.dtype, self._chip, groups)
-        else:
-            y = functional.linear(x, weights.numbers[0], None if weights.bias is None else weights.bias[0])
+            return grouped_gemm(x, weights, self._chip, groups)
+        if matrix.float32_output or groups or matrix.is_fp8:
+            left = self._take_codes(x) if matrix.is_fp8 else x
+            return gemm.gemm(left, weights, torch.float32 if matrix.float32_output else x.dtype, self._chip, groups)
+        return functional.linear(x, weights.numbers[0], None if weights.bias is None else weights.bias[0])
+
+    def _gated(self, y: Tensor, matrix: Matrix) -> Tensor:
         if not matrix.gate:
             return y
         gates, ups = y.chunk(2, 1)
-        codes = Quantized.like(ups) if is_fp8 else None
+        codes = Quantized.like(ups) if matrix.is_fp8 else None
         out = norm_activation.gate(ups, gates, matrix.gate, codes)
         self._quantized = codes and (out, codes)
         return out
