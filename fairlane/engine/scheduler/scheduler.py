@@ -118,7 +118,9 @@ class Scheduler:
 
     def waiting_weights(self) -> dict[tuple[str, Tier], float]:
         """Of the flows that have a sequence which is not parked."""
-        flows = (flow for tier in self._queue.tiers for flow in tier.flows if flow.running or flow.waiting)
+        flows = (
+            flow for tier in self._queue.tiers for flow in tier.flows if flow.running or flow.waiting or flow.paging
+        )
         return {(flow.tenant.tenant, TIERS[flow.tier.index]): flow.weight for flow in flows}
 
     def is_light(self) -> bool:

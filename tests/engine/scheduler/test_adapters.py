@@ -129,6 +129,12 @@ def test_a_read_that_never_ends_holds_up_no_other_request():
     assert bench.scheduler.stats().parked == 0
 
 
+def test_a_model_whose_only_request_waits_for_its_adapter_still_asks_for_steps():
+    bench = paged()
+    bench.add(request("a", "x"))
+    assert bench.step_loop.demand().weights == {("a", "default"): 1}
+
+
 def flooded(**given):
     bench = paged(audits=False, **given)
     bench.add(*(request(f"flood {n}", f"flood {n}", max_tokens=60) for n in range(1000)))
