@@ -56,15 +56,12 @@ class StoredAdapter(Struct, frozen=True):
 
 
 class Hold:
-    """Keeps an adapter's weights on disk for as long as anything refers to this object."""
+    """Keeps an adapter's weights on disk until it is released or dropped."""
 
     def __init__(self, adapter: StoredAdapter, path: Path, file: BinaryIO) -> None:
         self.adapter = adapter
         self.path = path
-        weakref.finalize(self, file.close)
-
-
-_HOLDS: weakref.WeakValueDictionary[Path, Hold] = weakref.WeakValueDictionary()  # so an adapter takes one descriptor
+        self.release = weakref.finalize(self, file.close)
 
 
 def is_adapter_name(text: str) -> bool:
@@ -84,6 +81,13 @@ class TenantAdapters:
         records = (name.removesuffix(".json") for name in disk.names_in(self._folder) if name.endswith(".json"))
         return sorted(name for record in records if (name := _from_hex(record)))
 
+    def has(self, name: str) -> bool:
+        """It may be a damaged one."""
+        return is_adapter_name(name) and self._record_path(name).exists()
+
+    def weights_path(self, adapter: StoredAdapter) -> Path:
+        return self._folder / adapter.weights_name
+
     def get(self, name: str) -> StoredAdapter | None:
         """Raises DamagedAdapter."""
         return read_record(self._record_path(name)) if is_adapter_name(name) else None
@@ -92,23 +96,23 @@ class TenantAdapters:
         try:
             return self.get(name)
         except DamagedAdapter as path:
-            _log_damage(str(path))
+            log_damage(str(path))
             return None
 
     def hold(self, name: str) -> Hold | None:
         """Raises DamagedAdapter, also if the weights are missing."""
         adapter = self.get(name)
         while adapter:
-            path = self._folder / adapter.weights_name
-            if hold := _HOLDS.get(path) or _take_hold(adapter, path):
-                return _HOLDS.setdefault(path, hold)
+            path = self.weights_path(adapter)
+            if hold := _take_hold(adapter, path):
+                return hold
             if (latest := self.get(name)) == adapter:
                 raise DamagedAdapter(path)
             adapter = latest  # it was replaced or deleted meanwhile
         return None
 
     def require_place(self, name: str, max_count: int) -> None:
-        if self._record_path(name).exists():
+        if self.has(name):
             return
         if sum(each.endswith(".json") for each in disk.names_in(self._folder)) >= max_count:
             raise TooManyAdapters(f"The limit of {max_count:,} adapters has been reached. Delete some adapters.")
@@ -116,7 +120,7 @@ class TenantAdapters:
     def add(self, adapter: StoredAdapter, weights: Path, record: Path, max_count: int) -> None:
         """Moves in two synced files that do not count as the tenant's yet. It replaces an adapter of the same name."""
         record_path = self._record_path(adapter.name)
-        weights_path = self._folder / adapter.weights_name
+        weights_path = self.weights_path(adapter)
         needs = Tally(adapter.size_bytes + record.stat().st_size)
         with self._space.changing(record_path, weights_path, needs=needs, is_written=True):
             self.require_place(adapter.name, max_count)
@@ -128,8 +132,9 @@ class TenantAdapters:
 
     def delete(self, name: str) -> bool:
         """Whether there was such an adapter, which may be a damaged one."""
-        if not is_adapter_name(name) or not (path := self._record_path(name)).exists():
+        if not self.has(name):
             return False
+        path = self._record_path(name)
         with self._space.changing(path):
             old = self.get_if_whole(name)
             existed = path.exists()
@@ -154,7 +159,7 @@ class TenantAdapters:
         path = self._folder / weights_name
         with suppress(FileNotFoundError, DamagedAdapter), self._space.changing(path):
             current = read_record(self._folder / f"{weights_name.partition('.')[0]}.json")
-            if not (current and current.weights_name == weights_name) and path not in _HOLDS:
+            if not (current and current.weights_name == weights_name):
                 with path.open("r+b") as file:  # NFS gives an exclusive lock only to a writer
                     if _try_lock(file, fcntl.LOCK_EX):
                         path.unlink()
@@ -190,7 +195,7 @@ def _try_lock(file: BinaryIO, kind: int) -> bool:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
-    except OSError:  # the file system has no locks, so only this process's holds are known
+    except OSError:  # the file system has no locks, so a request may lose the weights of a deleted adapter
         pass
     return True
 
@@ -206,6 +211,6 @@ def _from_hex(text: str) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _log_damage(path: str) -> None:
+def log_damage(path: str) -> None:
     """Once, and not at every listing."""
     logger.error("%s is damaged, so its adapter cannot be used", path)

@@ -13,6 +13,10 @@ from fairlane.engine_api import EnginePort
 from fairlane.gateway.account.keys import KeyManager
 from fairlane.gateway.account.routes import AccountRoutes
 from fairlane.gateway.account.statements import Statements
+from fairlane.gateway.adapters.routes import AdapterRoutes
+from fairlane.gateway.adapters.source import StoredAdapters
+from fairlane.gateway.adapters.upload import AdapterUploads
+from fairlane.gateway.admin.adapters import AdminAdapterRoutes
 from fairlane.gateway.admin.aliases import AliasRoutes
 from fairlane.gateway.admin.batches import AdminBatchRoutes
 from fairlane.gateway.admin.keys import KeyRoutes
@@ -71,6 +75,7 @@ from fairlane.gateway.replica_registry import ReplicaRegistry, shared_settings
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.stored_objects import StoredObjects
 from fairlane.gateway.webhooks.notifier import Notifier
+from fairlane.tenancy.adapter_names import AdapterNames
 from fairlane.tenancy.admin_keys import AdminKeys
 from fairlane.tenancy.catalogue import StoredCatalogue
 from fairlane.tenancy.directory import Directory
@@ -110,7 +115,10 @@ class Gateway:
         self.catalogue = Catalogue(models)
         self._stored_catalogue = StoredCatalogue(store.directory)
         self.models = ModelKeeper(self.catalogue, self._stored_catalogue, loader, settings.models_by_name())
-        self._offers = Offers(self.catalogue)
+        self._storage = BatchStorage(settings)
+        adapter_names = AdapterNames(store.directory)
+        adapters = StoredAdapters(self._storage, adapter_names, self.catalogue, settings.max_lora_rank)
+        self._offers = Offers(self.catalogue, adapters)
         self.store = store
         self.state = ServerState(engine)
         self.directory = Directory(store.directory)
@@ -134,7 +142,8 @@ class Gateway:
         self.pipeline = self._build_pipeline()
         self._statements = Statements(store, self._offers)
         self._tenant_keys = KeyManager(self._bodies, self.directory, store.ledger, self.pipeline.revocations)
-        self._storage = BatchStorage(settings)
+        uploads = AdapterUploads(settings, self._storage, adapter_names, adapters, self._offers, self.pipeline.queues)
+        self._adapter_routes = AdapterRoutes(self._storage, adapter_names, self.catalogue, adapters.bases, uploads)
         self.stored_responses = StoredObjects(self._storage, RESPONSE_PREFIX, 86_400 * settings.response_lifetime_days)
         self._responses = ResponsesAdapter(
             self.pipeline, self._bodies, ResponseStore(self.stored_responses, settings.max_body_size)
@@ -216,6 +225,7 @@ class Gateway:
             *AccountRoutes(self._statements, self._tenant_keys, self.store.meter).routes(self.auth),
             *FileRoutes(self._storage, self.pipeline.queues, self.settings).routes(guard),
             *batches.routes(guard),
+            *self._adapter_routes.routes(self.auth.tenant_guard("adapters")),
         ]
 
     def _admin_routes(self, bodies: BodyReader, batches: BatchRoutes) -> list[Route]:
@@ -247,6 +257,7 @@ class Gateway:
         return [
             *tenants.routes(guard),
             *AdminBatchRoutes(directory, batches).routes(guard),
+            *AdminAdapterRoutes(directory, self._adapter_routes).routes(guard),
             *PlanRoutes(bodies, directory, plans, PriceList(store.directory)).routes(guard),
             *PaymentRoutes(bodies, store, directory, Payments(store), self._statements).routes(guard),
             *KeyRoutes(self.auth, bodies, directory, self._admin_keys, self._tenant_keys).routes(),

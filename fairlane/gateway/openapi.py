@@ -43,10 +43,10 @@ _INFERENCE_HEADERS = {
     "X-Deadline-Ms": msgspec.json.schema(DeadlineMs),
 }
 _STRING = {"type": "string"}
-_UPLOAD = {
-    "type": "object",
-    "properties": {"purpose": {"const": "batch"}, "file": {"type": "string", "format": "binary"}},
-    "required": ["purpose", "file"],
+_FILE = {"type": "string", "format": "binary"}
+_FORMS = {
+    "/v1/files": {"purpose": {"const": "batch"}, "file": _FILE},
+    "/v1/adapters": {"name": _STRING, "model": _STRING, "config": _FILE, "weights": _FILE},
 }
 _RESPONSES = {
     "200": {"description": "The reply, in the format of the API that the route belongs to."},
@@ -79,7 +79,10 @@ def describe(routes: Sequence[Route]) -> Document:
         _JSON_BODIES.values(), ref_template="#/components/schemas/{name}"
     )
     bodies = {path: {"application/json": {"schema": each}} for path, each in zip(_JSON_BODIES, references, strict=True)}
-    bodies["/v1/files"] = {"multipart/form-data": {"schema": _UPLOAD}}
+    for path, parts in _FORMS.items():
+        bodies[path] = {
+            "multipart/form-data": {"schema": {"type": "object", "properties": parts, "required": [*parts]}}
+        }
     paths: dict[str, Document] = {}
     for route in routes:
         for method in sorted((route.methods or set()) - {"HEAD"}):

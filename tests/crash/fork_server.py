@@ -19,6 +19,7 @@ from tests.crash.clock import Clock, shared_integers
 
 GRANT_TOKENS = 8  # in place of the server's own largest grant, so that a short reply needs several
 LETTER = "a"  # the one token that the model says
+ADAPTER_TARGETS = {"model.layers.0.self_attn.q_proj": (3, 5)}
 _REQUEST_SEEDS = 8
 _PART_BYTES = 1024  # so that a short stream with an Idempotency-Key is stored in several
 
@@ -99,7 +100,8 @@ def _load(generated):
         serving(Path(folder), encoder) as live,
     ):
         live.post(TEXT, max_tokens=1)
-    return partial(serving, encoder=PromptEncoder(tokenizer, None, 1))  # whose threads start with its first prompt
+    encoder = PromptEncoder(tokenizer, None, 1)  # whose threads start with its first prompt
+    return partial(serving, encoder=encoder, adapter_targets=ADAPTER_TARGETS)
 
 
 def _serve(run, log, folder, settings):

@@ -4,6 +4,7 @@ Each scenario has `prepare`, which runs before any fault; `play`, which notes wh
 does what is left once the server works again, and is repeated until it returns true; and `check`.
 """
 
+import hashlib
 import http.client
 import json
 import os
@@ -11,7 +12,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 
-from tests.crash.fork_server import GRANT_TOKENS, LETTER
+from tests.crash.fork_server import ADAPTER_TARGETS, GRANT_TOKENS, LETTER
+from tests.support import peft_files
 from tests.support.batches import ENDED, line
 from tests.support.live import TEXT, Reply
 from tests.support.money import PRICE, cost_of, credit
@@ -348,6 +350,48 @@ class Admin:
         if "old" in tenants:
             assert api.call("GET", f"/v1/files/{self._old_file_id}/content", key=self._old_key).text == self.PRIVATE
         assert [counts(record) for record in records] == [counts(self._old_usage)]
+
+
+class Adapters:
+    """An upload, a replacement and a deletion. Each version has a rank of its own."""
+
+    STATES = ({"old": 1}, {"old": 1, "new": 2}, {"old": 1, "new": 3}, {"new": 3})
+
+    def __init__(self, rig):
+        self._folder = rig.folder
+        self._acknowledged = 0
+
+    def prepare(self, api):
+        self._key = peft_files.adapters_key(api, "acme")
+        self._upload(api, "old", 1)
+
+    def play(self, api, struck):
+        for rank in (2, 3):
+            self._upload(api, "new", rank)
+            self._acknowledged += 1
+        accepted(api.call("DELETE", "/v1/adapters/old", key=self._key))
+        self._acknowledged += 1
+
+    def finish(self, api):
+        """Whether the weights that no adapter has are erased."""
+        return len(list(self._folder.rglob("*.safetensors"))) <= len(self._listed(api))
+
+    def check(self, api, records):
+        listed = self._listed(api)
+        assert {each["name"]: each["rank"] for each in listed} in self.STATES[self._acknowledged :][:2]
+        assert {each["status"] for each in listed} == {"ready"}
+        for path in self._folder.rglob("*.safetensors"):
+            assert hashlib.sha256(path.read_bytes()).hexdigest()[:32] in path.name
+        for name in ("old", "new"):
+            is_listed = any(each["name"] == name for each in listed)
+            assert api.call("GET", f"/v1/models/{name}", key=self._key).status == (200 if is_listed else 404)
+
+    def _listed(self, api):
+        return accepted(api.call("GET", "/v1/adapters", key=self._key)).json["data"]
+
+    def _upload(self, api, name, rank):
+        files = peft_files.marked_adapter(rank=rank, targets=ADAPTER_TARGETS)
+        accepted(peft_files.upload(api, name, files, key=self._key))
 
 
 def _works(api, key):

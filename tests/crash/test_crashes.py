@@ -12,7 +12,7 @@ import pytest
 
 from tests.crash.injector import Fault
 from tests.crash.rig import open_rig
-from tests.crash.scenarios import Admin, Batch, Credits, Requests, Retries
+from tests.crash.scenarios import Adapters, Admin, Batch, Credits, Requests, Retries
 from tests.crash.trials import Trial, every_fault, some_faults
 
 SEED = os.environ.get("CRASH_SEED", "0")
@@ -74,6 +74,14 @@ def test_a_credit_or_a_correction_counts_once_after_a_fault(rig, rng, store):
     trials = [trial for point in points for trial in every_fault(point, rng)]
     for trial in trials if EVERY_FAULT else rng.sample(trials, min(len(trials), SAMPLED_RETRIES)):
         rig.run(Credits, store, trial)
+
+
+@pytest.mark.long
+def test_an_adapter_is_whole_or_absent_and_an_acknowledged_change_is_kept_after_a_fault(rig, rng, store):
+    points = rig.run(Adapters, store, Trial()).points
+    trials = [trial for point in points for trial in every_fault(point, rng)]
+    for trial in trials if EVERY_FAULT else rng.sample(trials, SAMPLED_RETRIES):
+        rig.run(Adapters, store, trial)
 
 
 @pytest.mark.long

@@ -214,11 +214,13 @@ def serving(
     defaults=None,
     admin_key=ADMIN_KEY,
     more_models=(),
+    adapter_targets=(),
     **settings,
 ):
     settings = Settings(**{"data_dir": str(folder), "port": 0, "shutdown_timeout": 5, "request_log": False} | settings)
     engine = Engine(stuck_after_s=settings.step_timeout)
     loader = ScriptedLoader(settings, engine, encoder, grammar_runtime, rows, context_tokens, defaults or Defaults())
+    loader.adapter_targets = dict(adapter_targets)
     models = [loader.load({"model": name, "name": name}) for name in ("test-model", *more_models)]
     runner = loader.runners["test-model"]
     store = open_store(settings)

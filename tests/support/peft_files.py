@@ -64,3 +64,23 @@ def form(**parts):
 def upload(server, name, files, *, key=None, model=None):
     body = form(name=name, model=model or server.model, **files._asdict())
     return server.call("POST", "/v1/adapters", body, key=key, headers=FORM_HEADERS)
+
+
+SMALL_TARGETS = {f"model.layers.{layer}.self_attn.{kind}_proj": (12, 20) for layer in range(2) for kind in "qv"}
+
+
+def marked_adapter(mark=1, rank=4, targets=SMALL_TARGETS):
+    """For a scripted model. Every value is `mark`, by which a test tells adapters apart."""
+    tensors = {
+        f"base_model.model.{module}.{matrix}.weight": torch.full(shape, float(mark))
+        for module, (outputs, inputs) in targets.items()
+        for matrix, shape in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank)))
+    }
+    config = {"peft_type": "LORA", "r": rank, "target_modules": ["q_proj", "v_proj"]}
+    return PeftFiles(json.dumps(config).encode(), safetensors.torch.save(tensors))
+
+
+def adapters_key(server, tenant, **fields):
+    """Of a new tenant."""
+    server.new_tenant(tenant, **fields)
+    return server.admin("POST", f"/tenants/{tenant}/keys", {"scopes": ["inference", "usage", "adapters"]}).json["key"]

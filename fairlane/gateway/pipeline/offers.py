@@ -32,7 +32,7 @@ class NamedAdapter(Protocol):
 class AdapterSource(Protocol):
     """Tenants' own adapters. Each method may raise StoreUnavailable."""
 
-    async def find(self, tenant_id: str, name: str) -> NamedAdapter | None:
+    async def find(self, tenant: Tenant, name: str) -> NamedAdapter | None:
         """It is asked for every request."""
 
     async def list(self, tenant_id: str) -> Sequence[NamedAdapter]: ...
@@ -88,7 +88,7 @@ class Offers:
         self.adapters = adapters
 
     async def find(self, name: str, tenant: Tenant, key: Key | None) -> Offer | None:
-        if self.adapters and (adapter := await self.adapters.find(tenant.id, name)):
+        if self.adapters and (adapter := await self.adapters.find(tenant, name)):
             return self._of_adapter(adapter, tenant, key)
         return self._shared(name) if may_use_model(tenant, key, name) else None
 
@@ -144,7 +144,7 @@ class Offers:
         return Offer(adapter.name, [Candidate(model, AliasTarget(model.name, 1))], adapter.created_at, adapter=adapter)
 
     async def _models_behind(self, name: str, tenant: Tenant, key: Key | None) -> list[str]:
-        if self.adapters and (adapter := await self.adapters.find(tenant.id, name)):
+        if self.adapters and (adapter := await self.adapters.find(tenant, name)):
             return [adapter.model] if _may_use_adapter(tenant, key, adapter) else []
         if not may_use_model(tenant, key, name):
             return []

@@ -1,0 +1,1 @@
+"""Tenants' own LoRA adapters: uploading them, managing them, and finding one for a request."""
