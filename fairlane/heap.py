@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import mmap
 from typing import Final
 
 TRIM_AFTER_BYTES: Final = 8 << 20
@@ -20,6 +21,14 @@ def trim_heap() -> None:
         _LIBC.mallopt(_M_TRIM_THRESHOLD, TRIM_AFTER_BYTES)
         _LIBC.mallopt(_M_MMAP_THRESHOLD, TRIM_AFTER_BYTES)
         _LIBC.malloc_trim(0)
+
+
+def discard_memory(address: int, size_bytes: int) -> None:
+    """Gives back the whole pages within private memory whose contents are not needed. It stays usable."""
+    first = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (address + size_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < end:
+        _LIBC.madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_DONTNEED)
 
 
 async def keep_heap_trimmed() -> None:

@@ -1,9 +1,9 @@
 """What the scheduler asks of a model runner, and what it gets back. Plain data, with no tensors."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Final, NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -156,6 +156,14 @@ class AdapterStore(Protocol):
         """Between steps, a piece for each iteration. Steps that were launched before still see the slot as it was."""
 
     def clear(self, slot: int) -> None: ...
+
+
+Result = TypeVar("Result")
+
+
+class Turns(Protocol):
+    def __call__(self, function: Callable[[], Result]) -> Result:
+        """Runs it while no model steps."""
 
 
 def run_plan(runner: ModelRunner, plan: StepPlan, masks: Masks | None = None) -> StepResult:

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Collection, Container, Iterable, Sequence
 from itertools import takewhile
 
+from fairlane.engine.kv_cache.arena import ArenaShare, Claim
 from fairlane.engine.kv_cache.groups import ONE_GROUP, CacheGroups
 from fairlane.engine.kv_cache.offload.restorer import Restorer
 from fairlane.engine.kv_cache.offload.store import OffloadStore
@@ -31,6 +32,7 @@ class KVCacheManager:
     ) -> None:
         """A window's pages are taken `step_tokens` ahead of what is computed, so that bounds a chunk."""
         self.pool = pool
+        self.share: ArenaShare | None = None  # if other models may have some of the pool's memory
         self.offload = offload
         self.groups = groups
         self.states = StateCache(state_slots, pool.page_tokens) if state_slots else None
@@ -83,6 +85,12 @@ class KVCacheManager:
 
     def lacks_state(self, table: PageTable, hit: PrefixHit) -> bool:
         return bool(self.states and not table.pages and not self.states.has_room_for(hit.state))
+
+    def make_room(self, table: PageTable, hit: PrefixHit, claim: Claim) -> None:
+        """Before `allocate`: takes from other models what it may."""
+        if self.share and not self.lacks_state(table, hit):
+            revived = [page for page in hit.shared_pages if not self.pool.is_used(page)]
+            self.share.provide(self.missing_pages(table, hit) + len(revived), claim)
 
     def allocate(self, table: PageTable, hit: PrefixHit = NO_HIT, extra_tokens: int = 0) -> bool:
         """Gives the table pages for its tokens and `extra_tokens` more, or nothing if the pool has too few."""
@@ -223,5 +231,7 @@ class KVCacheManager:
         self.pool.audit(table.all_pages() for table in tables)
         if any(table.held_pages != len(table.all_pages()) for table in tables):
             raise RuntimeError("page audit failed: a page table's count is wrong")
+        if self.share:
+            self.share.audit()
         if self.states:
             self.states.audit(tables)

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
 from fairlane.engine.kv_cache.eviction import EvictionQueue, Retention, lru
@@ -38,11 +38,16 @@ class PagePool:
     Eviction takes from the owner that has the most pages for its weight, so a flood evicts its own cache.
     """
 
-    def __init__(self, page_count: int, page_tokens: int, retention: Retention = lru) -> None:
+    def __init__(
+        self, page_count: int, page_tokens: int, retention: Retention = lru, *, pages: Sequence[int] | None = None
+    ) -> None:
+        """It begins with `pages`, or else with every number below `page_count`."""
+        pages = range(page_count) if pages is None else pages
         self.evicted_to: EvictionSink | None = None
         self.page_count = page_count
         self.page_tokens = page_tokens
-        self.free_pages = page_count  # empty or cached
+        self.capacity = len(pages)  # the others are another model's memory
+        self.free_pages = len(pages)  # empty or cached
         self._retention = retention
         self._allocated_total = 0  # eviction's clock
         self._ref_counts = [0] * page_count
@@ -50,7 +55,7 @@ class PagePool:
         self._owners = [_NOBODY] * page_count
         self._block_hashes = [b""] * page_count
         self._page_by_hash: dict[bytes, int] = {}
-        self._empty = list(reversed(range(page_count)))
+        self._empty = list(reversed(pages))
         self._owner_heap: list[tuple[float, int, PageOwner]] = []  # (-pages / weight, entry number, owner)
         self._entry_numbers = itertools.count(1)
         self._compact_at = 64
@@ -58,7 +63,11 @@ class PagePool:
 
     @property
     def used_pages(self) -> int:
-        return self.page_count - self.free_pages
+        return self.capacity - self.free_pages
+
+    @property
+    def empty_pages(self) -> int:
+        return len(self._empty)
 
     def __contains__(self, block_hash: bytes) -> bool:
         return block_hash in self._page_by_hash
@@ -68,6 +77,28 @@ class PagePool:
 
     def is_cached(self, page: int) -> bool:
         return bool(self._block_hashes[page])
+
+    def count_pages(self, pages: range) -> tuple[int, int]:
+        """Those that are in use, and those that have a block hash."""
+        span = slice(pages.start, pages.stop)
+        return len(pages) - self._ref_counts[span].count(0), len(pages) - self._block_hashes[span].count(b"")
+
+    def add_pages(self, pages: Sequence[int]) -> None:
+        self._empty[:0] = reversed(pages)
+        self.capacity += len(pages)
+        self.free_pages += len(pages)
+
+    def remove_pages(self, pages: Collection[int]) -> None:
+        """None of them may be in use."""
+        by_owner: dict[PageOwner, list[int]] = {}
+        for page in filter(self.is_cached, pages):
+            self._owners[page].cached.remove(page)
+            by_owner.setdefault(self._owners[page], []).append(page)
+        for owner, cached in by_owner.items():
+            self._drop_cached(owner, cached)
+        self._empty = [page for page in self._empty if page not in pages]
+        self.capacity -= len(pages)
+        self.free_pages -= len(pages)
 
     def find_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest run of `block_hashes`, from the first, that the pool has."""
@@ -109,7 +140,7 @@ class PagePool:
         if not pages:
             return
         retention = self._retention(tokens or len(pages) * self.page_tokens, reused_tokens)
-        expiry = self._allocated_total + self.page_count * retention if is_wanted else 0
+        expiry = self._allocated_total + self.capacity * retention if is_wanted else 0
         runs: list[tuple[PageOwner, float, list[int]]] = []
         # A tail is useless without its head, so no page expires before one that follows it, in any sequence.
         for page in reversed(pages):
@@ -150,12 +181,13 @@ class PagePool:
         owned = Counter(owner for owner in self._owners if owner is not _NOBODY)
         cached = [page for owner in owned for page in owner.cached]
         hashed = {block_hash: page for page, block_hash in enumerate(self._block_hashes) if block_hash}
+        listed = [*used, *self._empty, *cached]
         checks = {
             "reference counts differ from the page tables": all(
                 count == used[page] for page, count in enumerate(self._ref_counts)
             ),
-            "a page is lost or listed twice": sorted([*used, *self._empty, *cached]) == list(range(self.page_count)),
-            "the count of free pages is wrong": self.free_pages == self.page_count - len(used),
+            "a page is lost or listed twice": len(listed) == len(set(listed)) == self.capacity,
+            "the count of free pages is wrong": self.free_pages == self.capacity - len(used),
             "a tenant's count of pages is wrong": all(owner.pages == count for owner, count in owned.items()),
             "an empty page has a block hash or an owner": not any(
                 self._block_hashes[page] or self._owners[page] is not _NOBODY for page in self._empty
@@ -194,7 +226,9 @@ class PagePool:
 
     def _evict(self, max_pages: int) -> None:
         owner = self._largest_owner()
-        pages = owner.cached.pop(max_pages)
+        self._drop_cached(owner, owner.cached.pop(max_pages))
+
+    def _drop_cached(self, owner: PageOwner, pages: list[int]) -> None:
         if self.evicted_to:
             self.evicted_to.save(owner.tenant, pages, [self._block_hashes[page] for page in pages])
         for page in pages:

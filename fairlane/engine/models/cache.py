@@ -1,6 +1,5 @@
 """Where each of a shard's layers keeps its pages or its state."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
@@ -26,15 +25,14 @@ class _Placement(NamedTuple):
 
 
 class CacheLayout:
-    """With one cache group, each layer has a pool of its own. Several share one, whose pages hold a group's layers."""
+    """A page holds all the layers of one cache group, side by side, so that a run of pages is a run of memory."""
 
     def __init__(
         self, config: ModelConfig, shard: Shard, page_tokens: int, kv_dtype: torch.dtype, activation_dtype: torch.dtype
     ) -> None:
         self.paged: dict[int, _Placement] = {}  # by layer
         self.recurrent: dict[int, StateLayout] = {}
-        self.has_one_pool = len(config.cache_groups) > 1
-        alignment = _ALIGNMENT_BYTES if self.has_one_pool else 1
+        alignment = _ALIGNMENT_BYTES if len(config.cache_groups) > 1 else 1
         group_bytes = Counter[int]()
         for index, spec in zip(shard.layers(len(config.layers)), config.cache_specs(shard), strict=True):
             if isinstance(spec, RecurrentSpec):
@@ -58,9 +56,9 @@ class ModelCache:
         self._config = config
         self._mixers = mixers
 
-    def allocate(self, pages: int, state_slots: int) -> None:
-        """Gives every layer new, uninitialized memory. Call it before any capture."""
-        caches = self._allocate_pages(pages)
+    def allocate(self, pages: int, state_slots: int, memory: Tensor | None = None) -> None:
+        """Gives every layer uninitialized memory, with pages from `memory`, [page, byte]. Call it before any capture."""
+        caches = self._allocate_pages(pages, memory)
         self.pools = [cache.tensors[0] for cache in caches.values()]
         self.state_slots = state_slots
         for index, layout in self.layout.recurrent.items():
@@ -70,15 +68,14 @@ class ModelCache:
         for index, mixer in self._mixers.items():
             mixer.use_cache(caches[self._config.cache_owner(index)])
 
-    def _allocate_pages(self, pages: int) -> dict[int, LayerCache]:
-        caches, shared = {}, None
+    def _allocate_pages(self, pages: int, memory: Tensor | None) -> dict[int, LayerCache]:
+        caches = {}
         for index, (layout, group, offset_bytes) in self.layout.paged.items():
-            shape, itemsize = layout.shape(pages), layout.dtype.itemsize
-            if not self.layout.has_one_pool:
-                caches[index] = LayerCache((self._backend.allocate_cache(shape, layout.dtype),))
-                continue
-            if shared is None:
-                shared = self._backend.allocate_cache((pages, self.layout.page_bytes // itemsize), layout.dtype)
-            own = shared.narrow(1, offset_bytes // itemsize, math.prod(shape[1:]))
-            caches[index] = LayerCache((own.as_strided(shape, (shared.stride(0), shape[2], 1)),), group)
+            if memory is None:
+                numbers = self.layout.page_bytes // layout.dtype.itemsize
+                memory = self._backend.allocate_cache((pages, numbers), layout.dtype).view(torch.uint8)
+            own = memory[:, offset_bytes : offset_bytes + layout.page_bytes].view(layout.dtype)
+            caches[index] = LayerCache(
+                (own.as_strided(layout.shape(pages), (own.stride(0), layout.entry_size, 1)),), group
+            )
         return caches

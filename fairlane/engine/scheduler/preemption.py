@@ -14,6 +14,7 @@ from typing import Final
 
 from fairlane.engine.kv_cache.prefix import NO_HIT, PrefixHit
 from fairlane.engine.scheduler.fair_queue import Flow, Node, TierQueue
+from fairlane.engine.scheduler.lending import Lender
 from fairlane.engine.scheduler.partial_plan import PartialPlan
 from fairlane.engine.scheduler.sequence import Sequence, Status
 from fairlane.engine.scheduler.sequence_table import SequenceTable
@@ -34,6 +35,9 @@ class Preemptor:
         self._sequences = sequences
         self._kv_cache = sequences.kv_cache
         self._batch_tier = sequences.queue.batch
+        self._lender = Lender(sequences, self._take_pages, TIME_SLICE_TOKENS)
+        if self._kv_cache.share:
+            self._kv_cache.share.holder = self._lender
 
     def allocate_running(self, plan: PartialPlan, running: list[Sequence]) -> bool:
         """Gives running sequences slots for their new tokens. True if that preempted any in the plan's tiers."""
@@ -83,6 +87,9 @@ class Preemptor:
 
     def _preempt(self, plan: PartialPlan, victim: Sequence) -> None:
         plan.decodes.pop(victim, None)
+        self._take_pages(victim)
+
+    def _take_pages(self, victim: Sequence) -> None:
         self._sequences.preempt(victim)
         if victim.flow.tier is not self._batch_tier:
             self.preemptions += 1
@@ -99,12 +106,18 @@ class Preemptor:
             held_pages = min(batch_tier.pages, self._kv_cache.pool.used_pages)  # shared ones count once
             if held_pages + self._kv_cache.missing_pages(sequence.kv, hit) > self._usable_pages(plan):
                 return False
+        if self._kv_cache.pool.capacity < self._kv_cache.pool.page_count:
+            claim = self._lender.claim_of(sequence, is_starving=_is_starving(sequence, plan.step))
+            self._kv_cache.make_room(sequence.kv, hit, claim)
         return self._sequences.allocate(sequence, hit)
 
     def _usable_pages(self, plan: PartialPlan) -> int:
         """The batch tier leaves half the pool to other tenants' cached prefixes."""
-        is_capped = self._batch_tier in plan.tiers and len(self._sequences.queue.tenants) > 1
-        return self._kv_cache.pool.page_count // (2 if is_capped else 1)
+        pool = self._kv_cache.pool
+        if self._batch_tier not in plan.tiers:
+            return pool.capacity
+        is_shared = len(self._sequences.queue.tenants) > 1 or pool.capacity < pool.page_count
+        return pool.page_count // (2 if is_shared else 1)
 
     def _page_victim(self, plan: PartialPlan, sequence: Sequence) -> Sequence | None:
         if victim := self._cheap_victim(plan):

@@ -111,6 +111,7 @@ class Scheduler:
             kv_live_tokens=self.kv_cache.tokens_in(min(used_pages, live_pages), self._context_tokens),
             kv_used_share=used_pages / self.kv_cache.pool.page_count,
             kv_live_share=min(used_pages, live_pages) / self.kv_cache.pool.page_count,
+            kv_bytes=self.kv_cache.share.held_bytes if self.kv_cache.share else 0,
             restored_tokens=self.kv_cache.restored_tokens,
             prefilled_tokens=self._prefilled_tokens,
             grammar_stats=self._grammar_stats,

@@ -37,6 +37,7 @@ from fairlane.engine.startup.runners import (
     load_cpu_runner,
     open_model,
 )
+from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine.step import StepLoop
 from fairlane.engine_api import Capacity
 from fairlane.errors import StartupError
@@ -67,7 +68,10 @@ class EngineParts:
         self.resources.close()
 
 
-def build_engine(settings: Settings, folder: Path, config: ModelConfig) -> EngineParts:
+def build_engine(
+    settings: Settings, folder: Path, config: ModelConfig, shared: SharedDevice | None = None
+) -> EngineParts:
+    shared = shared or SharedDevice()
     require_even_split(settings, config)
     config = config.served_with(settings)
     settings = auto_settings.select_device(settings)
@@ -75,7 +79,7 @@ def build_engine(settings: Settings, folder: Path, config: ModelConfig) -> Engin
     if settings.draft_model:
         models.append(open_model(settings, *find_draft_model(settings, folder, config)))
     drafts = [model.config for model in models[1:]]
-    settings = memory_plan.resolve_settings(settings, config, models[0].checkpoint.dtype, drafts)
+    settings = memory_plan.resolve_settings(settings, config, models[0].checkpoint.dtype, drafts, shared)
     group = None
     with ExitStack() as resources:
         if settings.ranks > 1:
@@ -83,13 +87,15 @@ def build_engine(settings: Settings, folder: Path, config: ModelConfig) -> Engin
 
             group = resources.enter_context(closing(RankLauncher(settings, folder))).group
             models[0] = open_model(settings, folder, config, group)
-        runners, size = start_runners(settings, models)
+        runners, size = start_runners(settings, models, shared)
         if group:
             group.wait_until_loaded()
-        return _assemble(settings, folder, runners, size, group, resources)
+        return _assemble(settings, folder, runners, size, group, shared, resources)
 
 
-def start_runners(settings: Settings, sources: list[ModelSource]) -> tuple[Sequence[AnyRunner], CacheSize]:
+def start_runners(
+    settings: Settings, sources: list[ModelSource], shared: SharedDevice
+) -> tuple[Sequence[AnyRunner], CacheSize]:
     """Returns a runner for each model, and the size of the cache that each has. Only the backend in use is imported."""
     torch.set_num_threads(settings.threads or 1)
     if settings.ranks == 1:
@@ -99,16 +105,21 @@ def start_runners(settings: Settings, sources: list[ModelSource]) -> tuple[Seque
         from fairlane.engine.startup import gpu
 
         if settings.device == "cuda":
-            return gpu.start_on_gpu(settings, sources, device.CudaDevice())
-    size = _cache_costs(settings, sources).divide(settings, settings.kv_cache_memory or 0)
-    size = size.agreed_by(sources[0].communicator)
+            return gpu.start_on_gpu(settings, sources, device.CudaDevice(), shared)
+    costs = _cache_costs(settings, sources)
+    size = shared.size_for(settings, costs, settings.kv_cache_memory or 0).agreed_by(sources[0].communicator)
     context_tokens = longest_sequence(settings, sources[0].config, size)
     limited = [(limit_context(settings, source.config, context_tokens), source) for source in sources]
     if settings.backend == "triton":
         logger.warning("Triton's kernels are interpreted: this is for testing, and a step takes seconds or minutes")
-        return [gpu.load_gpu_runner(own, source, device.InterpretedDevice(), size) for own, source in limited], size
+        interpreter = device.InterpretedDevice()
+        pages = shared.pages(gpu.gpu_backend(settings, interpreter), settings, costs, size)
+        return [
+            gpu.load_gpu_runner(*model, interpreter, size, own) for model, own in zip(limited, pages, strict=True)
+        ], size
     backend = cpu_backend(settings)
-    return [load_cpu_runner(own, source, backend, size) for own, source in limited], size
+    pages = shared.pages(backend, settings, costs, size)
+    return [load_cpu_runner(*model, backend, size, own) for model, own in zip(limited, pages, strict=True)], size
 
 
 def _cache_costs(settings: Settings, models: Sequence[ModelSource | CausalLM]) -> CacheCosts:
@@ -121,6 +132,7 @@ def _assemble(
     runners: Sequence[AnyRunner],
     size: CacheSize,
     group: "GroupCommunicator | None",
+    shared: SharedDevice,
     resources: ExitStack,
 ) -> EngineParts:
     runner = runners[0]
@@ -131,17 +143,22 @@ def _assemble(
     _log_limits(settings, config, size, context_tokens)
     rows = size.rows or settings.max_num_seqs or 1
     interpreted = settings.backend == "triton" and settings.device == "cpu"
-    timing, *draft_timings = (
-        token_budget.Timing() if interpreted else _measure(each, settings, context_tokens) for each in runners
-    )
+    with shared.borrow(token_budget.pages_needed(settings, len(config.cache_groups)), size, costs) as pages:
+        timing, *draft_timings = (
+            token_budget.Timing() if interpreted else _measure(each, settings, context_tokens, pages, shared)
+            for each in runners
+        )
     budget_tokens = token_budget.step_budget(settings, timing, runner.max_tokens)
     most_budget_tokens, large_step_tokens = token_budget.growth(settings, timing, runner.max_tokens)
     copier = PoolCopier(runner.model.cache.pools, runner.synchronize)
     is_long = bool(config.short_context_tokens and runner.model.max_positions > config.short_context_tokens)
     if offload := open_offload_store(settings, folder, copier, has_long_rope=is_long):
         resources.callback(offload.close)
+    kv_cache = new_kv_cache(settings, config, size, offload, pages=None if group else ())
+    if not group:
+        kv_cache.share = shared.join(kv_cache.pool, costs.page_bytes, resources)
     scheduler = Scheduler(
-        new_kv_cache(settings, config, size, offload),
+        kv_cache,
         rows=rows,
         budget_tokens=budget_tokens,
         most_budget_tokens=most_budget_tokens,
@@ -206,11 +223,19 @@ def _speculator(settings: Settings, scheduler: Scheduler, runner: AnyRunner, dra
     return Speculator(scheduler, drafter, lengths, max_outputs=runner.max_outputs)
 
 
-def _measure(runner: AnyRunner, settings: Settings, context_tokens: int) -> token_budget.Timing:
+def _measure(
+    runner: AnyRunner, settings: Settings, context_tokens: int, pages: Sequence[int], shared: SharedDevice
+) -> token_budget.Timing:
     config = runner.model.config
     max_tokens = min(runner.max_tokens, context_tokens, config.context_tokens)
     return token_budget.measure(
-        runner, settings, max_tokens=max_tokens, vocab_size=config.vocab_size, groups=len(config.cache_groups)
+        runner,
+        settings,
+        pages,
+        shared.in_turn,
+        max_tokens=max_tokens,
+        vocab_size=config.vocab_size,
+        groups=len(config.cache_groups),
     )
 
 

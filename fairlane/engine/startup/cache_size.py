@@ -1,5 +1,6 @@
 """Divides the KV cache's memory between pages and linear attention's state slots."""
 
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 import torch
@@ -45,14 +46,15 @@ class CacheCosts(NamedTuple):
     state_bytes: int
     block_pages: int  # for a sequence's first tokens: one in each cache group
     has_states: bool  # on any rank
+    page_sizes: tuple[int, ...] = ()  # each model's part of a page
 
     @classmethod
     def of(cls, settings: Settings, *models: tuple[ModelConfig, Shard]) -> "CacheCosts":
         activations = getattr(torch, settings.dtype) if settings.backend == "triton" else torch.float32
         kv_dtype, (main, _) = auto_settings.kv_cache_dtype(settings), models[0]
         layouts = [CacheLayout(*model, settings.block_size, kv_dtype, activations) for model in models]
-        page_bytes = sum(layout.page_bytes for layout in layouts)
-        return cls(page_bytes, layouts[0].state_bytes, len(main.cache_groups), main.is_recurrent)
+        sizes = tuple(layout.page_bytes for layout in layouts)
+        return cls(sum(sizes), layouts[0].state_bytes, len(main.cache_groups), main.is_recurrent, sizes)
 
     @property
     def min_bytes(self) -> int:
@@ -63,7 +65,14 @@ class CacheCosts(NamedTuple):
 
     def divide(self, settings: Settings, pool_bytes: int) -> CacheSize:
         size = self._states(settings, pool_bytes) if self.has_states else CacheSize(0)
-        left_bytes = pool_bytes - self.bytes_of(size)
+        return self._with_pages(settings, size, pool_bytes - self.bytes_of(size), pool_bytes)
+
+    def beside_others(self, settings: Settings, arena_bytes: int) -> CacheSize:
+        """For a model that finds the arena made. Its states are apart from that."""
+        size = self._states(settings, arena_bytes // 2) if self.has_states else CacheSize(0)
+        return self._with_pages(settings, size, arena_bytes, arena_bytes)
+
+    def _with_pages(self, settings: Settings, size: CacheSize, left_bytes: int, pool_bytes: int) -> CacheSize:
         if left_bytes < self.block_pages * self.page_bytes:
             raise self._refusal(pool_bytes)
         pages = left_bytes // self.page_bytes if self.page_bytes else _MAX_PAGES
@@ -94,9 +103,14 @@ class CacheCosts(NamedTuple):
 
 
 def new_kv_cache(
-    settings: Settings, config: ModelConfig, size: CacheSize, offload: OffloadStore | None = None
+    settings: Settings,
+    config: ModelConfig,
+    size: CacheSize,
+    offload: OffloadStore | None = None,
+    *,
+    pages: Sequence[int] | None = None,
 ) -> KVCacheManager:
-    pool = PagePool(size.pages, settings.block_size, recompute_cost(config.attention_tokens))
+    pool = PagePool(size.pages, settings.block_size, recompute_cost(config.attention_tokens), pages=pages)
     step_tokens = max_budget_tokens(settings)
     return KVCacheManager(
         pool, offload, groups=config.cache_groups, step_tokens=step_tokens, state_slots=size.state_slots

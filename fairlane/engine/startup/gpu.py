@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,16 +20,22 @@ from fairlane.engine.startup import self_check
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize
 from fairlane.engine.startup.memory_plan import GpuMemoryBudget, weight_bytes
 from fairlane.engine.startup.runners import ModelSource, limit_context, load_weights, new_input_batch
+from fairlane.engine.startup.shared_device import SharedDevice, split_pages
 from fairlane.engine.step_plan import RunnerLost
 from fairlane.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 
-def load_gpu_runner(settings: Settings, source: ModelSource, device: Device, size: CacheSize) -> GpuRunner:
+def gpu_backend(settings: Settings, device: Device) -> TritonBackend:
+    return TritonBackend(getattr(torch, settings.dtype), device.where, device.chip)
+
+
+def load_gpu_runner(
+    settings: Settings, source: ModelSource, device: Device, size: CacheSize, pages: torch.Tensor | None = None
+) -> GpuRunner:
     dtype = getattr(torch, settings.dtype)
-    backend = TritonBackend(dtype, device.where, device.chip)
-    model = load_weights(settings, source, backend, size)
+    model = load_weights(settings, source, gpu_backend(settings, device), size, pages)
     return GpuRunner(model, new_input_batch(settings, source.config), device, dtype, pruning=settings.candidate_pruning)
 
 
@@ -37,29 +44,43 @@ def check_kernels(settings: Settings, config: ModelConfig, device: Device) -> No
     self_check.check_kernels(settings, config, lambda own, source, size: load_gpu_runner(own, source, device, size))
 
 
-def start_on_gpu(settings: Settings, sources: list[ModelSource], device: Device) -> tuple[list[GpuRunner], CacheSize]:
-    """Returns a warmed-up runner for each model, and the size of the cache that each has."""
-    budget = GpuMemoryBudget(device.memory(), settings, is_stored_quantized=bool(sources[0].config.scheme))
+def start_on_gpu(
+    settings: Settings, sources: list[ModelSource], device: Device, shared: SharedDevice
+) -> tuple[list[GpuRunner], CacheSize]:
+    """Returns a warmed-up runner for each model, and the size of the cache that each has.
+
+    Other models serve on while the weights are loaded, and pause for whatever is measured or captured.
+    """
+    budget = GpuMemoryBudget(
+        device.memory(), settings, is_stored_quantized=bool(sources[0].config.scheme), has_pool=bool(shared.arena)
+    )
     shards = [(source.config, source.communicator.shard) for source in sources]
     weights = {"for weights": sum(weight_bytes(settings, *shard) for shard in shards)}
     budget.require(weights)
     logger.info("Checking the GPU's kernels; the first start compiles them, which takes a minute or two")
     try:
-        check_kernels(settings, sources[0].config, device)
-        runners = [
-            load_gpu_runner(limit_context(settings, source.config), source, device, CacheSize(1, 1))
-            for source in sources
-        ]
-        activation_bytes = max(device.peak_bytes(runner.warm_up) for runner in runners)
+        shared.in_turn(partial(check_kernels, settings, sources[0].config, device))
         costs = CacheCosts.of(settings, *shards)
-        size = costs.divide(settings, budget.pool_bytes(device.memory(), activation_bytes, costs.min_bytes))
-        size = size.agreed_by(sources[0].communicator)
-        for runner in runners:
-            runner.model.cache.allocate(size.pages, size.state_slots)
+        # Kernels are compiled for the pages' stride, so the one page of the warm-up is laid out as the arena's are.
+        one_page = split_pages(
+            torch.empty(costs.page_bytes, dtype=torch.uint8, device=device.where), 1, costs.page_sizes
+        )
+        runners = [
+            load_gpu_runner(limit_context(settings, source.config), source, device, CacheSize(1, 1), page)
+            for source, page in zip(sources, one_page, strict=True)
+        ]
+        activation_bytes = max(shared.in_turn(partial(device.peak_bytes, runner.warm_up)) for runner in runners)
+        pool_bytes = budget.pool_bytes(device.memory(), activation_bytes, costs.min_bytes, shared.others_bytes)
+        size = shared.size_for(settings, costs, pool_bytes).agreed_by(sources[0].communicator)
+        for runner, pages in zip(runners, shared.pages(runners[0].model.backend, settings, costs, size), strict=True):
+            runner.model.cache.allocate(size.pages, size.state_slots, pages)
             if settings.ranks == 1:  # steps with collectives run eagerly
-                runner.capture()
+                shared.in_turn(runner.capture)
         if settings.ranks == 1:
-            self_check.SelfCheck(settings, sources[0].config, size).check_graphs(runners[0])
+            config = sources[0].config
+            with shared.borrow(self_check.pages_needed(settings, config), size, costs) as borrowed:
+                check = self_check.SelfCheck(settings, config, size, borrowed)
+                shared.in_turn(partial(check.check_graphs, runners[0]))
     except torch.OutOfMemoryError as error:
         free_bytes = device.memory().free_bytes
         raise budget.refusal(weights | {"and more for buffers and activations": free_bytes}) from error

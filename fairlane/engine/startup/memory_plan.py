@@ -22,10 +22,13 @@ from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import Memory
 from fairlane.engine.startup import auto_settings
 from fairlane.engine.startup.cache_size import CacheCosts, longest_sequence
+from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.errors import StartupError
 from fairlane.files import read_json
 from fairlane.model_folder import find_config, text_config
+
+FURTHER_MODEL_BYTES = 128 << 20  # on the host, beside its weights: its tokenizer and its buffers
 
 _MAX_DEFAULT_KV_BYTES = 4 << 30
 _CUDA_GRAPH_BYTES = 256 << 20  # for the graphs themselves and for fragmentation
@@ -55,15 +58,39 @@ def _bytes_each(settings: Settings, weight_format: WeightFormat | Int4) -> float
 
 
 def resolve_settings(
-    settings: Settings, config: ModelConfig, checkpoint_dtype: torch.dtype, drafts: Sequence[ModelConfig] = ()
+    settings: Settings,
+    config: ModelConfig,
+    checkpoint_dtype: torch.dtype,
+    drafts: Sequence[ModelConfig] = (),
+    shared: SharedDevice | None = None,
 ) -> Settings:
     """Follows `select_device`. Only the token budget and a GPU's KV pool are then left to be measured."""
     settings = auto_settings.fill_defaults(settings, config, checkpoint_dtype)
-    return replace(settings, kv_cache_memory=fit_host_memory(settings, config, drafts, host_memory()))
+    others_bytes = shared.others_bytes if shared else 0
+    if shared and shared.arena:
+        settings = replace(settings, kv_cache_memory=shared.arena.size_bytes)
+        others_bytes += _state_bytes(settings, config)
+    return replace(settings, kv_cache_memory=fit_host_memory(settings, config, drafts, host_memory(), others_bytes))
+
+
+def further_model_bytes(settings: Settings, folder: Path) -> int:
+    """What a model is likely to take of the device apart from the KV arena, from its config.json."""
+    config = read_config(folder).served_with(settings)
+    settings = auto_settings.fill_defaults(settings, config, stored_dtype(folder))
+    drafts = [read_config(find_config(settings.draft_model)).as_draft()] if settings.draft_model else []
+    weights = sum(weight_bytes(settings, each, Shard()) for each in (config, *drafts))
+    overhead_bytes = _gpu_overhead_bytes(settings, config) if settings.device == "cuda" else FURTHER_MODEL_BYTES
+    states = 2 * (settings.max_num_seqs or 1) * CacheCosts.of(settings, (config, Shard())).state_bytes
+    return weights + overhead_bytes + states
+
+
+def _state_bytes(settings: Settings, config: ModelConfig) -> int:
+    costs = CacheCosts.of(settings, (config, Shard()))
+    return costs.state_bytes * costs.beside_others(settings, settings.kv_cache_memory or 0).state_slots
 
 
 def fit_host_memory(
-    settings: Settings, config: ModelConfig, drafts: Sequence[ModelConfig], memory: HostMemory
+    settings: Settings, config: ModelConfig, drafts: Sequence[ModelConfig], memory: HostMemory, others_bytes: int = 0
 ) -> int | None:
     """Raises unless all of this machine's ranks fit. Returns the size of each rank's KV pool; on a GPU, as given.
 
@@ -79,6 +106,7 @@ def fit_host_memory(
     shards = [Shard.of(settings, rank) for rank in range(first, first + ranks)]
     needs["for weights"] = sum(weight_bytes(settings, config, shard) for shard in shards)
     needs["for --draft-model"] = sum(weight_bytes(settings, draft, Shard()) for draft in drafts)
+    needs["for other models"] = others_bytes
     if settings.kv_cache_memory:
         memory.require(needs | {"for --kv-cache-memory": ranks * settings.kv_cache_memory}, remedy)
         return settings.kv_cache_memory
@@ -111,14 +139,18 @@ def _host_remedy(settings: Settings, config: ModelConfig) -> str:
 class GpuMemoryBudget:
     """What this server may take of a GPU. `memory` is read before the weights are loaded."""
 
-    def __init__(self, memory: Memory, settings: Settings, *, is_stored_quantized: bool = False) -> None:
+    def __init__(
+        self, memory: Memory, settings: Settings, *, is_stored_quantized: bool = False, has_pool: bool = False
+    ) -> None:
+        """If an earlier model `has_pool` already, this one may take whatever is free."""
+        self._has_pool = has_pool
         self._free_bytes = memory.free_bytes
         self._fixed_pool_bytes = settings.kv_cache_memory
         self._quantized = is_stored_quantized or settings.quantization is not None
         utilization = settings.gpu_memory_utilization or 1.0
         self._bytes = int(utilization * memory.total_bytes)
         self._source = f"--gpu-memory-utilization {utilization} of the GPU's {format_size(memory.total_bytes)}"
-        if self._fixed_pool_bytes or memory.free_bytes < self._bytes:
+        if self._fixed_pool_bytes or has_pool or memory.free_bytes < self._bytes:
             self._bytes = memory.free_bytes
             self._source = f"what is free of the GPU's {format_size(memory.total_bytes)}"
 
@@ -131,7 +163,9 @@ class GpuMemoryBudget:
         total = f" = {format_size(sum(needs.values()))}" if len(needs) > 1 else ""
         remedies = [
             *([] if self._quantized else ["--quantization fp8"]),
-            "a lower --kv-cache-memory" if self._fixed_pool_bytes else "a higher --gpu-memory-utilization",
+            "a lower --kv-cache-memory"
+            if self._fixed_pool_bytes or self._has_pool
+            else "a higher --gpu-memory-utilization",
             "a lower --max-num-seqs or --max-num-batched-tokens",
         ]
         return StartupError(
@@ -139,12 +173,17 @@ class GpuMemoryBudget:
             f"{self._source}; try {', '.join(remedies)}, or a smaller model"
         )
 
-    def pool_bytes(self, loaded: Memory, activation_bytes: int, page_bytes: int) -> int:
+    def pool_bytes(self, loaded: Memory, activation_bytes: int, page_bytes: int, others_bytes: int = 0) -> int:
         """The largest step's `activation_bytes` count twice, as CUDA graphs and eager steps cannot share memory."""
         needs = {
             "for weights and buffers": self._free_bytes - loaded.free_bytes,
             "for activations and CUDA graphs": 2 * activation_bytes + _CUDA_GRAPH_BYTES,
         }
+        if self._has_pool:
+            self.require(needs)
+            return 0
+        if others_bytes:
+            needs["for other models"] = others_bytes
         if self._fixed_pool_bytes:
             self.require(needs | {"for --kv-cache-memory": self._fixed_pool_bytes})
             return self._fixed_pool_bytes

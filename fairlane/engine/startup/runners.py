@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from fairlane.config import Settings
 from fairlane.engine.backends.base import Backend
@@ -81,7 +82,9 @@ def new_input_batch(settings: Settings, config: ModelConfig) -> InputBatch:
     )
 
 
-def load_weights(settings: Settings, source: ModelSource, backend: Backend[Any, Any], size: CacheSize) -> CausalLM:
+def load_weights(
+    settings: Settings, source: ModelSource, backend: Backend[Any, Any], size: CacheSize, pages: Tensor | None = None
+) -> CausalLM:
     assert settings.max_model_len
     model = load_model(
         source.config,
@@ -93,7 +96,7 @@ def load_weights(settings: Settings, source: ModelSource, backend: Backend[Any, 
         page_tokens=settings.block_size,
         max_positions=settings.max_model_len,
     )
-    model.cache.allocate(size.pages, size.state_slots)
+    model.cache.allocate(size.pages, size.state_slots, pages)
     if source.adapter_slots:
         model.allocate_adapters(source.adapter_slots, settings.max_lora_rank)
     return model
@@ -109,6 +112,8 @@ def cpu_backend(settings: Settings) -> Backend[Any, Any]:
     return CpuBackend(settings.threads or 1, choose_activations(settings))
 
 
-def load_cpu_runner(settings: Settings, source: ModelSource, backend: Backend[Any, Any], size: CacheSize) -> CpuRunner:
-    model = load_weights(settings, source, backend, size)
+def load_cpu_runner(
+    settings: Settings, source: ModelSource, backend: Backend[Any, Any], size: CacheSize, pages: Tensor | None = None
+) -> CpuRunner:
+    model = load_weights(settings, source, backend, size, pages)
     return CpuRunner(model, new_input_batch(settings, source.config), pruning=settings.candidate_pruning)

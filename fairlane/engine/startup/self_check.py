@@ -7,7 +7,7 @@ logit bias fixes, and the logprobs that they report are compared.
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -69,18 +69,29 @@ def check_kernels(
     SelfCheck(settings, config, size).check_kernels(runner, reference, fp8=fp8)
 
 
+def pages_needed(settings: Settings, config: ModelConfig) -> int:
+    """For all of a self-check's requests to run at once."""
+    rows = settings.max_num_seqs or 1
+    reply_tokens = _MIN_REPLY_TOKENS + rows // 8 + 8
+    lengths = [LONG_PROMPT_TOKENS + reply_tokens] * 2 + [reply_tokens] * rows
+    return len(config.cache_groups) * sum(-(-tokens // settings.block_size) for tokens in lengths)
+
+
 class SelfCheck:
     """Requests that end one after another, so that the batch shrinks through the CUDA graphs' buckets.
 
     One more only has its prompt scored.
     """
 
-    def __init__(self, settings: Settings, config: ModelConfig, size: CacheSize) -> None:
+    def __init__(
+        self, settings: Settings, config: ModelConfig, size: CacheSize, pages: Sequence[int] | None = None
+    ) -> None:
+        """It touches only `pages`, if they are given."""
         budget_tokens, vocab_size = max_budget_tokens(settings), config.vocab_size
         rows = min(size.rows or settings.max_num_seqs or 1, budget_tokens)
-        context_tokens = longest_sequence(settings, config, size)
+        context_tokens = longest_sequence(settings, config, size._replace(pages=len(pages)) if pages else size)
         self._on_gpu = settings.backend == "triton"
-        self._new_kv_cache = partial(new_kv_cache, settings, config, size)
+        self._new_kv_cache = partial(new_kv_cache, settings, config, size, pages=pages)
         self._limits = rows, budget_tokens, context_tokens
         rng = random.Random(0)
         self._requests = []

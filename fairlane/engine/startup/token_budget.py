@@ -5,12 +5,22 @@ matters relative to the request's own latency, so a faster machine gets shorter 
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fairlane.config import Settings
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.step_budget import MAX_STEP_S
-from fairlane.engine.step_plan import NO_STATE, Chunk, ModelRunner, NewRequestData, StateSlots, StepPlan, run_plan
+from fairlane.engine.step_plan import (
+    NO_STATE,
+    Chunk,
+    ModelRunner,
+    NewRequestData,
+    StateSlots,
+    StepPlan,
+    Turns,
+    run_plan,
+)
 from fairlane.engine_api import SamplingParams
 from fairlane.errors import StartupError
 
@@ -64,12 +74,26 @@ def max_budget_tokens(settings: Settings) -> int:
     return settings.max_num_batched_tokens or max(_MAX_BUDGET_TOKENS, min_budget_tokens(settings))
 
 
-def measure(runner: ModelRunner, settings: Settings, *, max_tokens: int, vocab_size: int, groups: int = 1) -> Timing:
-    """Writes to the pool's first pages, so they must still be empty."""
+def pages_needed(settings: Settings, groups: int) -> int:
+    return groups * -(-max(_SHORT_PROMPT_TOKENS, _LARGE_STEP_TOKENS[settings.device]) // settings.block_size)
+
+
+def measure(
+    runner: ModelRunner,
+    settings: Settings,
+    pages: Sequence[int],
+    in_turn: Turns,
+    *,
+    max_tokens: int,
+    vocab_size: int,
+    groups: int = 1,
+) -> Timing:
+    """Writes to `pages`. Other models take steps between the timed ones."""
     short, large = (min(tokens, max_tokens) for tokens in (_SHORT_PROMPT_TOKENS, _LARGE_STEP_TOKENS[settings.device]))
-    pages = range(groups * -(-max(short, large) // settings.block_size))
+    pages = pages[: groups * -(-max(short, large) // settings.block_size)]
     times_s = {
-        tokens: _time_step(runner, pages, tokens, vocab_size) for tokens in sorted({large, short, 1}, reverse=True)
+        tokens: _time_step(runner, pages, tokens, vocab_size, in_turn)
+        for tokens in sorted({large, short, 1}, reverse=True)
     }
     token_s = times_s[large] / large
     marginal_token_s = max(token_s - times_s[1] / large, token_s / 4)
@@ -99,17 +123,21 @@ def _tokens_in(step_s: float, settings: Settings, timing: Timing, max_tokens: in
     return settings.max_num_batched_tokens or min(max_tokens, max(min_budget_tokens(settings), in_time))
 
 
-def _time_step(runner: ModelRunner, pages: range, tokens: int, vocab_size: int) -> float:
+def _time_step(runner: ModelRunner, pages: Sequence[int], tokens: int, vocab_size: int, in_turn: Turns) -> float:
     """Runs a prefill a few times, and returns its best time in seconds."""
     prompt = [token % vocab_size for token in range(tokens)]
     new_request = NewRequestData(SamplingParams(max_tokens=1), prompt, ())
     plan = StepPlan(
         [Chunk(0, 0, prompt, pages, samples=True, new_request=new_request, state=StateSlots(NO_STATE, 0, 0))]
     )
-    times_s: list[float] = []
-    while len(times_s) < 3 and sum(times_s) < 2:
+
+    def run() -> float:
         began = time.perf_counter()
         if run_plan(runner, plan).failed_rows:
             raise StartupError("the model's logits are not finite: its weights are damaged, or overflow --dtype")
-        times_s.append(time.perf_counter() - began)
+        return time.perf_counter() - began
+
+    times_s: list[float] = []
+    while len(times_s) < 3 and sum(times_s) < 2:
+        times_s.append(in_turn(run))
     return min(times_s)

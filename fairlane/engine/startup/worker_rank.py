@@ -23,6 +23,7 @@ from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.build import start_runners
 from fairlane.engine.startup.memory_plan import fit_host_memory
 from fairlane.engine.startup.runners import open_model
+from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine.step_plan import RunnerLost
 from fairlane.errors import StartupError
 from fairlane.model_folder import find_model
@@ -50,7 +51,7 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
         config = read_config(folder).served_with(settings)
         if not gpu_index:  # the first rank on a machine other than rank 0's
             fit_host_memory(settings, config, (), memory)
-        (runner,), _ = start_runners(settings, [open_model(settings, folder, config, group)])
+        (runner,), _ = start_runners(settings, [open_model(settings, folder, config, group)], SharedDevice())
         for stop_signal in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs this rank to drain
             signal.signal(stop_signal, signal.SIG_IGN)
         group.wait_until_loaded()

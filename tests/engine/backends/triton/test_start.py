@@ -13,6 +13,7 @@ from fairlane.engine.startup import self_check
 from fairlane.engine.startup.gpu import start_on_gpu
 from fairlane.engine.startup.memory_plan import GpuMemoryBudget
 from fairlane.engine.startup.runners import ModelSource
+from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.errors import StartupError
 from tests.support.fake_device import FakeDevice
 from tests.support.gpu import gpu_settings, needs_fake_device, new_device
@@ -37,7 +38,7 @@ def short_self_check(monkeypatch):
 def start(folder, device, **settings):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory": 1 << 20}
     model = ModelSource(read_config(folder), SafetensorsCheckpoint(folder))
-    (runner,), size = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device)
+    (runner,), size = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device, SharedDevice())
     return runner, size.pages
 
 
