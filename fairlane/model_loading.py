@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -17,6 +18,9 @@ from fairlane.engine.model_loop import ModelLoop
 from fairlane.engine.models.config import ModelConfig, require_even_split
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.build import EngineParts, build_engine
+from fairlane.engine.startup.memory_plan import FURTHER_MODEL_BYTES, further_model_bytes
+from fairlane.engine.startup.pooling_plan import plan_pooling
+from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.errors import StartupError
 from fairlane.gateway.pipeline.catalogue import HostedModel
 from fairlane.gateway.pipeline.generation_config import Defaults, read_defaults
@@ -26,6 +30,7 @@ from fairlane.grammar.runtime import GrammarRuntime
 from fairlane.heap import trim_heap
 from fairlane.model_folder import commit_of, find_model
 from fairlane.parsers.registry import detect_formats
+from fairlane.pooling_config import read_pooling_config
 from fairlane.tokenize.encoder import PromptEncoder, load_encoder
 
 
@@ -47,7 +52,12 @@ class ModelLoader:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self._settings = settings
         self._engine = engine
+        self._shared = SharedDevice(engine.call)
         self._loaded: dict[str, _Loaded] = {}
+        # So that the KV arena, which the first of them sizes, leaves room for all that the settings name.
+        self._promised_bytes = {
+            model["name"]: _likely_bytes(settings_for(settings, model)) for model in settings.extra_models
+        }
 
     def load_first(self) -> Built:
         """The model that the server's own settings describe."""
@@ -79,6 +89,9 @@ class ModelLoader:
             self._loaded.popitem()[1].resources.close()
 
     def _load(self, settings: Settings) -> Built:
+        self._promised_bytes.pop(settings.model_name, None)
+        loaded_bytes = (each.built.model.capacity.weight_bytes + FURTHER_MODEL_BYTES for each in self._loaded.values())
+        self._shared.others_bytes = sum(self._promised_bytes.values()) + sum(loaded_bytes)
         with ExitStack() as resources:
             built = self._build_generative(settings, resources)
             self._engine.add_model(built.model.name, built.loop)
@@ -89,7 +102,7 @@ class ModelLoader:
         folder, config, defaults, encoder = _read_model(settings, resources)
         formats = detect_formats(encoder.template, settings.tool_call_parser, settings.reasoning_parser)
         settings = replace(settings, revision=commit_of(settings.model, folder))
-        parts = resources.enter_context(closing(build_engine(settings, folder, config)))
+        parts = resources.enter_context(closing(build_engine(settings, folder, config, self._shared)))
         if parts.interpreted:
             self._engine.stuck_after_s = math.inf
         served = describe_model(
@@ -108,6 +121,13 @@ class ModelLoader:
             resources.callback(grammar_runtime.close)
         model = GenerativeModel(served, parts.settings, parts.capacity, grammar_runtime)
         return Built(model, parts.step_loop, parts.settings, parts)
+
+
+def _likely_bytes(settings: Settings) -> int:
+    folder = find_model(settings.model, settings.revision, weights=False)
+    if pooling := read_pooling_config(folder):
+        return sum(plan_pooling(settings, folder, pooling, sys.maxsize).needs.values())
+    return further_model_bytes(settings, folder)
 
 
 def _read_model(settings: Settings, resources: ExitStack) -> tuple[Path, ModelConfig, Defaults, PromptEncoder]:

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from fairlane.cli import main
-from fairlane.config import Settings, flag, load_settings
+from fairlane.config import Settings, flag, load_settings, settings_for
 from fairlane.errors import StartupError
 
 
@@ -203,3 +203,35 @@ def test_every_option_of_every_command_has_help():
     for command in commands:
         commands += getattr(command, "commands", {}).values()
         assert [each.name for each in command.params if isinstance(each, click.Option) and not each.help] == []
+
+
+def test_further_models_come_from_a_list_or_from_tables(tmp_path):
+    listed = load_settings({"model": "a", "extra_models": " org/b , c,"}, {}, None)
+    assert list(listed.models_by_name()) == ["a", "org/b", "c"]
+    assert from_file(tmp_path, 'model = "a"\nextra-models = ["org/b", "c"]') == listed
+    tables = (
+        '[[models]]\nmodel = "x"\nname = "one"\nquantization = "INT4"\n[[models]]\nmodel = "y"\nmax-model-len = "4,096"'
+    )
+    settings = from_file(tmp_path, "max_num_seqs = 3\n" + tables)
+    assert (settings.model, settings.model_name, settings.quantization) == ("x", "one", "int4")
+    further = settings_for(settings, *settings.extra_models)
+    assert (further.model_name, further.quantization, further.max_model_len, further.max_num_seqs) == (
+        "y",
+        None,
+        4096,
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('model = "a"\nextra_models = "a"', "two models are named a"),
+        ('[[models]]\nname = "a"', "needs `model`"),
+        ('[[models]]\nmodel = "a"\nport = 1', "a model has no setting 'port'"),
+        ('model = "a"\nextra_models = "b"\ntensor_parallel_size = 2', "serves one model"),
+    ],
+)
+def test_further_models_that_cannot_be_served_are_refused(tmp_path, text, cause):
+    with pytest.raises(StartupError, match=cause):
+        from_file(tmp_path, text)

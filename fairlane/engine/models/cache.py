@@ -57,7 +57,7 @@ class ModelCache:
         self._mixers = mixers
 
     def allocate(self, pages: int, state_slots: int, memory: Tensor | None = None) -> None:
-        """Gives every layer uninitialized memory, with pages from `memory`, [page, byte]. Call it before any capture."""
+        """Gives every layer uninitialized memory. `memory` is [page, byte]. Call it before any capture."""
         caches = self._allocate_pages(pages, memory)
         self.pools = [cache.tensors[0] for cache in caches.values()]
         self.state_slots = state_slots

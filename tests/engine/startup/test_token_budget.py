@@ -37,7 +37,9 @@ class Machine:
 def chosen(monkeypatch):
     def choose(machine, settings, context_tokens=2048):
         monkeypatch.setattr(token_budget, "time", SimpleNamespace(perf_counter=lambda: machine.now_s))
-        timing = token_budget.measure(machine, settings, max_tokens=context_tokens, vocab_size=100)
+        timing = token_budget.measure(
+            machine, settings, range(128), lambda run: run(), max_tokens=context_tokens, vocab_size=100
+        )
         return token_budget.step_budget(settings, timing, 2048)
 
     return choose
