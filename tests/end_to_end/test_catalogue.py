@@ -35,7 +35,8 @@ def steady_load(server):
     def send():
         count = 0
         while not stop.is_set():
-            assert text_of(server.post(TEXT, **STORY, cache_salt=str(count := count + 1))) == expected
+            count += 1
+            assert text_of(server.post(TEXT, **STORY, cache_salt=str(count))) == expected
         return count
 
     with ThreadPoolExecutor(2) as pool:
