@@ -101,6 +101,7 @@ _POSITIVE = _Positive(0, 1e9, min_open=True)
 )
 @click.option("--chat", is_flag=True, help="Use /chat/completions instead of /completions.")
 @click.option("--model", help="The model to request. Default: the first that each target lists.")
+@click.option("--other-model", help="The model that every tenant but the first requests. Default: the same.")
 @click.option(
     "--key", "keys", multiple=True, metavar="[NAME=]KEY", help="An API key, for all targets or for the one named."
 )

@@ -38,6 +38,7 @@ class Options:
     attainment: float
     probe_seconds: float
     floods: Sequence[str] = ()
+    other_model: str | None = None
 
 
 @dataclass
@@ -100,7 +101,7 @@ class _RoundRunner:
     options: Options
 
     def client(self, target: Target, tenant: int = 0) -> Client:
-        model = self.found.facts[target.name]["model"]
+        model = (tenant and self.options.other_model) or self.found.facts[target.name]["model"]
         return Client(self.session, target.as_tenant(tenant), model, chat=self.options.chat)
 
     async def warm_up(self, workload: Workload) -> None:

@@ -32,7 +32,7 @@ class Lender:
         pages: list[int] = []
         for sequence in self._holders():
             flow = sequence.flow
-            if sequence.status is Status.PARKED or not (weight := self._weight_of(flow)):
+            if sequence.status in (Status.PARKED, Status.PAGING) or not (weight := self._weight_of(flow)):
                 continue
             is_in_slice = sequence.tokens_since_admission < self._time_slice_tokens
             if flow.pages <= weight * pages_per_weight:
