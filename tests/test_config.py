@@ -214,6 +214,8 @@ def test_further_models_come_from_a_list_or_from_tables(tmp_path):
     )
     settings = from_file(tmp_path, "max_num_seqs = 3\n" + tables)
     assert (settings.model, settings.model_name, settings.quantization) == ("x", "one", "int4")
+    for_batch = load_settings({}, {}, tmp_path / "settings.toml", {"model": "y", "served_model_name": "y"})
+    assert (list(for_batch.models_by_name()), for_batch.max_model_len) == (["y", "one"], 4096)
     further = settings_for(settings, *settings.extra_models)
     assert (further.model_name, further.quantization, further.max_model_len, further.max_num_seqs) == (
         "y",

@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +38,19 @@ def load_settings(
         name = variable.removeprefix("FAIRLANE_").lower()
         if variable.startswith("FAIRLANE_") and name not in (*FIELDS, *_SECRETS, *_CLI_VARIABLES):
             logger.warning("%s is not a setting, and is ignored%s", variable, _hint(name, "FAIRLANE_"))
-    if "model" not in values and in_file.get("extra_models") == values.get("extra_models", ()) != ():
-        first, *rest = values["extra_models"]  # the first of [[models]] stands in for the default model
-        values |= as_settings(first) | {"extra_models": tuple(rest)}
+    names_model = "model" in in_file or flags.get("model") is not None or environment.get("FAIRLANE_MODEL")
+    if not names_model and (listed := in_file.get("extra_models")) and listed == values["extra_models"]:
+        values |= _first_of_listed(listed, values.get("model"))
     settings = Settings(**values)
     _check_combinations(settings)
     return settings
+
+
+def _first_of_listed(listed: Sequence[dict[str, Any]], default: str | None) -> dict[str, Any]:
+    """One of the file's `[[models]]` stands in for the default model: the first, unless a command wants another."""
+    first = next((model for model in listed if default in (None, model["name"])), None)
+    others = tuple(model for model in listed if model is not first)
+    return as_settings(first) | {"extra_models": others} if first else {}
 
 
 def _check_combinations(settings: Settings) -> None:

@@ -108,12 +108,17 @@ class Engine:
         self.call(add)
 
     def remove_model(self, name: str) -> None:
-        """For a model that has no open request. Blocks, as `call` does."""
+        """A request of it that is still open ends with an error. Blocks, as `call` does."""
 
         def remove() -> None:
             gone = stats_total.total(self._stats[None], stats_total.counters_of(self._models[name].stats()))
             self._stats = {other: stats for other, stats in self._stats.items() if other != name} | {None: gone}
-            self._models = {other: loop for other, loop in self._models.items() if other != name}
+            with self._lock:
+                self._models = {other: loop for other, loop in self._models.items() if other != name}
+                if left := [request_id for request_id, model in self._open_ids.items() if model == name]:
+                    self._abandoned = True
+                    self._deliver([_failure(request_id) for request_id in left])
+                    self._open_ids = {each: model for each, model in self._open_ids.items() if model != name}
 
         self.call(remove)
 

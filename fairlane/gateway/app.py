@@ -131,7 +131,9 @@ class Gateway:
         self.throttle = Throttle(_gateway_share(settings))
         self._bodies = BodyReader(settings.max_body_size, settings.body_timeout)
         self._request_log = RequestLog(enabled=settings.request_log)
-        self.metrics = Metrics(settings, EngineMetrics(engine, self._request_log), ServerMetrics(self.state))
+        self.metrics = Metrics(
+            settings, EngineMetrics(engine, self._request_log, self.models.statuses), ServerMetrics(self.state)
+        )
         self.history = History(self.metrics.totals, engine)
         self.notifier = Notifier(store)
         refusals = Refusals()

@@ -65,6 +65,9 @@ class ModelKeeper:
         self._device_turn = asyncio.Lock()
         self._due: asyncio.Queue[Entry] = asyncio.Queue()
 
+    def statuses(self) -> dict[str, Status]:
+        return {name: entry.status for name, entry in self.entries.items()}
+
     async def refresh(self) -> None:
         """Reads the store. Aliases and statuses change at once. Raises StoreUnavailable."""
         async with self._refreshing:
@@ -101,6 +104,7 @@ class ModelKeeper:
                 continue
             if order.settings is None:
                 self._catalogue.unloaded_at[name] = order.updated_at
+                self._catalogue.loading.discard(name)
             else:
                 self._catalogue.loading.add(name)
             if entry and entry.status == "ready":

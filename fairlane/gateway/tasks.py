@@ -52,6 +52,8 @@ async def in_daemon_thread(work: Callable[[], Result]) -> Result:
             outcome.set_result(work())
         except Exception as error:
             outcome.set_exception(error)
+        except BaseException as error:  # a Rust panic
+            outcome.set_exception(RuntimeError(repr(error)))
 
     threading.Thread(target=run, name="fairlane-loader", daemon=True).start()
     return await asyncio.wrap_future(outcome)

@@ -1,7 +1,7 @@
 """Prometheus metrics that are read from the engine at each scrape."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -12,7 +12,9 @@ from fairlane.gateway.observability.request_log import RequestLog
 
 
 class EngineMetrics(Collector):
-    def __init__(self, engine: EnginePort, log: RequestLog) -> None:
+    def __init__(self, engine: EnginePort, log: RequestLog, statuses: Callable[[], Mapping[str, str]]) -> None:
+        """`statuses` gives each model's, by its name."""
+        self._statuses = statuses
         self._engine = engine
         self._log = log
 
@@ -32,6 +34,7 @@ class EngineMetrics(Collector):
             ),
         ):
             yield GaugeMetricFamily(f"fairlane:{name}", text, value)
+        yield from self._by_model()
         phases = CounterMetricFamily("fairlane:step_phase_seconds", "Engine time by step phase.", labels=["phase"])
         for phase in PHASES:
             phases.add_metric([phase], stats.phases_s.get(phase, 0))
@@ -63,3 +66,19 @@ class EngineMetrics(Collector):
         yield HistogramMetricFamily(
             "fairlane:spec_decode_accepted_length", "Tokens accepted from each draft.", buckets, accepted_tokens
         )
+
+    def _by_model(self) -> Iterator[Metric]:
+        statuses = self._statuses()
+        status = GaugeMetricFamily("fairlane:model_status", "1 for each model's status.", labels=["model", "status"])
+        for labels in statuses.items():
+            status.add_metric(labels, 1)
+        yield status
+        for name, field, text in (
+            ("model_requests_running", "running", "A model's choices or inputs that are running."),
+            ("model_requests_waiting", "waiting", "A model's queue, not counting batch lines."),
+            ("model_kv_bytes", "kv_bytes", "The KV cache memory that a model holds."),
+        ):
+            gauge = GaugeMetricFamily(f"fairlane:{name}", text, labels=["model"])
+            for model in statuses:
+                gauge.add_metric([model], getattr(self._engine.stats_of(model), field))
+            yield gauge

@@ -127,7 +127,9 @@ class Pipeline:
             return await selection.model.tokenize(request, context.queue), selection.model.served
 
     async def refuse_early(self, account: Account, key: Key, body_bytes: int) -> None:
-        await self.admission.refuse_early(account, key, self.offers.catalogue.names(), body_bytes)
+        catalogue = self.offers.catalogue
+        priced_aliases = (name for table in account.price_tables for name in table if name in catalogue.aliases)
+        await self.admission.refuse_early(account, key, [*catalogue.models, *priced_aliases], body_bytes)
 
     def with_meter(self, meter: MeterStore) -> "Pipeline":
         """The same pipeline, taking its grants from another meter."""

@@ -77,6 +77,7 @@ def test_a_model_is_refused_with_503_until_it_has_loaded_and_others_serve_meanwh
 def test_a_failed_load_says_why_and_can_be_tried_again_or_cleared(live):
     entry = load(live, "missing", name="new")
     assert (entry["status"], entry["error"]) == ("failed", "there is no such model")
+    assert live.metric("model_status", model="new", status="failed") == 1
     assert live.post(CHAT, model="new").status == 404
     assert live.post(CHAT).status == 200
     assert load(live, "good", name="new")["status"] == "ready"
