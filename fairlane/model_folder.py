@@ -50,6 +50,16 @@ def find_config(model: str, revision: str | None = None) -> Path:
     return _find(model, revision, lambda snapshot: None)
 
 
+def find_pooling_config(model: str, revision: str | None = None) -> Path:
+    """As `find_config`, with the small files that say whether and how the model makes embeddings."""
+
+    def fetch(snapshot: Snapshot) -> None:
+        snapshot.fetch("tokenizer_config.json", optional=True)
+        _fetch_modules(snapshot, weights=False)
+
+    return _find(model, revision, fetch)
+
+
 def commit_of(model: str, folder: Path) -> str | None:
     """The hub commit that `find_model` gave for this model, or None if the model is a folder."""
     return None if Path(model).expanduser().is_dir() else folder.name

@@ -19,12 +19,14 @@ from fairlane.engine.models.config import ModelConfig, require_even_split
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.build import EngineParts, build_engine
 from fairlane.engine.startup.memory_plan import FURTHER_MODEL_BYTES, further_model_bytes
-from fairlane.engine.startup.pooling_plan import plan_pooling
+from fairlane.engine.startup.pooling import build_pooling
+from fairlane.engine.startup.pooling_plan import plan_pooling, read_backbone
 from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.errors import StartupError
 from fairlane.gateway.pipeline.catalogue import HostedModel
 from fairlane.gateway.pipeline.generation_config import Defaults, read_defaults
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
+from fairlane.gateway.pipeline.pooling_model import EmbeddingModel, RerankModel
 from fairlane.gateway.pipeline.served_model import describe_model
 from fairlane.grammar.runtime import GrammarRuntime
 from fairlane.heap import trim_heap
@@ -32,6 +34,7 @@ from fairlane.model_folder import commit_of, find_model
 from fairlane.parsers.registry import detect_formats
 from fairlane.pooling_config import read_pooling_config
 from fairlane.tokenize.encoder import PromptEncoder, load_encoder
+from fairlane.tokenize.input_encoder import load_input_encoder
 
 
 class Built(NamedTuple):
@@ -93,7 +96,7 @@ class ModelLoader:
         loaded_bytes = (each.built.model.capacity.weight_bytes + FURTHER_MODEL_BYTES for each in self._loaded.values())
         self._shared.others_bytes = sum(self._promised_bytes.values()) + sum(loaded_bytes)
         with ExitStack() as resources:
-            built = self._build_generative(settings, resources)
+            built = _build_pooling(settings, resources) or self._build_generative(settings, resources)
             self._engine.add_model(built.model.name, built.loop)
             self._loaded[built.model.name] = _Loaded(built, resources.pop_all())
         return built
@@ -128,6 +131,25 @@ def _likely_bytes(settings: Settings) -> int:
     if pooling := read_pooling_config(folder):
         return sum(plan_pooling(settings, folder, pooling, sys.maxsize).needs.values())
     return further_model_bytes(settings, folder)
+
+
+def _build_pooling(settings: Settings, resources: ExitStack) -> Built | None:
+    """None for a model that generates. The configuration may refuse the model before its weights are downloaded."""
+    folder = find_model(settings.model, settings.revision, weights=False)
+    if not (config := read_pooling_config(folder)):
+        return None
+    read_backbone(folder)
+    if settings.load_format != "dummy" and find_model(settings.model, settings.revision, weights=True) != folder:
+        return _build_pooling(settings, resources)  # the hub had the weights only at a newer commit
+    is_reranker = config.task == "rerank"
+    threads = settings.threads or usable_cores()
+    encoder = load_input_encoder(folder, threads, is_for_pairs=is_reranker, lowercases=config.lowercases)
+    resources.callback(encoder.close)
+    settings = replace(settings, revision=commit_of(settings.model, folder))
+    parts = resources.enter_context(closing(build_pooling(settings, folder, config)))
+    kind = RerankModel if is_reranker else EmbeddingModel
+    sizes = {"context_tokens": parts.context_tokens, "vocab_size": parts.vocab_size}
+    return Built(kind(settings.model_name, config, encoder, parts.capacity, **sizes), parts.loop, parts.settings)
 
 
 def _read_model(settings: Settings, resources: ExitStack) -> tuple[Path, ModelConfig, Defaults, PromptEncoder]:

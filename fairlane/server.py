@@ -36,6 +36,11 @@ from fairlane.tenancy.stores.sqlite.data_folder import note_files_folder
 _SWITCH_INTERVAL_S = 0.001  # the longest that the engine waits for a busy event loop to give up the GIL
 # Above the usual rise and fall of live objects. Served requests leave no cycles, and a collection stops every thread.
 _COLLECT_AFTER_OBJECTS = 20_000
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}),
+    "embed": ("/v1/embeddings", {"input": "Hello"}),
+    "rerank": ("/v1/rerank", {"query": "What is a fjord?", "documents": ["A kind of soup.", "A narrow sea inlet."]}),
+}
 
 
 def serve(settings: Settings, admin_key: str | None, metrics_key: str | None) -> None:
@@ -118,11 +123,12 @@ def _banner(gateway: Gateway, keys: InitialKeys, listeners: Listeners) -> str:
         lines.append("The admin key comes from FAIRLANE_ADMIN_KEY; a stored admin key does not work while that is set")
     if keys.tenant:
         lines.append(f"Key of the tenant '{DEFAULT_TENANT}', shown only this once: {keys.tenant}")
-    if keys.tenant and (model := gateway.catalogue.default_name()):
-        body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+    if keys.tenant and (model := next(iter(gateway.catalogue.models.values()), None)):
+        path, fields = _EXAMPLES[model.task]
+        body = {"model": model.name, **fields}
         lines += [
             "Try it:",
-            f"  curl --noproxy '*' {shlex.quote(f'{url}/v1/chat/completions')} "
+            f"  curl --noproxy '*' {shlex.quote(url + path)} "
             f"-H 'Authorization: Bearer {keys.tenant}' "
             f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
         ]

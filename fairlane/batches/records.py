@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 Status = Literal["validating", "in_progress", "finalizing", "cancelling", "completed", "failed", "expired", "cancelled"]
-Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"]
 
 FILE_PREFIX, BATCH_PREFIX = "file-", "batch_"
 COMPLETION_WINDOW_S = 24 * 3600

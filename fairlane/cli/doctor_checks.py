@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from fairlane.batches.folder import check_usable
+from fairlane.cli.plan_pooling import size_pooling
 from fairlane.config import Settings
 from fairlane.engine.machine import DoesNotFit, format_size, free_memory_bytes, usable_cores
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
@@ -22,8 +23,9 @@ from fairlane.engine.startup.runners import ModelSource, cpu_backend, load_cpu_r
 from fairlane.errors import StartupError
 from fairlane.gateway.http.listeners import load_tls
 from fairlane.gateway.pipeline.generation_config import read_defaults
-from fairlane.model_folder import commit_of, find_config, find_model
+from fairlane.model_folder import commit_of, find_config, find_model, find_pooling_config
 from fairlane.parsers.registry import detect_formats
+from fairlane.pooling_config import PoolingConfig, read_pooling_config
 from fairlane.tenancy.store_api import StoreUnavailable
 from fairlane.tenancy.store_factory import open_store
 from fairlane.tenancy.stores.sqlite.data_folder import require_finished, require_not_moved
@@ -31,6 +33,7 @@ from fairlane.tenancy.stores.sqlite.file_system import require_shared_locks
 from fairlane.tenancy.stores.sqlite.integrity import has_store
 from fairlane.tenancy.stores.sqlite.schema import FILE_NAME
 from fairlane.tokenize.encoder import load_encoder
+from fairlane.tokenize.input_encoder import load_input_encoder
 
 Verdict = Literal["ok", "warn", "FAIL", "skip"]
 Result = tuple[Verdict, str]
@@ -84,11 +87,15 @@ def _device(settings: Settings) -> Result:
 
 
 def _model(settings: Settings) -> Result:
-    verdict = _size(settings)
+    pooling = read_pooling_config(folder := find_pooling_config(settings.model, settings.revision))
+    verdict = _pooling_size(settings, folder, pooling) if pooling else _size(settings)
     folder = find_model(settings.model, settings.revision, weights=False)
-    read_defaults(folder, ignore=settings.generation_config == "ignore")
-    with closing(load_encoder(folder, 1, settings.chat_template)) as encoder:
-        detect_formats(encoder.template, settings.tool_call_parser, settings.reasoning_parser)
+    if pooling:
+        load_input_encoder(folder, 1, is_for_pairs=pooling.task == "rerank", lowercases=pooling.lowercases).close()
+    else:
+        read_defaults(folder, ignore=settings.generation_config == "ignore")
+        with closing(load_encoder(folder, 1, settings.chat_template)) as encoder:
+            detect_formats(encoder.template, settings.tool_call_parser, settings.reasoning_parser)
     if settings.load_format != "dummy" and not commit_of(settings.model, folder):  # a hub model's are not fetched
         SafetensorsCheckpoint(folder)
     return verdict
@@ -107,8 +114,17 @@ def _size(settings: Settings) -> Result:
     )
 
 
+def _pooling_size(settings: Settings, folder: Path, pooling: PoolingConfig) -> Result:
+    size = size_pooling(settings, folder, pooling, None)
+    use = "embeddings of" if pooling.task == "embed" else "reranking"
+    weights = format_size(size.weight_bytes)
+    return "ok", f"{settings.model}: {weights} of weights, for {use} inputs of up to {size.context_tokens:,} tokens"
+
+
 def _kernels(settings: Settings) -> Result:
-    config = read_config(folder := find_config(settings.model, settings.revision))
+    if read_pooling_config(folder := find_config(settings.model, settings.revision)):
+        return "skip", "they are checked only for a model that generates text"
+    config = read_config(folder)
     settings = auto_settings.fill_defaults(
         auto_settings.select_device(settings), config, memory_plan.stored_dtype(folder)
     )

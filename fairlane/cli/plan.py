@@ -3,12 +3,17 @@
 import json
 import math
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
 from fairlane.cli.options import with_settings
 from fairlane.config import Settings, parse_size
 from fairlane.engine.machine import DoesNotFit, format_size
+from fairlane.pooling_config import PoolingConfig, read_pooling_config
+
+if TYPE_CHECKING:
+    from fairlane.engine.startup.pooling_plan import PoolingPlan
 
 _SETTINGS = (
     *("revision", "device", "dtype", "quantization", "max_model_len", "max_num_seqs", "block_size"),
@@ -24,6 +29,7 @@ _SETTINGS = (
         "pipeline_parallel_size",
     ),
 )
+_POOLING_SIZES = ("weight_bytes", "activation_bytes", "kv_bytes", "context_tokens")
 _POSITIVE = click.FloatRange(0, 1e12, min_open=True)
 
 
@@ -49,7 +55,7 @@ def plan(
     tokens_per_second: float | None,
     as_json: bool,
 ) -> None:
-    """Size a machine for MODEL, from its config.json alone. --max-model-len is the context of each sequence."""
+    """Size a machine for MODEL, from its configuration alone. --max-model-len is the context of each sequence."""
     cost = price_per_hour / 3600 / tokens_per_second * 1e6 if price_per_hour and tokens_per_second else None
     if (price_per_hour or tokens_per_second) and (cost is None or not math.isfinite(cost)):
         raise click.UsageError("give both --price-per-hour and --tokens-per-second, each as a number above 0")
@@ -57,8 +63,14 @@ def plan(
     if memory_bytes is not None and memory_bytes < 1 << 20:
         raise click.BadParameter(f"that is {memory_bytes} bytes; give a unit, as in 24GiB", param_hint="--memory")
     # Imported late: torch takes seconds to import, and a usage error should not wait for it.
+    from fairlane.cli.plan_pooling import size_pooling
     from fairlane.engine.startup.memory_plan import plan_memory
+    from fairlane.model_folder import find_pooling_config
 
+    folder = find_pooling_config(settings.model, settings.revision)
+    if pooling := read_pooling_config(folder):
+        _print_pooling(pooling, size_pooling(settings, folder, pooling, memory_bytes), cost, as_json=as_json)
+        return
     try:
         sizing = plan_memory(settings, memory_bytes)
     except DoesNotFit as error:
@@ -79,8 +91,7 @@ def plan(
         "Sequences": f"{sizing.concurrent_sequences:,} at once, of {sizing.context_tokens:,} tokens each",
         **({"Cost": f"{cost:.4g} per million tokens"} if cost else {}),
     }
-    for name, value in rows.items():
-        click.echo(f"{name:<12} {value}")
+    _print_rows(rows)
     if not sizing.concurrent_sequences:
         click.echo(
             f"The server would cut its context to {sizing.longest_sequence_tokens:,} tokens; give it more memory"
@@ -89,3 +100,28 @@ def plan(
         click.echo(f"Only {sizing.max_num_seqs} would run in a step, unless you raise --max-num-seqs")
     elif sizing.state_bytes and sizing.max_num_seqs > 2 * sizing.concurrent_sequences:
         click.echo("If most sequences are that long, a lower --max-num-seqs gives them the unused states' memory")
+
+
+def _print_pooling(pooling: PoolingConfig, sizing: "PoolingPlan", cost: float | None, *, as_json: bool) -> None:
+    settings = sizing.settings
+    dtype = settings.quantization or settings.dtype
+    if as_json:
+        names = {"model": settings.model, "task": pooling.task, "device": settings.device, "dtype": dtype}
+        sizes = {name: getattr(sizing, name) for name in _POOLING_SIZES} | {"dimensions": pooling.dimensions}
+        click.echo(json.dumps(names | sizes | {"cost_per_million_tokens": cost}, indent=2))
+        return
+    result = f"an embedding of {pooling.dimensions:,} numbers" if pooling.task == "embed" else "a relevance score"
+    rows = {
+        "Model": f"{settings.model}, on {settings.device}",
+        "Weights": f"{format_size(sizing.weight_bytes)} in {dtype}",
+        "Activations": f"{format_size(sizing.activation_bytes)}, estimated",
+        "KV": f"{format_size(sizing.kv_bytes)}, for inputs in progress" if sizing.kv_bytes else "none",
+        "Inputs": f"up to {sizing.context_tokens:,} tokens long. Each gives {result}",
+        **({"Cost": f"{cost:.4g} per million tokens"} if cost else {}),
+    }
+    _print_rows(rows)
+
+
+def _print_rows(rows: dict[str, str]) -> None:
+    for name, value in rows.items():
+        click.echo(f"{name:<12} {value}")

@@ -22,6 +22,7 @@ from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.lifecycle import running
 from fairlane.gateway.observability.request_stats import RequestStats
 from fairlane.gateway.openai.adapter.call import parse_call
+from fairlane.gateway.openai.pooling.calls import POOLING_PARSERS
 from fairlane.gateway.openai.responses.protocol import RESPONSES_PATH
 from fairlane.gateway.pipeline.engine_client import EngineClient
 from fairlane.gateway.pipeline.events import ChoiceDelta, Output
@@ -74,6 +75,8 @@ async def answer_lines(gateway: Gateway, source: Path, progress: "tqdm[Any]") ->
 
 
 async def _answer(gateway: Gateway, number: int, line: Line) -> Answer:
+    if line.url in POOLING_PARSERS:
+        return Answer(number, line.custom_id_text, error=f"Only generated text is compared, and not {line.url}.")
     began_s, body = time.monotonic(), _for_model(line.body, gateway.catalogue.default_name())
     stats = RequestStats("POST", line.url, tenant=_TENANT.id)
     context = RequestContext(stats=stats, tenant=_TENANT, key_id="", tier="default", aborted=asyncio.Event())

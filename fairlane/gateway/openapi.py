@@ -17,6 +17,7 @@ from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import GuardedRoute
 from fairlane.gateway.inference.call import DeadlineMs, Document
 from fairlane.gateway.inference.idempotency.keyed_requests import MAX_KEY_CHARS
+from fairlane.gateway.openai.pooling.protocol import EMBEDDINGS_PATH, RERANK_PATH, EmbeddingsBody, RerankBody
 from fairlane.gateway.openai.protocol import CHAT_PATH, COMPLETIONS_PATH, ChatFields, CompletionRequest
 from fairlane.gateway.openai.protocol_tools import SchemaCheckRequest
 from fairlane.gateway.openai.responses.protocol import INPUT_TOKENS_PATH, RESPONSES_PATH, ResponseRequest
@@ -29,6 +30,8 @@ _JSON_BODIES: dict[str, Any] = {
     INPUT_TOKENS_PATH: ResponseRequest,
     MESSAGES_PATH: MessagesRequest,
     COUNT_TOKENS_PATH: CountTokensRequest,
+    EMBEDDINGS_PATH: EmbeddingsBody,
+    RERANK_PATH: RerankBody,
     "/v1/schemas/check": SchemaCheckRequest,
     "/v1/batches": NewBatch,
     "/v1/keys": KeyFields,
@@ -37,7 +40,7 @@ _JSON_BODIES: dict[str, Any] = {
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
 }
-_INFERENCE_PATHS = (CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH, MESSAGES_PATH)
+_INFERENCE_PATHS = (CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH, MESSAGES_PATH, EMBEDDINGS_PATH, RERANK_PATH)
 _INFERENCE_HEADERS = {
     "Idempotency-Key": {"type": "string", "minLength": 1, "maxLength": MAX_KEY_CHARS},
     "X-Deadline-Ms": msgspec.json.schema(DeadlineMs),

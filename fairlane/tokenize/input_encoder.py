@@ -68,6 +68,9 @@ class InputEncoder:
         tokens = [*self._frame.before, *self.encode(text, limit), *self._frame.after]
         return PoolingInput(_checked(tokens, limit), first_pooled)
 
+    def as_given(self, tokens: Sequence[int], limit: int) -> PoolingInput:
+        return PoolingInput(_checked(tokens, limit))
+
     def pair(self, first: Sequence[int], second: str, limit: int) -> PoolingInput:
         """`first` is from `encode`."""
         before, between, after, second_type_tokens = self._frame
@@ -137,7 +140,7 @@ def _spell(tokenizer: Tokenizer, text: str) -> list[int]:
     return [token for character in text if (token := tokenizer.token_to_id(character)) is not None]
 
 
-def _checked(tokens: list[int], limit: int) -> "array[int]":
+def _checked(tokens: Sequence[int], limit: int) -> "array[int]":
     if len(tokens) > limit:
         raise InputTooLong(len(tokens))
     return array("i", tokens)

@@ -58,7 +58,10 @@ def test_a_file_that_is_empty_truncated_too_long_or_too_deep_is_refused(tmp_path
         ('{"custom_id": true}', "custom_id must be a string of 1 to 512 characters, or a number."),
         ('{"custom_id": 1e999}', "custom_id must be a string"),
         ('{"method": "GET"}', "method must be POST."),
-        ('{"url": "/v1/images"}', "url must be one of /v1/chat/completions, /v1/completions, /v1/responses."),
+        (
+            '{"url": "/v1/images"}',
+            "url must be one of /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings, /v1/rerank.",
+        ),
         ("[]", "Each line must be a JSON object, and this one starts an array."),
         ('{"body": {"seed": NaN}}', "The line is not valid JSON at byte 18. JSON has no NaN or Infinity."),
         ("{oops}", "The line is not valid JSON at byte 1."),

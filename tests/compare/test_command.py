@@ -116,7 +116,7 @@ def test_a_base_that_gives_nothing_to_compare_says_why(arguments, given, cause):
         ({"candidate": 'quantisation = "int4"'}, [], "did you mean quantization?"),
         ({"candidate": 'model = "./nowhere"'}, [], "b.toml: ./nowhere is not a folder"),
         ({"bodies": []}, [], "The file has no requests"),
-        ({"bodies": [("/v1/embeddings", {})]}, [], "line 1: url must be"),
+        ({"bodies": [("/v1/moderations", {})]}, [], "line 1: url must be"),
     ],
 )
 def test_a_mistake_is_named_before_any_model_is_loaded(arguments, given, flags, cause):

@@ -1,22 +1,32 @@
 """Tiny embedding and reranking models written by sentence-transformers, and ways to run them through Fairlane."""
 
 import json
-from contextlib import closing
+import threading
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 import torch
 import transformers
+import uvloop
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from tokenizers import processors
 
 from fairlane.config import Settings
+from fairlane.engine.core import Engine
 from fairlane.engine.startup.pooling import build_pooling
 from fairlane.engine_api import PoolingRequest
+from fairlane.gateway.app import Gateway
+from fairlane.gateway.http.listeners import open_listeners
+from fairlane.gateway.lifecycle import serve_until_stopped
+from fairlane.model_loading import ModelLoader
 from fairlane.pooling_config import read_pooling_config
+from fairlane.tenancy.store_factory import open_store, prepare_store
 from fairlane.tokenize.input_encoder import load_input_encoder
 from loadtest.words import WORDS
+from tests.support import wait_until
+from tests.support.live import ADMIN_KEY, Http
 from tests.support.tiny_tokenizers import tiny_tokenizer
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -116,3 +126,39 @@ def results(loop, inputs, dimensions=None):
 def run(folder, texts, query=None, **settings):
     with closing(build(folder, **settings)) as parts:
         return results(parts.loop, encode(folder, texts, query))
+
+
+@contextmanager
+def serving(data, **given):
+    """The real server with real models, on a thread. Yields a client that also has `gateway`."""
+    settings = Settings(
+        **{"data_dir": str(data), "port": 0, "request_log": False, "device": "cpu", "threads": 2} | given
+    )
+    engine = Engine()
+    with ExitStack() as resources:
+        loader = resources.enter_context(closing(ModelLoader(settings, engine)))
+        first = loader.load_first()
+        store = open_store(settings)
+        models = [first.model, *map(loader.load, settings.extra_models)]
+        gateway = Gateway(first.settings, models, engine, store, admin_key=ADMIN_KEY, loader=loader)
+        listeners = open_listeners(settings, resources)
+        server = gateway.http_server(listeners)
+        keys = []
+
+        async def serve():
+            try:
+                keys.extend(await prepare_store(store, settings, has_admin_key=True))
+                await serve_until_stopped(gateway, server)
+            finally:
+                await store.aclose()
+
+        thread = threading.Thread(target=lambda: uvloop.run(serve()))
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            client = Http(listeners.main.getsockname()[1], keys[1], first.model.name)
+            client.gateway = gateway
+            yield client
+        finally:
+            gateway.state.stopping = True
+            thread.join()

@@ -42,22 +42,31 @@ class PoolingPlan:
         return {"for weights": self.weight_bytes, "for activations": self.activation_bytes, "for KV": self.kv_bytes}
 
 
+def read_backbone(folder: Path) -> BertConfig | ModelConfig:
+    """A decoder's LM head is left out, and all its layers share one page table."""
+    raw = read_json(path := folder / "config.json")
+    if raw.get("model_type") not in ENCODER_TYPES:
+        return replace(read_config(folder), tied_embeddings=True, keeps_all_blocks=True)
+    try:
+        return BertConfig.parse(raw)
+    except (msgspec.ValidationError, StartupError) as error:
+        raise StartupError(f"{path}: {error}") from error
+
+
 def plan_pooling(settings: Settings, folder: Path, pooling: PoolingConfig, free_bytes: int) -> PoolingPlan:
     """Follows `select_device`. Raises unless it fits in the device's `free_bytes`."""
     if settings.ranks > 1:
         raise StartupError("an embedding or reranking model cannot use tensor or pipeline parallelism")
+    if settings.draft_model:
+        raise StartupError("an embedding or reranking model generates nothing, so it takes no --draft-model")
     backend = "cpu" if settings.backend == "cpu" else "reference"  # there are no Triton kernels for pooling
     if settings.quantization and backend != "cpu":
         raise StartupError("an embedding or reranking model takes --quantization only with --backend cpu")
     settings = msgspec.structs.replace(settings, backend=backend, threads=settings.threads or usable_cores())
-    raw = read_json(folder / "config.json")
-    if raw.get("model_type") in ENCODER_TYPES:
-        try:
-            plan = _plan_encoder(settings, BertConfig.parse(raw), pooling)
-        except (msgspec.ValidationError, StartupError) as error:
-            raise StartupError(f"{folder / 'config.json'}: {error}") from error
+    if isinstance(model := read_backbone(folder), BertConfig):
+        plan = _plan_encoder(settings, model, pooling)
     else:
-        plan = _plan_decoder(settings, folder, pooling, free_bytes)
+        plan = _plan_decoder(settings, folder, model, pooling, free_bytes)
     dense_bytes = sum(4 * each.inputs * each.outputs for each in pooling.modules if isinstance(each, Dense))
     plan = replace(plan, weight_bytes=plan.weight_bytes + dense_bytes)
     if sum(plan.needs.values()) > free_bytes:
@@ -98,9 +107,9 @@ def _plan_encoder(settings: Settings, hf: BertConfig, pooling: PoolingConfig) ->
     return PoolingPlan(settings, hf, context_tokens, context_tokens, step_tokens, weight_bytes, activation_bytes)
 
 
-def _plan_decoder(settings: Settings, folder: Path, pooling: PoolingConfig, free_bytes: int) -> PoolingPlan:
-    """Its LM head is left out, and all its layers share one page table."""
-    config = replace(read_config(folder), tied_embeddings=True, keeps_all_blocks=True)
+def _plan_decoder(
+    settings: Settings, folder: Path, config: ModelConfig, pooling: PoolingConfig, free_bytes: int
+) -> PoolingPlan:
     full_tokens = _context_tokens(settings, pooling, config.default_context_tokens)
     dtype = _dtype(settings, memory_plan.stored_dtype(folder))
     settings = msgspec.structs.replace(settings, dtype=dtype, max_model_len=full_tokens)

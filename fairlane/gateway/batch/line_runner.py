@@ -35,10 +35,12 @@ from fairlane.gateway.observability.recorder import RequestRecorder
 from fairlane.gateway.observability.request_stats import RequestStats, TraceNotes
 from fairlane.gateway.openai.adapter.call import CompletionCall, parse_call
 from fairlane.gateway.openai.adapter.errors import error_document
+from fairlane.gateway.openai.pooling.calls import POOLING_PARSERS
 from fairlane.gateway.openai.responses.call import ResponsesAdapter
 from fairlane.gateway.openai.responses.protocol import RESPONSES_PATH
 from fairlane.gateway.pipeline.events import Finished
 from fairlane.gateway.pipeline.pipeline import Pipeline
+from fairlane.gateway.pipeline.pooling_request import Pooled, PoolRequest
 from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext
 from fairlane.gateway.storage import Interrupted, OutOfRoom
 from fairlane.gateway.tasks import run_until
@@ -228,8 +230,8 @@ class LineRunner:
             return await answer(number, line, call, stats)
 
     def _parse(self, line: Line) -> Call:
-        body = bytes(line.body)
-        call: Call = self._responses.parse(body) if line.url == RESPONSES_PATH else parse_call(line.url, body)
+        parsers = POOLING_PARSERS | {RESPONSES_PATH: self._responses.parse}
+        call = parsers.get(line.url, partial(parse_call, line.url))(bytes(line.body))
         for name in ("stream", "deadline_ms"):
             if getattr(call.delivery, name):
                 raise unsupported(name, "Leave it out of a batch's requests.")
@@ -291,10 +293,12 @@ class LineRunner:
             self._journal.unbilled.pop(number, None)
         return bool(billed) and await self._write(Billed(number, usage))
 
-    async def _generate(self, request: GenerationRequest, context: RequestContext, reply: Reply) -> Finished:
+    async def _generate(
+        self, request: GenerationRequest | PoolRequest, context: RequestContext, reply: Reply
+    ) -> Finished:
         self._slots.generating += 1
         try:
-            async with aclosing(self._pipeline.generate(request, context)) as events:
+            async with aclosing(self._pipeline.run(request, context)) as events:
                 finished = await reply.collect(events)
             if finished.out_of_credit:
                 ran_alone = self._near_quota and self._slots.generating == 1
@@ -316,7 +320,7 @@ class LineRunner:
         stats.request_id = new_id("req_")  # so that nothing that this run does touches the line's record
         pipeline = self._pipeline.with_meter(BilledMeter(self._meter))
         with closing(reply):
-            async with aclosing(pipeline.generate(request, context)) as events:
+            async with aclosing(pipeline.run(request, context)) as events:
                 finished = await reply.collect(events)
             lease = msgspec.structs.replace(finished.lease, request_id=line_id)
             finished = msgspec.structs.replace(finished, usage=bill or finished.usage, lease=lease)
@@ -349,6 +353,7 @@ class LineRunner:
             return results.output_line(number, line.custom_id, 200, lease.request_id, msgspec.Raw(b"".join(parts)))
 
         is_small = len(line.body) <= _SMALL_BODY_BYTES and usage.completion_tokens <= _SMALL_REPLY_TOKENS
+        is_small &= not isinstance(finished, Pooled) or sum(map(len, finished.results)) <= _SMALL_BODY_BYTES
         output = await self._compute(encode, is_small=is_small)
         return await self._write(LineResult(number, output, usage, lease, finished.reasoning_tokens))
 

@@ -10,6 +10,7 @@ from fairlane.engine_api import ServiceTier
 from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.inference.headers import rate_limit_headers, unenforced_header
 from fairlane.gateway.pipeline.events import Event, Finished, Output, Started
+from fairlane.gateway.pipeline.pooling_request import PoolRequest
 from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext
 from fairlane.json_lines import encode_line
 
@@ -70,7 +71,7 @@ class Call(Protocol):
     @property
     def delivery(self) -> Delivery: ...
 
-    async def open(self, context: RequestContext) -> tuple[GenerationRequest, Reply]:
+    async def open(self, context: RequestContext) -> tuple[GenerationRequest | PoolRequest, Reply]:
         """Runs on the event loop before admission. It may fetch what the body refers to, and raise GatewayError."""
 
 

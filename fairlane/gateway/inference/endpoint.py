@@ -26,6 +26,7 @@ from fairlane.gateway.inference.idempotency.keyed_requests import (
 )
 from fairlane.gateway.pipeline.events import Event, Finished, Output, Started
 from fairlane.gateway.pipeline.pipeline import Pipeline
+from fairlane.gateway.pipeline.pooling_request import PoolRequest
 from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext, allowed_tier
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.tasks import background
@@ -96,10 +97,10 @@ class InferenceEndpoint:
         await self.keyed_requests.serve(KeyedRequest(key, digest, context, answer, send, disconnected))
 
     async def _answer(self, call: Call, context: RequestContext, watch: _Watch, send: Send) -> None:
-        generation_request, reply = await call.open(context)
+        asked, reply = await call.open(context)
         with closing(reply):
             deliver = self._stream if call.delivery.stream else self._send_whole
-            await deliver(self._generate(generation_request, context, reply, watch), reply, send, context)
+            await deliver(self._generate(asked, context, reply, watch), reply, send, context)
 
     async def _send_whole(
         self, generation: AbstractAsyncContextManager[_Generation], reply: Reply, send: Send, context: RequestContext
@@ -116,10 +117,10 @@ class InferenceEndpoint:
 
     @asynccontextmanager
     async def _generate(
-        self, generation_request: GenerationRequest, context: RequestContext, reply: Reply, watch: _Watch
+        self, asked: GenerationRequest | PoolRequest, context: RequestContext, reply: Reply, watch: _Watch
     ) -> AsyncIterator[_Generation]:
         """Leave it before sending the last byte, or the client's next request could find the slots still taken."""
-        async with watch, aclosing(self.pipeline.generate(generation_request, context)) as events:
+        async with watch, aclosing(self.pipeline.run(asked, context)) as events:
             started = await anext(events)
             assert isinstance(started, Started)
             yield _Generation(reply.begin(started), events)

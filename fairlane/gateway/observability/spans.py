@@ -8,7 +8,7 @@ from opentelemetry.util.types import AttributeValue
 from fairlane.gateway.observability.request_stats import RequestStats, TraceNotes
 
 _PROPAGATOR = TraceContextTextMapPropagator()
-_TEXT_COMPLETION_ROUTE = "/v1/completions"
+_OPERATIONS = {"/v1/completions": "text_completion", "/v1/embeddings": "embeddings", "/v1/rerank": "rerank"}
 
 _Attributes = dict[str, AttributeValue | None]
 
@@ -16,7 +16,7 @@ _Attributes = dict[str, AttributeValue | None]
 def record_spans(tracer: Tracer, stats: RequestStats) -> None:
     """A server span, with a child for each phase that the request reached."""
     notes = stats.trace or TraceNotes()
-    operation = "text_completion" if stats.route == _TEXT_COMPLETION_ROUTE else "chat"
+    operation = _OPERATIONS.get(stats.route or "", "chat")
     attributes = _request_attributes(stats, notes, operation) | _result_attributes(stats)
     span = tracer.start_span(
         f"{operation} {stats.served_by}" if stats.served_by else operation,  # a caller must not coin names

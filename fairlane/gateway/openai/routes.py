@@ -1,4 +1,4 @@
-"""The routes of completions, models and schema checks."""
+"""The routes of completions, embeddings, reranking, models and schema checks."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from fairlane.gateway.inference.call import Delivery, Document
 from fairlane.gateway.inference.endpoint import InferenceEndpoint, request_context
 from fairlane.gateway.inference.tools import to_schema
 from fairlane.gateway.openai.adapter.call import parse_call
+from fairlane.gateway.openai.pooling.calls import POOLING_PARSERS
 from fairlane.gateway.openai.protocol import CHAT_PATH, COMPLETIONS_PATH
 from fairlane.gateway.openai.protocol_tools import SchemaCheckRequest
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
@@ -34,6 +35,7 @@ class OpenAIRoutes:
     def routes(self, guard: Guard, any_scope: Guard) -> list[Route]:
         return [
             *(self.endpoint.route(path, partial(parse_call, path)) for path in (CHAT_PATH, COMPLETIONS_PATH)),
+            *(self.endpoint.route(path, parse) for path, parse in POOLING_PARSERS.items()),
             guarded_route(any_scope, "/v1/models", None, GET=self._list_models),
             guarded_route(any_scope, "/v1/models/{model:path}", None, GET=self._get_model),
             guarded_route(guard, "/v1/schemas/check", None, POST=self._check_schema),

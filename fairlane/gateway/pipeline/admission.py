@@ -100,17 +100,20 @@ class Admission:
 
     async def admit(self, lease: Lease, prepared: PreparedRequest, *, is_prepaid: bool) -> Grant:
         """Opens the lease, which reserves the prompt and the first credit from the limits of its tenant and key."""
-        if is_prepaid and not lease.labels.prices:
-            raise not_priced()
         request = prepared.request
         max_credit = max_credit_per_choice(request.choice_count)
         wanted_tokens = request.n * sum(min(max_credit, prompt.sampling.max_tokens) for prompt in prepared.prompts)
+        return await self.reserve(lease, prepared.prompt_tokens, wanted_tokens, is_prepaid=is_prepaid)
+
+    async def reserve(self, lease: Lease, prompt_tokens: int, wanted_tokens: int, *, is_prepaid: bool) -> Grant:
+        if is_prepaid and not lease.labels.prices:
+            raise not_priced()
         try:
             # A grant of 0 is a refusal, so a request that generates nothing takes one token, and returns it.
-            grant = await self._meter.admit(lease, prepared.prompt_tokens, max(1, wanted_tokens))
+            grant = await self._meter.admit(lease, prompt_tokens, max(1, wanted_tokens))
         except StoreUnavailable:
             self._ledger_writer.settle_later(lease, None, Usage())  # the store may have opened the lease after all
             raise
         if not grant.tokens:
-            raise limit_exceeded(grant.limit_status, prepared.prompt_tokens)
+            raise limit_exceeded(grant.limit_status, prompt_tokens)
         return grant

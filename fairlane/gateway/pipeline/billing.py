@@ -65,14 +65,11 @@ class Billing:
             stats.request_id, context.tenant.id, labels, int(stats.arrived_at * 1000), context.user, stats.details()
         )
 
-    async def settle(
-        self, lease: Lease, ending: Ending, choices: Sequence[Choice], stats: RequestStats
-    ) -> tuple[Ending, Usage]:
+    async def settle(self, lease: Lease, ending: Ending, usage: Usage, stats: RequestStats) -> tuple[Ending, Usage]:
         """Writes a request's record. A completed request whose record cannot be written fails, and costs nothing.
 
         A batch line is billed only if it completes, and then by `settle_batch_line`, once its result is on disk.
         """
-        usage = count_usage(choices)
         if stats.is_batch:
             if ending.error:
                 await self.release(lease)

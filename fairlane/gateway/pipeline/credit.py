@@ -32,7 +32,7 @@ _MAX_POLL_S = 2.0
 
 def max_credit_per_choice(choice_count: int) -> int:
     """How far each choice may run ahead of its client."""
-    return max(1, MAX_CREDIT_TOKENS // choice_count)
+    return max(1, MAX_CREDIT_TOKENS // max(1, choice_count))
 
 
 class CreditManager:
@@ -46,7 +46,7 @@ class CreditManager:
         park_timeout_s: float,
         stats: RequestStats,
     ) -> None:
-        """Divides the first grant between the choices, which have not been submitted yet."""
+        """Divides the first grant between the choices, which have not been submitted yet. With none, it only renews."""
         self._lease = lease
         self._choices = choices
         self._meter = meter

@@ -18,6 +18,8 @@ from fairlane.gateway.pipeline.generation import Generation
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.pipeline.offers import Offers
 from fairlane.gateway.pipeline.output_processor import Choice, create_choices
+from fairlane.gateway.pipeline.pooling import PoolingPipeline
+from fairlane.gateway.pipeline.pooling_request import PoolRequest
 from fairlane.gateway.pipeline.preprocess import PreparedRequest
 from fairlane.gateway.pipeline.prompt_logprobs import PromptLogprobReporter
 from fairlane.gateway.pipeline.request import GenerationRequest, RequestContext, TextInput
@@ -49,6 +51,12 @@ class Pipeline:
     @property
     def offers(self) -> Offers:
         return self.router.offers
+
+    def run(self, request: GenerationRequest | PoolRequest, context: RequestContext) -> AsyncGenerator[Event, None]:
+        if isinstance(request, GenerationRequest):
+            return self.generate(request, context)
+        parts = self.router, self.admission, self.meter, self.engine_client, self.billing, self.revocations
+        return PoolingPipeline(*parts).pool(request, context)
 
     async def generate(self, request: GenerationRequest, context: RequestContext) -> AsyncGenerator[Event, None]:
         """Yields the request's events, or raises GatewayError, RequestAborted or StoreUnavailable.
@@ -98,7 +106,7 @@ class Pipeline:
             finally:
                 ending = await generation.finish()
                 lease = with_details(lease, context.stats)
-                ending, usage = await self.billing.settle(lease, ending, choices, context.stats)
+                ending, usage = await self.billing.settle(lease, ending, count_usage(choices), context.stats)
             if ending.error:
                 raise ending.error
             out_of_credit = any(choice.out_of_credit for choice in choices)

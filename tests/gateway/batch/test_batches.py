@@ -207,7 +207,7 @@ def test_a_stop_between_the_journal_and_the_ledger_still_bills_each_line_once(
 
 
 @pytest.mark.parametrize(
-    "fields", [{"endpoint": "/v1/embeddings"}, {"completion_window": "1h"}, {"metadata": {"a": 1}}, {"colour": "red"}]
+    "fields", [{"endpoint": "/v1/moderations"}, {"completion_window": "1h"}, {"metadata": {"a": 1}}, {"colour": "red"}]
 )
 def test_a_bad_batch_request_names_its_field(live, fields):
     body = {"input_file_id": "file-1", "endpoint": TEXT, "completion_window": "24h"} | fields

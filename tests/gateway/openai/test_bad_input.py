@@ -215,7 +215,7 @@ def test_a_compressed_body_is_told_so(live):
 
 
 def test_wrong_routes_and_methods_get_errors_in_the_same_shape(live):
-    assert "/v1/embeddings" in error_of(live.call("POST", "/v1/embeddings"), 404)["message"]
+    assert "/v1/moderations" in error_of(live.call("POST", "/v1/moderations"), 404)["message"]
     assert error_of(live.call("GET", "/%00%ff%0d%0a"), 404)["code"] == "unknown_url"
     assert error_of(live.call("GET", CHAT), 405)["code"] == "method_not_allowed"
 

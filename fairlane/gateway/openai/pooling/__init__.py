@@ -1,0 +1,1 @@
+"""POST /v1/embeddings and /v1/rerank."""
