@@ -42,6 +42,7 @@ class Built(NamedTuple):
     loop: ModelLoop
     settings: Settings  # with what was chosen or measured
     parts: EngineParts | None = None  # of a model that generates
+    buffer_bytes: int = FURTHER_MODEL_BYTES
 
 
 class _Loaded(NamedTuple):
@@ -93,10 +94,12 @@ class ModelLoader:
 
     def _load(self, settings: Settings) -> Built:
         self._promised_bytes.pop(settings.model_name, None)
-        loaded_bytes = (each.built.model.capacity.weight_bytes + FURTHER_MODEL_BYTES for each in self._loaded.values())
+        loaded_bytes = (
+            each.built.model.capacity.weight_bytes + each.built.buffer_bytes for each in self._loaded.values()
+        )
         self._shared.others_bytes = sum(self._promised_bytes.values()) + sum(loaded_bytes)
         with ExitStack() as resources:
-            built = _build_pooling(settings, resources) or self._build_generative(settings, resources)
+            built = _build_pooling(settings, self._shared, resources) or self._build_generative(settings, resources)
             self._engine.add_model(built.model.name, built.loop)
             self._loaded[built.model.name] = _Loaded(built, resources.pop_all())
         return built
@@ -133,23 +136,24 @@ def _likely_bytes(settings: Settings) -> int:
     return further_model_bytes(settings, folder)
 
 
-def _build_pooling(settings: Settings, resources: ExitStack) -> Built | None:
+def _build_pooling(settings: Settings, shared: SharedDevice, resources: ExitStack) -> Built | None:
     """None for a model that generates. The configuration may refuse the model before its weights are downloaded."""
     folder = find_model(settings.model, settings.revision, weights=False)
     if not (config := read_pooling_config(folder)):
         return None
     read_backbone(folder)
     if settings.load_format != "dummy" and find_model(settings.model, settings.revision, weights=True) != folder:
-        return _build_pooling(settings, resources)  # the hub had the weights only at a newer commit
+        return _build_pooling(settings, shared, resources)  # the hub had the weights only at a newer commit
     is_reranker = config.task == "rerank"
     threads = settings.threads or usable_cores()
     encoder = load_input_encoder(folder, threads, is_for_pairs=is_reranker, lowercases=config.lowercases)
     resources.callback(encoder.close)
     settings = replace(settings, revision=commit_of(settings.model, folder))
-    parts = resources.enter_context(closing(build_pooling(settings, folder, config)))
+    parts = resources.enter_context(closing(build_pooling(settings, folder, config, shared)))
     kind = RerankModel if is_reranker else EmbeddingModel
     sizes = {"context_tokens": parts.context_tokens, "vocab_size": parts.vocab_size}
-    return Built(kind(settings.model_name, config, encoder, parts.capacity, **sizes), parts.loop, parts.settings)
+    model = kind(settings.model_name, config, encoder, parts.capacity, **sizes)
+    return Built(model, parts.loop, parts.settings, buffer_bytes=max(FURTHER_MODEL_BYTES, parts.buffer_bytes))
 
 
 def _read_model(settings: Settings, resources: ExitStack) -> tuple[Path, ModelConfig, Defaults, PromptEncoder]:

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -16,7 +17,7 @@ from fairlane.engine.backends.torch_pooling import TorchPoolingBackend
 from fairlane.engine.distributed.communicator import SINGLE_PROCESS
 from fairlane.engine.layers.context import LayerContext, NamedTensors
 from fairlane.engine.layers.embedding import LM_HEAD
-from fairlane.engine.machine import free_memory_bytes
+from fairlane.engine.machine import free_memory_bytes, host_memory, process_bytes
 from fairlane.engine.models.bert import BertConfig, BertModel, classifier_layers
 from fairlane.engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from fairlane.engine.models.config import ModelConfig
@@ -32,6 +33,7 @@ from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.startup import auto_settings
 from fairlane.engine.startup.pooling_plan import PoolingPlan, plan_pooling
 from fairlane.engine.startup.runners import cpu_backend
+from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine_api import Capacity, PoolingInput
 from fairlane.pooling_config import Activation, Dense, PoolingConfig
 
@@ -49,6 +51,7 @@ class PoolingParts:
     capacity: Capacity
     context_tokens: int  # of one input
     vocab_size: int
+    buffer_bytes: int  # for activations, and a decoder's KV
 
     def close(self) -> None:
         self.loop.close()
@@ -70,11 +73,13 @@ class _WithoutHead(SafetensorsCheckpoint):
         return not name.startswith(LM_HEAD) and super().__contains__(name)
 
 
-def build_pooling(settings: Settings, folder: Path, pooling: PoolingConfig) -> PoolingParts:
+def build_pooling(
+    settings: Settings, folder: Path, pooling: PoolingConfig, shared: SharedDevice | None = None
+) -> PoolingParts:
     """It may run on any thread, while other models serve."""
     settings = auto_settings.select_device(settings)
-    free_bytes = torch.cuda.mem_get_info()[0] if settings.device == "cuda" else free_memory_bytes()
-    plan = plan_pooling(settings, folder, pooling, free_bytes)
+    shared = shared or SharedDevice()
+    plan = plan_pooling(settings, folder, pooling, _free_bytes(settings, shared))
     settings, model = plan.settings, plan.model
     if plan.context_tokens < plan.full_context_tokens:
         logger.warning(
@@ -93,13 +98,24 @@ def build_pooling(settings: Settings, folder: Path, pooling: PoolingConfig) -> P
     loop = PoolingLoop(
         loaded.runner,
         Pooler(pooling.modes, [*loaded.classifier, *modules], pooling.dimensions),
-        _measure(plan, loaded),
+        _measure(plan, loaded, shared),
         StepLimits(plan.step_tokens, _MAX_PIECES, settings.max_num_batched_tokens),
         context_tokens=plan.context_tokens,
         queue_depth=settings.max_queue_depth + 1,  # and the one that runs
         pages=ScratchPages(plan.pages, settings.block_size) if plan.pages else None,
     )
-    return PoolingParts(loop, settings, Capacity(0, 0, loaded.weight_bytes), plan.context_tokens, hf.vocab_size)
+    capacity = Capacity(0, 0, loaded.weight_bytes)
+    return PoolingParts(
+        loop, settings, capacity, plan.context_tokens, hf.vocab_size, plan.activation_bytes + plan.kv_bytes
+    )
+
+
+def _free_bytes(settings: Settings, shared: SharedDevice) -> int:
+    """The host counts the KV arena as free until it is touched, but it is promised."""
+    if settings.device == "cuda":
+        return torch.cuda.mem_get_info()[0]
+    promised_bytes = process_bytes() + shared.others_bytes + (shared.arena.size_bytes if shared.arena else 0)
+    return min(free_memory_bytes(), host_memory().free_bytes - promised_bytes)
 
 
 def _load_encoder(plan: PoolingPlan, hf: BertConfig, folder: Path, pooling: PoolingConfig) -> _Loaded:
@@ -171,7 +187,7 @@ def _dense(
     return DenseModule(weight.float().numpy().copy(), bias.float().numpy().copy(), activation)
 
 
-def _measure(plan: PoolingPlan, loaded: _Loaded) -> CostModel:
+def _measure(plan: PoolingPlan, loaded: _Loaded, shared: SharedDevice) -> CostModel:
     """Times a step of one token and one of a short input. Every step then corrects the result."""
 
     def time_s(tokens: int) -> float:
@@ -182,7 +198,7 @@ def _measure(plan: PoolingPlan, loaded: _Loaded) -> CostModel:
         return time.perf_counter() - began_s
 
     tokens = min(_TIMED_TOKENS[plan.settings.device], plan.context_tokens, plan.step_tokens)
-    one_s, many_s = (min(time_s(count) for _ in range(_TIMINGS)) for count in (1, tokens))
+    one_s, many_s = (min(shared.in_turn(partial(time_s, count)) for _ in range(_TIMINGS)) for count in (1, tokens))
     step_s = min(one_s, 0.9 * many_s)
     token_s = (many_s - step_s) / tokens
     return CostModel(token_s=token_s, step_s=step_s, pair_s=token_s / loaded.attention_tokens)

@@ -14,10 +14,14 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Dropout, Normalize
 
+from fairlane.config import Settings
+from fairlane.engine.machine import host_memory
 from fairlane.engine.startup import pooling as startup
+from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine_api import PoolingInput
 from fairlane.errors import StartupError
 from fairlane.model_folder import find_model
+from fairlane.pooling_config import read_pooling_config
 from tests.support.pooling import (
     E5,
     ENCODERS,
@@ -270,6 +274,13 @@ def test_a_model_that_does_not_fit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(startup, "free_memory_bytes", lambda: 100_000)
     with pytest.raises(StartupError, match=r"does not fit in memory: it needs .* for weights"):
         build(save_embedder(tmp_path))
+
+
+def test_memory_that_is_promised_to_other_models_is_not_free(tmp_path):
+    shared = SharedDevice()
+    shared.others_bytes = host_memory().total_bytes
+    with pytest.raises(StartupError, match="does not fit in memory"):
+        startup.build_pooling(Settings(device="cpu"), save_embedder(tmp_path), read_pooling_config(tmp_path), shared)
 
 
 @pytest.mark.parametrize("family", ["Bert", "Qwen3"])
