@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fairlane.backup.report import Report, counted, listed
 from fairlane.tenancy.admin_keys import ADMIN_KEY, ROOT_HASH, AdminKey
+from fairlane.tenancy.catalogue import ALIAS, MODEL_ORDER
 from fairlane.tenancy.documents import encode
 from fairlane.tenancy.payments import Entry, total_of
 from fairlane.tenancy.records import AuditEntry, Key, Tenant
@@ -45,7 +46,7 @@ def overlay(older: Documents, newer: Documents) -> Documents:
 
 def _first_wins(kind: str, first: str, second: str) -> bool:
     with suppress(ValueError, LookupError):  # either may be damaged
-        if kind in (PLAN, PRICING):
+        if kind in (PLAN, PRICING, ALIAS, MODEL_ORDER):
             return bool(msgspec.json.decode(first)["updated_at"] > msgspec.json.decode(second)["updated_at"])
         if kind in (TENANT, WEBHOOK, ADMIN_KEY):
             return bool(msgspec.json.decode(first)["revoked_at" if kind == ADMIN_KEY else "deleted"])
@@ -153,9 +154,13 @@ class DirectoryMerge:
     def _merge_prices(self) -> None:
         """A new server has stored its settings at its first start, which makes them no newer than the backup's."""
         if self._is_other_store:
-            kept = {key: body for key, body in self._backup.documents.items() if key[0] in (PLAN, PRICING)}
+            kept = {
+                key: body
+                for key, body in self._backup.documents.items()
+                if key[0] in (PLAN, PRICING, ALIAS, MODEL_ORDER)
+            }
             if any(self._current.documents.get(key, body) != body for key, body in kept.items()):
-                self._report.notes.append("Prices and plans are now the backup's")
+                self._report.notes.append("Prices, plans, models and aliases are now the backup's")
             self.merged.documents.update(kept)
 
     def _add_up_credits(self) -> None:

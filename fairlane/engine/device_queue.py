@@ -13,12 +13,17 @@ from fairlane.engine_api import DEFAULT_MAX_SLOWDOWN, Tier
 
 
 class DeviceQueue:
-    """During a step every waiting model earns its share of the time, and the one that runs pays all of it."""
+    """During a step every waiting model earns its share of the time, and the one that runs pays all of it.
+
+    The model that will soonest have earned a step as long as its last goes next. So a few short steps, such as a brief
+    request's, are not parted by another model's long one.
+    """
 
     def __init__(self, max_slowdown: float = DEFAULT_MAX_SLOWDOWN) -> None:
         self._backlog_factor = min(1, max_slowdown - 1)
         self._shares: dict[str, float] = {}  # of the waiting models, and of idle ones that are still in debt
         self._owed_s: dict[str, float] = {}
+        self._last_step_s: dict[str, float] = {}
 
     def choose(self, demands: Mapping[str, Demand]) -> str:
         shares = self._shares_of(demands)
@@ -27,7 +32,9 @@ class DeviceQueue:
         newcomers = {name: 0.0 for name in shares if name not in kept}
         self._owed_s = newcomers | {name: owed_s - mean_s for name, owed_s in kept.items()}  # a newcomer wins a tie
         self._shares = {name: shares.get(name) or self._shares[name] for name in self._owed_s}
-        return max((name for name in self._owed_s if name in shares), key=self._owed_s.__getitem__)
+        self._last_step_s = {name: self._last_step_s.get(name, 0) for name in self._owed_s}
+        waiting = (name for name in self._owed_s if name in shares)
+        return min(waiting, key=lambda name: (self._last_step_s[name] - self._owed_s[name]) / shares[name])
 
     def charge(self, model: str, step_s: float) -> None:
         """Follows `choose`."""
@@ -35,6 +42,7 @@ class DeviceQueue:
         for name, share in self._shares.items():
             self._owed_s[name] += step_s * share / total
         self._owed_s[model] -= step_s
+        self._last_step_s[model] = step_s
 
     def _shares_of(self, demands: Mapping[str, Demand]) -> dict[str, float]:
         """The batch tier has no share while a live request waits for any model."""

@@ -81,7 +81,7 @@ class StepLoop:
             plan = self.speculator.add_drafts(scheduled)
             self.timer.lap("draft")
 
-        self.last_step_s = self.scheduler.cost_model.predict_s(plan) if is_shared else 0
+        self.last_step_s = self.scheduler.cost_model.predict_s(plan)
         forward_ok = not plan.chunks or self._succeeds(lambda: self._runner.forward(plan))
         if plan.interrupt and plan.interrupt.is_set():
             self.scheduler.give_up(plan)

@@ -48,6 +48,13 @@ def test_a_newcomer_goes_next_and_has_saved_nothing_up():
     assert run(queue, both, steps_s, total_s=0.95) == pytest.approx(0.5)
 
 
+def test_a_brief_requests_short_steps_are_not_parted_by_another_models_long_one():
+    queue = DeviceQueue()
+    both, steps_s = {"a": demand("x"), "b": demand("y")}, {"a": 0.2, "b": 0.02}
+    run(queue, {"a": both["a"]}, steps_s)
+    assert run(queue, both, steps_s, total_s=0.17) == 1
+
+
 def test_a_priority_request_does_not_wait_for_the_debt_of_its_models_flex_work():
     queue = DeviceQueue()
     busy = demand("x", tier="priority")
@@ -66,4 +73,4 @@ def test_a_model_whose_work_comes_and_goes_gets_no_more_than_its_share(seed):
         queue.charge(name, step_s := rng.uniform(0.05, 0.1) if name == "b" else 0.01)
         used_s[name] += step_s
         is_away = name == "b"
-    assert used_s["b"] / used_s.total() == pytest.approx(0.5, abs=0.02)
+    assert 0.45 < used_s["b"] / used_s.total() <= 0.5  # it earns nothing while it is away
