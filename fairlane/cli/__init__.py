@@ -6,13 +6,16 @@ from typing import Any
 import click
 
 from fairlane import __version__
+from fairlane.cli.adapters import adapters
 from fairlane.cli.admins import admins
+from fairlane.cli.aliases import aliases
 from fairlane.cli.batch import batch
 from fairlane.cli.compare import compare
 from fairlane.cli.data import backup, move_to_redis, repair, restore
 from fairlane.cli.doctor import doctor
 from fairlane.cli.invoice import invoice
 from fairlane.cli.keys import keys
+from fairlane.cli.models import models
 from fairlane.cli.payments import corrections, credit_commands
 from fairlane.cli.plan import plan
 from fairlane.cli.plans import plans
@@ -39,6 +42,7 @@ class _Commands(click.Group):
     commands=[
         *(serve, batch, compare, plan, doctor, backup, restore, repair, move_to_redis),
         *(tenants, keys, plans, prices, credit_commands, corrections, invoice, usage, requests, admins, webhooks),
+        *(models, aliases, adapters),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

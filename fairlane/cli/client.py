@@ -20,6 +20,10 @@ Query = Mapping[str, str | int | None]  # a parameter that is None or False is l
 _TIMEOUT_S = 120
 
 
+class SlashedName(str):
+    """A model's or an alias's name, as the last part of a path. It may have slashes."""
+
+
 class AdminClient:
     """Its requests share one connection."""
 
@@ -78,7 +82,11 @@ class AdminClient:
 def _target(path: tuple[str, ...], query: Query) -> str:
     """A space is sent as %20 and a plus as %2B: after a date, a bare + could begin a time or an offset."""
     for part in path:
-        if "/" in part or part in ("", ".", ".."):  # each would address another resource
+        if ("/" in part and not isinstance(part, SlashedName)) or part in (
+            "",
+            ".",
+            "..",
+        ):  # each would address another resource
             raise click.ClickException(f"{part!r} is not a valid id")
     given = {name: value for name, value in query.items() if value is not None and value is not False}
     spelled = {name: "true" if value is True else value for name, value in given.items()}

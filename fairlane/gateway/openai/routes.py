@@ -71,4 +71,10 @@ class OpenAIRoutes:
 def _model_document(offer: Offer) -> Document:
     document = {"id": offer.name, "object": "model", "created": offer.created_at, "owned_by": "fairlane"}
     parent = {"parent": offer.adapter.model} if offer.adapter else {}
-    return document | {"max_model_len": offer.context_tokens, "task": offer.task} | parent
+    models = [candidate.model for candidate in offer.candidates]
+    abilities = {
+        "can_chat": all(isinstance(model, GenerativeModel) and model.served.encoder.template for model in models),
+        "takes_adapters": not offer.adapter
+        and any(model.name == offer.name and model.capacity.adapter_targets for model in models),
+    }
+    return document | {"max_model_len": offer.context_tokens, "task": offer.task} | abilities | parent

@@ -3,6 +3,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import program
 from tests.support.browser import PRICES, TIMEOUT_MS, sign_in
+from tests.support.peft_files import SMALL_TARGETS
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def open_page(browser):
 @pytest.fixture
 def live(start):
     """It has prices, and the tenant acme, whose key is the one that `live` sends."""
-    live = start()
+    live = start(adapter_targets=SMALL_TARGETS)
     live.admin("PUT", "/prices", PRICES)
     live.key = live.new_tenant("acme")
     return live

@@ -1,19 +1,33 @@
 """What holds on every page: it fits a phone, can be read, works by keyboard, and shows users' text as text."""
 
+from urllib.parse import quote
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import batches
+from tests.support import batches, wait_until
 from tests.support.browser import MARKUP, fact, field, press, row, secret, visit
 from tests.support.live import TEXT
+from tests.support.peft_files import marked_adapter, upload
 
 LONG_MARKUP = MARKUP + "W" * 80
-TENANT_TABS = ("", "usage?by=user", "invoices", "credits", "keys", "requests", "batches", "prices", "settings")
+TENANT_TABS = (
+    "",
+    "usage?by=user",
+    "invoices",
+    "credits",
+    "keys",
+    "requests",
+    "batches",
+    "adapters",
+    "prices",
+    "settings",
+)
 CONSOLE_PAGES = (
     *("/", "/tenants", "/usage", "/requests", "/plans", "/plans/gold", "/prices", "/batches", "/audit"),
-    *("/admin-keys", "/webhooks", *(f"/tenants/acme/{tab}" for tab in TENANT_TABS)),
+    *("/models", "/admin-keys", "/webhooks", *(f"/tenants/acme/{tab}" for tab in TENANT_TABS)),
 )
-PORTAL_PAGES = ("/", "/usage?by=key", "/invoices", "/requests", "/keys", "/playground")
+PORTAL_PAGES = ("/", "/usage?by=key", "/invoices", "/requests", "/keys", "/adapters", "/playground")
 
 # The contrast is WCAG's, against the nearest background that is not transparent.
 FIND_FAULTS = """() => {
@@ -55,8 +69,18 @@ def request_id(live):
     live.admin("POST", "/webhooks", {"url": f"http://127.0.0.1:{live.port}/health?{'W' * 80}"})
     for kind, amount in [("credits", "123456789.123456789123456789123456"), ("corrections", "-0.000000000000000001")]:
         live.admin("POST", f"/tenants/acme/{kind}", {"id": MARKUP, "amount": amount, "reason": LONG_MARKUP})
-    key = {"name": LONG_MARKUP, "scopes": ["inference", "usage", "keys"], "models": ["test-model", LONG_MARKUP]}
+    key = {
+        "name": LONG_MARKUP,
+        "scopes": ["inference", "usage", "keys", "adapters"],
+        "models": ["test-model", LONG_MARKUP],
+    }
     live.key = live.admin("POST", "/tenants/acme/keys", key).json["key"]
+    for model, name in [("any", LONG_MARKUP), ("missing", MARKUP)]:
+        live.admin("POST", "/models", {"model": model, "name": name})
+    wait_until(lambda: live.admin("GET", f"/models/{quote(MARKUP)}").json["status"] == "failed")
+    alias = {"targets": [{"model": LONG_MARKUP}], "shadow": {"model": LONG_MARKUP}}
+    assert live.admin("PUT", f"/aliases/{quote(LONG_MARKUP)}2", alias).status == 200
+    assert upload(live, "W" * 96, marked_adapter(), model=LONG_MARKUP).status == 200
     with live.sdk() as sdk:
         batches.ended(sdk, batches.submit(sdk, [batches.line(1)]))
     live.post(TEXT, key=live.new_tenant("refused", prepaid=True))

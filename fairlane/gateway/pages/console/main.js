@@ -12,6 +12,7 @@ import { adminKeysPage } from "./admin_keys.js";
 import { auditPage } from "./audit.js";
 import { batchesPage } from "./batches.js";
 import { tenantLink } from "./links.js";
+import { modelsPage } from "./models.js";
 import { overviewPage } from "./overview.js";
 import { correct } from "./payments.js";
 import { plansPage } from "./plans.js";
@@ -60,6 +61,7 @@ start({
       ],
     ],
     ["requests", "Requests", requestsPage],
+    ["models", "Models", modelsPage],
     ["plans", "Plans", plansPage],
     ["prices", "Prices", pricesPage],
     ["batches", "Batches", batchesPage],

@@ -1,5 +1,6 @@
 // One tenant's page, and its tabs.
 
+import { adapterList } from "../shared/adapters.js";
 import { call, get } from "../shared/api.js";
 import { pricesInForce } from "../shared/billing.js";
 import { openForm } from "../shared/dialog.js";
@@ -57,7 +58,7 @@ function remove(id) {
     action: "Delete tenant",
     isDanger: true,
     done: `The tenant ${id} is deleted.`,
-    text: "Its keys stop working, and its files and batches are erased. Its invoices stay, and its id cannot be used again.",
+    text: "Its keys stop working, and its files, batches and adapters are erased. Its invoices stay, and its id cannot be used again.",
     fields: [{ name: "id", label: "Type its id to confirm", kind: { read }, isWide: true }],
     submit: () => call("DELETE", pathOf(id)),
     then: (_, wasOpen) => wasOpen && go("/tenants"),
@@ -161,6 +162,8 @@ const prices = (id) => [
   ),
 ];
 
+const NO_ADAPTERS = "This tenant has no adapters.";
+
 const TABS = [
   ["", "Summary", summary],
   ["usage", "Usage", (id) => usageView(`${pathOf(id)}/usage`, "Spend")],
@@ -169,6 +172,7 @@ const TABS = [
   ["keys", "Keys", (id) => keysView(`${pathOf(id)}/keys`, id, session.mayChange)],
   ["requests", "Requests", (id) => requestList("admin/ledger", { tenant: id })],
   ["batches", "Batches", tenantBatches],
+  ["adapters", "Adapters", (id) => adapterList(`${pathOf(id)}/adapters`, session.mayChange, NO_ADAPTERS)],
   ["prices", "Prices", prices],
   ["settings", "Settings", settings],
 ];

@@ -10,6 +10,7 @@ import { session } from "../shared/session.js";
 import { start } from "../shared/shell.js";
 import { usageView } from "../shared/usage.js";
 import { code, heading, panel } from "../shared/widgets.js";
+import { adapters } from "./adapters.js";
 import { overview } from "./overview.js";
 import { playground } from "./playground.js";
 
@@ -22,7 +23,12 @@ async function identify(secret) {
   return { title: name ?? id, subtitle, tenantId: id, key, refreshMs: REFRESH_MS };
 }
 
-const PURPOSES = { usage: "see usage and invoices", keys: "manage keys", inference: "run the model" };
+const PURPOSES = {
+  usage: "see usage and invoices",
+  keys: "manage keys",
+  adapters: "manage adapters",
+  inference: "run the model",
+};
 
 const lacking = (scope) =>
   panel(
@@ -56,6 +62,7 @@ start({
       id ? requestDetails(`v1/requests/${id}`) : requestList("v1/requests"),
     ]),
     page("keys", "Keys", "keys", () => keysView("v1/keys", session.tenantId, true)),
+    page("adapters", "Adapters", "adapters", adapters),
     page("playground", "Playground", "inference", playground),
   ],
 });

@@ -61,11 +61,15 @@ function settingsForm() {
     new Field({ name: "max_tokens", label: "Most output tokens", kind: wholeNumber(1), value: 512, empty: "No limit" }),
     new Field({ name: "temperature", label: "Temperature", kind: fractional({ max: "2" }), empty: "The model's own" }),
   ];
-  const listModels = async () =>
-    model.replaceChildren(...options((await get("v1/models")).data.map(({ id }) => [id, id])));
+  const noModel = h("p.problem", { role: "alert", hidden: true }, "None of the models that this key may use can chat.");
+  async function listModels() {
+    const models = (await get("v1/models")).data.filter((each) => each.can_chat);
+    model.replaceChildren(...options(models.map(({ id, parent }) => [id, parent ? `${id} (on ${parent})` : id])));
+    noModel.hidden = models.length > 0;
+  }
   listModels().catch(() => {}); // sending a message tries again, and reports a failure
 
-  // Null if a field is wrong.
+  // Null if a field is wrong, or there is no model.
   async function read(messages) {
     const body = { messages: [...nodes(system.value && { role: "system", content: system.value }), ...messages] };
     for (const field of fields) {
@@ -79,7 +83,7 @@ function settingsForm() {
       }
     }
     if (!model.value) await listModels().catch(() => {});
-    return { ...body, model: model.value };
+    return noModel.hidden ? { ...body, model: model.value } : null;
   }
 
   for (const field of fields) field.showEmpty();
@@ -88,6 +92,7 @@ function settingsForm() {
     element: h(
       "div.card.settings",
       labelled("Model", model),
+      noModel,
       labelled("System prompt", system),
       fields.map((field) => field.element),
     ),

@@ -44,11 +44,12 @@ export async function send(
   path,
   { body, key = savedKey.get(), signal = AbortSignal.timeout(TIMEOUT_MS) } = {},
 ) {
-  const headers = { authorization: `Bearer ${key}`, "content-type": "application/json" };
+  const isForm = body instanceof FormData; // whose content type the browser writes
+  const headers = { authorization: `Bearer ${key}`, ...(!isForm && { "content-type": "application/json" }) };
   const reply = await fetch(new URL(path, ROOT), {
     method,
     headers,
-    body: JSON.stringify(body),
+    body: isForm ? body : JSON.stringify(body),
     cache: "no-store",
     signal,
   }).catch(() => null);

@@ -20,7 +20,8 @@ export class Field {
   }
 
   #input(written) {
-    const { choices, suggestions } = this.kind;
+    const { accept, choices, suggestions } = this.kind;
+    if (accept) return labelled(this.label, h("input", { type: "file", accept }));
     if (choices)
       return labelled(this.label, h("select", options([...(this.empty ? [["", ""]] : []), ...choices], written)));
     const list = suggestions && `${this.name}-suggestions`;
@@ -52,7 +53,8 @@ export class Field {
 
   // Null if it is empty.
   read() {
-    if (this.text) return this.kind.read(this.text);
+    if (this.text) return this.kind.accept ? this.control.files[0] : this.kind.read(this.text);
+    if (this.kind.accept) throw new Error("Choose a file.");
     if (!this.empty) throw new Error(this.kind.boxes ? "Choose at least one." : "Fill this in.");
     return null;
   }

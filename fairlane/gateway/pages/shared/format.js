@@ -1,14 +1,23 @@
-// Counts, times and the API's names, as people read them. Every time is in UTC, and says so.
+// Counts, sizes, times and the API's names, as people read them. Every time is in UTC, and says so.
 
 export const DAY_MS = 86_400_000;
 export const NONE = "–";
 
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const PERCENT = new Intl.NumberFormat("en", { style: "percent", maximumSignificantDigits: 4 });
+const SIZE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 export const count = (number) => number?.toLocaleString("en") ?? NONE;
 export const compact = (number) => COMPACT.format(number);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const duration = (ms) => (ms >= 1000 ? `${(ms / 1000).toFixed(2)} s` : `${ms} ms`);
+export const percent = (share) => (share === null ? NONE : PERCENT.format(share));
+
+export function bytes(number) {
+  if (number === null || number === undefined) return NONE;
+  const power = Math.min(SIZE_UNITS.length - 1, Math.floor(Math.log2(number || 1) / 10));
+  return `${count(Number((number / 1024 ** power).toFixed(1)))} ${SIZE_UNITS[power]}`;
+}
 
 // "deadline_exceeded" becomes "Deadline exceeded".
 export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");

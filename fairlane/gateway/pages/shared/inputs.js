@@ -92,6 +92,9 @@ export const oneOf = (choices) => ({
   show: (chosen) => choices.find(([value]) => value === chosen)?.[1],
 });
 
+// `accept` is the ending of the names that the browser offers first.
+export const file = (accept) => ({ accept });
+
 export const someOf = (choices) => ({
   boxes: choices,
   read: (typed) => typed.split(","),

@@ -108,6 +108,8 @@ export function requestDetails(path, { tenantLink, buttons } = {}) {
           ["Finish reason", row.finish_reason && words(row.finish_reason)],
           ["Slowed or cut short by", row.limit && limitLabel(row.limit)],
           ["Model", row.model && `${row.model}, ${row.tier} tier`],
+          ["Alias", row.alias],
+          ["Adapter", row.adapter && code(row.adapter)],
           ["Key", row.key && [row.key_name, " ", code(row.key)]],
           ["End user", row.user],
           ["Client's request id", row.client_request_id && code(row.client_request_id)],

@@ -7,8 +7,17 @@ import { parameter, setParameter } from "./session.js";
 
 const TONES = {
   good: ["active", "completed", "delivered", "ready"],
-  warning: ["replaced", "pending", "cancelling", "interrupted", "deadline_exceeded", "low_balance"],
-  bad: ["expired", "revoked", "failed", "suspended", "refused", "no_credit", "not_ready"],
+  warning: [
+    "replaced",
+    "pending",
+    "cancelling",
+    "interrupted",
+    "deadline_exceeded",
+    "low_balance",
+    "loading",
+    "draining",
+  ],
+  bad: ["expired", "revoked", "failed", "suspended", "refused", "no_credit", "not_ready", "not_loaded", "unavailable"],
 };
 
 export const button = (label, onclick, attributes) => h("button", { type: "button", onclick, ...attributes }, label);
