@@ -20,6 +20,7 @@ from fairlane.engine.spec_decode.draft_lengths import AdaptiveLengths
 from fairlane.engine.spec_decode.ngram import NgramDrafter
 from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.step import StepLoop
+from fairlane.engine.step_plan import LoadedAdapter
 from fairlane.engine_api import Capacity, EngineStats
 from fairlane.errors import StartupError
 from fairlane.gateway.app import Gateway
@@ -162,6 +163,21 @@ def _saying(text, encoder):
     return lambda output, sampling: script[len(output) % len(script)]
 
 
+class ScriptedAdapterStore:
+    """An adapter changes no reply, but its file must be there when the engine wants it."""
+
+    slot_count = 4
+
+    def read(self, adapter):
+        return LoadedAdapter(adapter.path.read_bytes(), 0.01)
+
+    def install(self, slot, loaded):
+        return iter(())
+
+    def clear(self, slot):
+        pass
+
+
 @dataclass
 class ScriptedLoader:
     """Every model that it loads has a scripted runner. It waits while `gate` is clear, and refuses `missing`."""
@@ -188,7 +204,8 @@ class ScriptedLoader:
         context_tokens = given.get("max_model_len", self.context_tokens)
         runner = ScriptedRunner(_saying("Hello there, world!", self.encoder))  # a stored batch resumes at the start
         limits = {"rows": self.rows, "context_tokens": context_tokens, "queue_depth": settings.max_queue_depth}
-        scheduler = Scheduler(fake_kv_cache(1024, 16), budget_tokens=64, **limits)
+        adapter_store = ScriptedAdapterStore() if self.adapter_targets else None
+        scheduler = Scheduler(fake_kv_cache(1024, 16), budget_tokens=64, adapter_store=adapter_store, **limits)
         drafter = NgramDrafter()
         speculator = Speculator(scheduler, drafter, AdaptiveLengths(scheduler.cost_model, drafter), max_outputs=64)
         self.engine.add_model(name, StepLoop(scheduler, runner, speculator))

@@ -104,14 +104,14 @@ function targetTable({ targets }, models) {
 
 function shadowReport({ shadow, shadow_report: report }) {
   const latency = (side, name) =>
-    ["p50", "p95"].map((cut) => duration(Math.round(report[side][`${name}_${cut}_ms`]))).join(", ");
+    ["p50", "p95"].map((cut) => duration(Math.round(report[side][`${name}_${cut}_ms`]))).join(" and ");
   const compared = (name) =>
     report.compared ? `${latency("shadow", name)}, against ${latency("primary", name)} live` : NONE;
   return facts([
     ["Shadow model", `${shadow.model}, on ${percent(shadow.share)} of requests`],
     ["Copies", `${count(report.compared)} compared, ${count(report.dropped)} dropped, ${count(report.failed)} failed`],
     ["Same reply", percent(report.agreement)],
-    ["Same start, of the reply's length", percent(report.prefix_agreement)],
+    ["Common prefix", percent(report.prefix_agreement)],
     ["First token, p50 and p95", compared("first_token")],
     ["Whole reply, p50 and p95", compared("total")],
   ]);
