@@ -2,7 +2,6 @@
 
 import gc
 import math
-import sys
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -18,9 +17,10 @@ from fairlane.engine.model_loop import ModelLoop
 from fairlane.engine.models.config import ModelConfig, require_even_split
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.build import EngineParts, build_engine
-from fairlane.engine.startup.memory_plan import FURTHER_MODEL_BYTES, further_model_bytes
+from fairlane.engine.startup.further_models import promised_bytes
+from fairlane.engine.startup.memory_plan import FURTHER_MODEL_BYTES
 from fairlane.engine.startup.pooling import build_pooling
-from fairlane.engine.startup.pooling_plan import plan_pooling, read_backbone
+from fairlane.engine.startup.pooling_plan import read_backbone
 from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.errors import StartupError
 from fairlane.gateway.pipeline.catalogue import HostedModel
@@ -59,9 +59,7 @@ class ModelLoader:
         self._shared = SharedDevice(engine.call)
         self._loaded: dict[str, _Loaded] = {}
         # So that the KV arena, which the first of them sizes, leaves room for all that the settings name.
-        self._promised_bytes = {
-            model["name"]: _likely_bytes(settings_for(settings, model)) for model in settings.extra_models
-        }
+        self._promised_bytes = promised_bytes(settings)
 
     def load_first(self) -> Built:
         """The model that the server's own settings describe."""
@@ -127,13 +125,6 @@ class ModelLoader:
             resources.callback(grammar_runtime.close)
         model = GenerativeModel(served, parts.settings, parts.capacity, grammar_runtime)
         return Built(model, parts.step_loop, parts.settings, parts)
-
-
-def _likely_bytes(settings: Settings) -> int:
-    folder = find_model(settings.model, settings.revision, weights=False)
-    if pooling := read_pooling_config(folder):
-        return sum(plan_pooling(settings, folder, pooling, sys.maxsize).needs.values())
-    return further_model_bytes(settings, folder)
 
 
 def _build_pooling(settings: Settings, shared: SharedDevice, resources: ExitStack) -> Built | None:

@@ -19,6 +19,7 @@ from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.startup import auto_settings, memory_plan, self_check
 from fairlane.engine.startup.cache_size import CacheSize
+from fairlane.engine.startup.further_models import promised_bytes
 from fairlane.engine.startup.runners import ModelSource, cpu_backend, load_cpu_runner
 from fairlane.errors import StartupError
 from fairlane.gateway.http.listeners import load_tls
@@ -103,7 +104,7 @@ def _model(settings: Settings) -> Result:
 
 def _size(settings: Settings) -> Result:
     try:
-        size = memory_plan.plan_memory(settings, None)
+        size = memory_plan.plan_memory(settings, None, sum(promised_bytes(settings).values()))
     except DoesNotFit as error:
         if not error.fits_alone:
             raise

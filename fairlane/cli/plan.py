@@ -19,6 +19,7 @@ _SETTINGS = (
     *("revision", "device", "dtype", "quantization", "max_model_len", "max_num_seqs", "block_size"),
     *(
         "draft_model",
+        "extra_models",
         "kv_cache_memory",
         "state_snapshot_memory",
         "kv_cache_dtype",
@@ -64,6 +65,7 @@ def plan(
         raise click.BadParameter(f"that is {memory_bytes} bytes; give a unit, as in 24GiB", param_hint="--memory")
     # Imported late: torch takes seconds to import, and a usage error should not wait for it.
     from fairlane.cli.plan_pooling import size_pooling
+    from fairlane.engine.startup.further_models import promised_bytes
     from fairlane.engine.startup.memory_plan import plan_memory
     from fairlane.model_folder import find_pooling_config
 
@@ -72,7 +74,7 @@ def plan(
         _print_pooling(pooling, size_pooling(settings, folder, pooling, memory_bytes), cost, as_json=as_json)
         return
     try:
-        sizing = plan_memory(settings, memory_bytes)
+        sizing = plan_memory(settings, memory_bytes, sum(promised_bytes(settings).values()))
     except DoesNotFit as error:
         raise click.ClickException(f"{error}. To size a different machine, pass --memory") from error
     if as_json:
@@ -83,6 +85,7 @@ def plan(
     rows = {
         "Model": f"{settings.model}, on {sizing.device}{ranks_note}",
         "Weights": f"{format_size(sizing.weight_bytes)} in {sizing.dtype}",
+        **({"Other models": f"{format_size(sizing.other_models_bytes)}, estimated"} if settings.extra_models else {}),
         "Overhead": f"{format_size(sizing.overhead_bytes)}, estimated",
         "KV cache": f"{format_size(sizing.kv_cache_memory)}: --kv-cache-memory {sizing.kv_cache_memory >> 20}MiB",
         "KV per token": f"{sizing.kv_bytes_per_token:,.0f} bytes in {sizing.kv_cache_dtype}",

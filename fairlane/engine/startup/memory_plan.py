@@ -199,6 +199,7 @@ class MemoryPlan:
     dtype: str
     kv_cache_dtype: str
     weight_bytes: int
+    other_models_bytes: int
     overhead_bytes: int
     kv_cache_memory: int
     kv_bytes_per_token: float
@@ -217,7 +218,7 @@ def stored_dtype(folder: Path) -> torch.dtype:
     return torch.float32 if name == "float32" else torch.float16 if name == "float16" else torch.bfloat16
 
 
-def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
+def plan_memory(settings: Settings, memory_bytes: int | None, others_bytes: int = 0) -> MemoryPlan:
     """Sizes a device of `memory_bytes` from config.json alone. With None, sizes this machine as `serve` would."""
     folder = find_config(settings.model, settings.revision)
     config = read_config(folder).served_with(settings)
@@ -229,10 +230,11 @@ def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
     weights = sum(weight_bytes(settings, *model) for model in models)
     overhead_bytes = _gpu_overhead_bytes(settings, config) if settings.device == "cuda" else process_bytes()
     if memory_bytes is None and (settings.device == "cpu" or not auto_settings.why_no_gpu()):
-        settings = replace(settings, kv_cache_memory=fit_host_memory(settings, config, drafts, host_memory()))
+        pool_bytes = fit_host_memory(settings, config, drafts, host_memory(), others_bytes)
+        settings = replace(settings, kv_cache_memory=pool_bytes)
     elif settings.device == "cpu":
         overhead_bytes += _CONTAINER_SPARE_BYTES + sum(_offload_needs(settings).values())
-    pool_bytes = _pool_bytes(settings, memory_bytes, weights, overhead_bytes)
+    pool_bytes = _pool_bytes(settings, memory_bytes, weights + others_bytes, overhead_bytes)
     costs, groups, context_tokens = CacheCosts.of(settings, *models), config.cache_groups, settings.max_model_len
     size = costs.divide(settings, pool_bytes)
     assert context_tokens
@@ -246,6 +248,7 @@ def plan_memory(settings: Settings, memory_bytes: int | None) -> MemoryPlan:
         dtype=config.scheme.name if config.scheme else settings.quantization or settings.dtype,
         kv_cache_dtype=settings.kv_cache_dtype,
         weight_bytes=weights,
+        other_models_bytes=others_bytes,
         overhead_bytes=overhead_bytes,
         kv_cache_memory=pool_bytes,
         kv_bytes_per_token=costs.page_bytes / tokens_per_page,
