@@ -91,6 +91,7 @@ class ModelLoader:
             self._loaded.popitem()[1].resources.close()
 
     def _load(self, settings: Settings) -> Built:
+        self._shared.is_serving = self._engine.healthy
         self._promised_bytes.pop(settings.model_name, None)
         loaded_bytes = (
             each.built.model.capacity.weight_bytes + each.built.buffer_bytes for each in self._loaded.values()

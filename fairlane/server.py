@@ -26,6 +26,7 @@ from fairlane.errors import StartupError
 from fairlane.gateway.app import Gateway
 from fairlane.gateway.http.listeners import Listeners, open_listeners
 from fairlane.gateway.lifecycle import serve_until_stopped
+from fairlane.gateway.tasks import has_daemon_work
 from fairlane.grammar.pool import SERVER_STACK_BYTES
 from fairlane.model_loading import ModelLoader
 from fairlane.tenancy.directory import DEFAULT_TENANT
@@ -50,6 +51,9 @@ def serve(settings: Settings, admin_key: str | None, metrics_key: str | None) ->
         listeners = open_listeners(settings, resources)
         loop, gateway = open_gateway(settings, resources, admin_key, metrics_key)[:2]  # the parts may be unloaded
         loop.run(run(gateway, listeners))
+    if has_daemon_work():  # a model is being loaded, and Python's own exit would abort inside torch
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def follow_unless_rank_zero(settings: Settings) -> None:

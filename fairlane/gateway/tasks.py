@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 _CANCEL_AGAIN_S = 0.01
+_DAEMON_NAME = "fairlane-loader"
 
 Result = TypeVar("Result")
 
@@ -55,8 +56,12 @@ async def in_daemon_thread(work: Callable[[], Result]) -> Result:
         except BaseException as error:  # a Rust panic
             outcome.set_exception(RuntimeError(repr(error)))
 
-    threading.Thread(target=run, name="fairlane-loader", daemon=True).start()
+    threading.Thread(target=run, name=_DAEMON_NAME, daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+def has_daemon_work() -> bool:
+    return any(thread.name == _DAEMON_NAME for thread in threading.enumerate())
 
 
 def cancel_until_ended(task: asyncio.Task[Any]) -> None:

@@ -96,3 +96,14 @@ def test_the_first_model_too_gives_its_memory_back(server):
     assert own_bytes(server) < before - 0.9 * weight_bytes
     assert load(server, SMOLLM, 300, name="first")["status"] == "ready"
     assert text_of(server.post(TEXT, **STORY)) == expected
+
+
+def test_a_stop_does_not_wait_for_a_load(server):
+    loads = server.log.read_text().count("Loading the CPU kernels")
+    server.admin("POST", "/models", {"model": SMOLLM, "name": "late"})
+    wait_until(
+        lambda: "Loading weights" in "".join(server.log.read_text().split("Loading the CPU kernels")[loads + 1 :])
+    )
+    server.process.terminate()
+    assert server.process.wait(30) == 0
+    assert "'late' is ready" not in server.log.read_text()

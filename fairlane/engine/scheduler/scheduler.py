@@ -81,7 +81,7 @@ class Scheduler:
         self._sequences = SequenceTable(kv_cache, rows, self.cost_model)
         self._queue = self._sequences.queue
         self._running = self._sequences.running
-        self.adapter_pager = adapter_store and AdapterPager(self._sequences, adapter_store, clock)
+        self.adapter_pager = AdapterPager(self._sequences, adapter_store, clock) if adapter_store else None
         self._preemptor = Preemptor(self._sequences)
         self._grammar_pacer = GrammarPacer(self.cost_model)
         self._grammar_workers = GrammarWorkers(slow_grammar_s)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-import torch
 from msgspec.structs import replace
 
 from fairlane import __version__
@@ -97,7 +96,7 @@ def start_runners(
     settings: Settings, sources: list[ModelSource], shared: SharedDevice
 ) -> tuple[Sequence[AnyRunner], CacheSize]:
     """Returns a runner for each model, and the size of the cache that each has. Only the backend in use is imported."""
-    torch.set_num_threads(settings.threads or 1)
+    shared.set_torch_threads(settings)
     if settings.ranks == 1:
         sources = [sources[0]._replace(adapter_slots=settings.max_loras), *sources[1:]]
     if settings.backend == "triton":

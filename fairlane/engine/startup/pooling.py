@@ -85,7 +85,7 @@ def build_pooling(
         logger.warning(
             "The KV pool limits an input to %d tokens; raise --kv-cache-memory for more", plan.context_tokens
         )
-    torch.set_num_threads(settings.threads or 1)
+    shared.set_torch_threads(settings)
     if isinstance(model, BertConfig):
         hf: HFConfig = model
         loaded = _load_encoder(plan, model, folder, pooling)

@@ -37,8 +37,13 @@ class SharedDevice:
         self.in_turn = in_turn
         self.arena: KvArena | None = None
         self.others_bytes = 0  # that other models have taken or will take, apart from the arena
+        self.is_serving = False
         self._arena_bytes = 0
         self._memory = torch.empty(0)
+
+    def set_torch_threads(self, settings: Settings) -> None:
+        """For the CPU backend torch only packs weights, and its threads would spin on serving models' cores."""
+        torch.set_num_threads(1 if self.is_serving and settings.backend == "cpu" else settings.threads or 1)
 
     def size_for(self, settings: Settings, costs: CacheCosts, pool_bytes: int) -> CacheSize:
         """`pool_bytes` counts only for the first model, whose states are part of it."""

@@ -129,6 +129,15 @@ def test_the_pool_planned_for_a_container_is_accepted_in_it(monkeypatch, model):
     assert served_pool_bytes(model, kv_cache_memory=planned, kv_host_memory=100 * MIB) == planned > 1024 * MIB
 
 
+def test_the_pool_leaves_room_for_further_models(monkeypatch, model):
+    pretend_machine(monkeypatch)
+    alone, together = (
+        json.loads(plan(model, "--memory", "2GiB", *flags)) for flags in ([], ["--extra-models", f"{model}/."])
+    )
+    assert together["other_models_bytes"] > alone["weight_bytes"]
+    assert together["kv_cache_memory"] == alone["kv_cache_memory"] - together["other_models_bytes"]
+
+
 def test_on_a_gpu_only_the_process_and_kv_offload_take_host_memory(monkeypatch, model):
     pretend_container(monkeypatch, model, 700)
     on_gpu = {"device": "cuda", "kv_cache_memory": 1 << 36}
