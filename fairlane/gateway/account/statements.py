@@ -2,14 +2,12 @@
 
 import time
 from importlib import resources
-from itertools import product
 
 import jinja2
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from fairlane.engine_api import TIERS
 from fairlane.gateway.account.period_query import PERIOD_PARAMETERS, Period, query_month, query_period
 from fairlane.gateway.account.tables import csv_response, encoded, page_of, paging, wants_csv, wants_newest_first
 from fairlane.gateway.errors import GatewayError, invalid, one_of
@@ -144,9 +142,7 @@ class Statements:
     def prices_in_force(self, account: Account, key: Key | None = None) -> list[Row]:
         """For each model that may be used and each tier, before the tenant's discount."""
         rows = []
-        for (model, priced_as), tier in product(
-            self._offers.billed_names(account.tenant, key, account.price_tables), TIERS
-        ):
+        for (model, priced_as), tier in self._offers.bills(account, key):
             found = find_price(account.price_tables, priced_as, tier)
             prices = found.price.as_label().split("/") if found else [None] * 3
             source = {"source": PRICE_SOURCES[found.table] if found else None}

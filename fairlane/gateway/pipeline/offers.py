@@ -5,12 +5,13 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from fairlane.engine_api import Adapter
+from fairlane.engine_api import TIERS, Adapter, Tier
 from fairlane.gateway.errors import GatewayError, shorten
 from fairlane.gateway.pipeline.catalogue import Catalogue, HostedModel, Task
 from fairlane.gateway.pipeline.request import may_use_model
 from fairlane.prices import PriceTable
 from fairlane.tenancy.catalogue import Alias, AliasTarget
+from fairlane.tenancy.pricing import Account
 from fairlane.tenancy.records import Key, Tenant
 
 _MAX_LISTED_NAMES = 10
@@ -73,9 +74,9 @@ class Offer:
         unlimited = [model.context_tokens for model, target in self.candidates if not target.max_prompt_tokens]
         return min(unlimited, default=max(model.context_tokens for model, _ in self.candidates))
 
-    def billed_as(self, model: HostedModel, tenant: Tenant, price_tables: Sequence[PriceTable]) -> BilledAs:
-        """The model that ran, unless an alias has prices of its own, or stands for a model that is hidden."""
-        if self.alias and any(self.name in table for table in price_tables):
+    def billed_as(self, model: HostedModel, tenant: Tenant, price_tables: Sequence[PriceTable], tier: Tier) -> BilledAs:
+        """The model that ran, unless an alias has a price of its own, or stands for a model that is hidden."""
+        if self.alias and any({tier, "default"} & table.get(self.name, {}).keys() for table in price_tables):
             return BilledAs(self.name, self.name)
         return BilledAs(model.name if may_use_model(tenant, None, model.name) else self.name, model.name)
 
@@ -116,11 +117,16 @@ class Offers:
         """Of the models and aliases that the caller may use."""
         return [name for name in self.catalogue.names() if may_use_model(tenant, key, name)]
 
-    def billed_names(self, tenant: Tenant, key: Key | None, price_tables: Sequence[PriceTable]) -> list[BilledAs]:
-        """Those under which the caller's requests could be billed."""
-        offers = filter(None, map(self._shared, self.shared_names(tenant, key)))
-        names = (offer.billed_as(model, tenant, price_tables) for offer in offers for model, _ in offer.candidates)
-        return list(dict.fromkeys(names))
+    def bills(self, account: Account, key: Key | None) -> list[tuple[BilledAs, Tier]]:
+        """The ways in which the caller's requests could be billed."""
+        offers = filter(None, map(self._shared, self.shared_names(account.tenant, key)))
+        bills = (
+            (offer.billed_as(model, account.tenant, account.price_tables, tier), tier)
+            for offer in offers
+            for model, _ in offer.candidates
+            for tier in TIERS
+        )
+        return list(dict.fromkeys(bills))
 
     def default_name(self, tenant: Tenant, key: Key | None) -> str:
         """For a request that need not name a model: the first that the caller may generate with."""

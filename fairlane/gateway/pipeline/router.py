@@ -54,7 +54,7 @@ class Router:
             model = await self._choose(offer, wanted, context)
             held.enter_context(model.in_use())
             stats = context.stats
-            stats.model, stats.priced_as = offer.billed_as(model, context.tenant, context.price_tables)
+            stats.model, stats.priced_as = offer.billed_as(model, context.tenant, context.price_tables, context.tier)
             stats.served_by = model.name
             stats.alias = offer.name if offer.alias else None
             stats.adapter = offer.name if offer.adapter else None

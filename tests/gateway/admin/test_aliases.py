@@ -126,7 +126,7 @@ def test_a_hidden_target_is_named_nowhere_and_costs_its_price_unless_the_alias_h
     put(live, "next")
     key = live.new_tenant("narrow", models=["chat"])
     prices = {"next": {"default": {"input": "0", "output": "1000"}}}
-    live.admin("PUT", "/prices", {"prices": prices})
+    live.admin("PUT", "/prices", {"prices": prices | {"chat": {"flex": {"input": "0", "output": "1"}}}})
     assert names(live, key) == ["chat"]
     assert live.post(CHAT, model="chat", key=key).json["model"] == "chat"
     assert live.post(CHAT, model="next", key=key).status == 404

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fairlane.engine.backends.triton import backend
+from fairlane.engine.kv_cache.pool import PageOwner, PagePool
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
 from fairlane.engine.models.config import WeightSizes
 from fairlane.engine.models.loader import read_config
@@ -35,10 +36,10 @@ def short_self_check(monkeypatch):
         monkeypatch.setattr(self_check, "LONG_PROMPT_TOKENS", 20)
 
 
-def start(folder, device, **settings):
+def start(folder, device, shared=None, **settings):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory": 1 << 20}
     model = ModelSource(read_config(folder), SafetensorsCheckpoint(folder))
-    (runner,), size = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device, SharedDevice())
+    (runner,), size = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device, shared or SharedDevice())
     return runner, size.pages
 
 
@@ -141,3 +142,20 @@ def test_the_weights_size_is_known_from_the_config(tmp_path, family, config):
     model = save_tiny(tmp_path, family, **config)
     parameters = sum(p.numel() for p in model.parameters() if p.dim() > 1)
     assert read_config(tmp_path).weight_bytes(WeightSizes(2, 2, 2, 2)) == 2 * parameters
+
+
+@pytest.mark.long
+def test_a_second_model_starts_in_the_first_ones_arena_and_leaves_its_pages_alone(folder, tmp_path):
+    save_tiny(tmp_path, "Llama", **SMALL | {"num_hidden_layers": 2})
+    shared = SharedDevice()
+    first, pages = start(folder, new_device(), shared)
+    pool = PagePool(pages, 16, pages=())
+    share = shared.arena.join(pool, first.model.cache.layout.page_bytes)
+    used = pool.allocate(PageOwner(), (), 20)
+    first.model.cache.pools[0].fill_(7)
+    second, second_pages = start(tmp_path, new_device(), shared)
+    assert second_pages == pages // 2
+    assert second.model.cache.pools[0].data_ptr() == first.model.cache.pools[0].data_ptr()
+    assert (first.model.cache.pools[0][used] == 7).all()
+    assert (first.model.cache.pools[0] != 7).any()
+    assert shared.arena.shares == [share]
