@@ -48,6 +48,7 @@ FORMAT = 1
 _ORPHAN_AGE_S = 3600  # after which an unfinished file is taken to have been left by a crash
 _TRASH_PREFIX = "deleted-"  # in `incoming`: a deleted tenant's files, which wait for no age
 _COPY_BYTES = 1 << 20
+_SYNC_BYTES = 4 << 20
 
 Document = TypeVar("Document", File, BatchJob)
 
@@ -138,8 +139,11 @@ class BatchFolder:
         return self._root / "incoming" / secrets.token_hex(16)
 
     def append_scratch(self, path: Path, data: bytes) -> None:
+        """It syncs as it goes, as one large sync would hold up the store's commits on the same disk."""
         with self._disk.promise(len(data)):
             disk.append(path, data)
+        if disk.size_of(path) % _SYNC_BYTES < len(data):
+            disk.fsync(path)
 
     def append(self, tenant: str, path: Path, data: bytes) -> None:
         with self.space(tenant).changing(path, needs=Tally(len(data))):
