@@ -12,8 +12,6 @@ from fairlane.gateway.errors import GatewayError, invalid, missing, shorten, uns
 from fairlane.gateway.http.body import declared_bytes, request_timeout, require_uncompressed
 from fairlane.gateway.http.middleware import tab_of
 
-MAX_FIELD_BYTES = 256  # of an ordinary text field
-
 _MAX_FRAMING_BYTES = 64 << 10  # of a body, beside its parts
 _MAX_FILENAME_CHARS = 255
 _SLICE_BYTES = 16 << 10  # parsed in one turn of the event loop
