@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 _MAX_PIECES: Final = 256  # in one step
 _TIMED_TOKENS: Final = {"cpu": 64, "cuda": 512}
 _TIMINGS: Final = 3
+_LONG_STEP_S: Final = 5.0
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,13 @@ def build_pooling(
     modules: list[Module] = [
         _load_dense(settings, hf, each) if isinstance(each, Dense) else normalize for each in pooling.modules
     ]
+    cost_model = _measure(plan, loaded, shared)
+    if not plan.pages:
+        _warn_of_long_steps(cost_model, plan.context_tokens)
     loop = PoolingLoop(
         loaded.runner,
         Pooler(pooling.modes, [*loaded.classifier, *modules], pooling.dimensions),
-        _measure(plan, loaded, shared),
+        cost_model,
         StepLimits(plan.step_tokens, _MAX_PIECES, settings.max_num_batched_tokens),
         context_tokens=plan.context_tokens,
         queue_depth=settings.max_queue_depth + 1,  # and the one that runs
@@ -185,6 +189,16 @@ def _dense(
     weight = tensors.tensor(f"{name}.weight", outputs, inputs)
     bias = tensors.tensor(f"{name}.bias", outputs) if has_bias else torch.zeros(outputs)
     return DenseModule(weight.float().numpy().copy(), bias.float().numpy().copy(), activation)
+
+
+def _warn_of_long_steps(cost_model: CostModel, context_tokens: int) -> None:
+    """An encoder cannot take an input in chunks."""
+    if (step_s := cost_model.prefill_cost(0, context_tokens, 0) * cost_model.token_s) > _LONG_STEP_S:
+        logger.warning(
+            "An input of %d tokens would hold up all other requests for about %.0f s; --max-model-len bounds that",
+            context_tokens,
+            step_s,
+        )
 
 
 def _measure(plan: PoolingPlan, loaded: _Loaded, shared: SharedDevice) -> CostModel:

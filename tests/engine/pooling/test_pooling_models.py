@@ -16,6 +16,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Dropout, N
 
 from fairlane.config import Settings
 from fairlane.engine.machine import host_memory
+from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.startup import pooling as startup
 from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine_api import PoolingInput
@@ -263,6 +264,15 @@ def test_a_classifier_is_refused(tmp_path, head):
 def test_the_limit_may_be_raised_as_far_as_the_models_positions(tmp_path):
     save_embedder(tmp_path, "XLMRoberta")
     assert [build(tmp_path, max_model_len=limit).context_tokens for limit in (None, 9, 4096)] == [190, 9, 198]
+
+
+@pytest.mark.parametrize(
+    ("family", "token_s", "warns"), [("Bert", 0.1, True), ("Bert", 0.001, False), ("Llama", 0.1, False)]
+)
+def test_the_start_warns_if_one_input_would_be_a_long_step(tmp_path, monkeypatch, caplog, family, token_s, warns):
+    monkeypatch.setattr(startup, "_measure", lambda *given: CostModel(token_s))
+    build(save_embedder(tmp_path, family))
+    assert ("190 tokens would hold up all other requests for about 19 s" in caplog.text) == warns
 
 
 def test_a_small_kv_cache_limits_a_decoders_inputs(tmp_path):
