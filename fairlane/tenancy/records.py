@@ -17,7 +17,7 @@ CORRECTION: Final = "correction"  # in place of an outcome, in a record that is 
 
 KeyScope = Literal["inference", "usage", "keys", "adapters"]
 KEY_SCOPES: tuple[KeyScope, ...] = get_args(KeyScope)
-DEFAULT_SCOPES: tuple[KeyScope, ...] = ("inference", "usage")  # a key that leaks cannot make itself a successor
+DEFAULT_SCOPES: tuple[KeyScope, ...] = ("inference", "usage", "adapters")  # so a leaked key can make no successor
 
 Name = Annotated[str, Meta(max_length=256)]
 Models = Annotated[list[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=100)]

@@ -18,15 +18,16 @@ from fairlane.gateway.auth import caller_of
 from fairlane.gateway.batch.download import Download
 from fairlane.gateway.batch.listing import list_page
 from fairlane.gateway.batch.storage import BatchStorage
-from fairlane.gateway.batch.upload import Upload, least_file_bytes, receive_upload
 from fairlane.gateway.batch.while_in_use import WhileInUse
 from fairlane.gateway.errors import invalid
+from fairlane.gateway.http.multipart import FormShape, Upload, least_file_bytes, receive_upload
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route, query_limit
 from fairlane.gateway.pipeline.admission import TenantQueues
 from fairlane.gateway.validation import Strict, convert
 
 _MAX_CONCURRENT_UPLOADS = 4  # of one tenant
+_FIELD_BYTES = dict.fromkeys(("purpose", "expires_after[anchor]", "expires_after[seconds]"), 256)
 
 
 class Expiry(Strict):
@@ -48,7 +49,9 @@ class FileRoutes:
         self._storage = storage
         self._folder = storage.folder
         self._queues = queues
-        self._max_file_bytes = settings.max_file_size
+        self._form = FormShape(
+            "file", settings.max_file_size, _FIELD_BYTES, "Send a purpose, and a file with a filename."
+        )
         self._body_timeout_s = settings.body_timeout
         self._upload_slots = WhileInUse(partial(asyncio.Semaphore, _MAX_CONCURRENT_UPLOADS))
 
@@ -63,7 +66,7 @@ class FileRoutes:
     async def _create(self, request: Request) -> Response:
         tenant_id = caller_of(request).tenant.id
         run = partial(self._storage.run, tenant_id)
-        needs = Tally(least_file_bytes(request, self._max_file_bytes), files=1)
+        needs = Tally(least_file_bytes(request, self._form), files=1)
         with self._queues.reserve(tenant_id):
             async with self._upload_slots[tenant_id]:
                 path = await run(self._folder.temp_path, tenant_id)
@@ -78,7 +81,7 @@ class FileRoutes:
 
     async def _receive(self, request: Request, tenant_id: str, path: Path) -> File:
         write = partial(self._storage.run, f"{tenant_id}/transfer", self._folder.append, tenant_id, path)
-        upload = await receive_upload(request, write, self._max_file_bytes, self._body_timeout_s)
+        upload = await receive_upload(request, self._form, write, self._body_timeout_s)
         lifetime = lifetime_s(self._storage, _parse_fields(upload).expires_after)
         now = int(time.time())
         return File(new_id(FILE_PREFIX), upload.size_bytes, now, now + lifetime, upload.filename, "batch")
@@ -113,7 +116,7 @@ class FileRoutes:
 
 
 def _parse_fields(upload: Upload) -> _NewFile:
-    fields = dict(upload.fields)
+    fields = {name: upload.text(name) for name in upload.fields}
     expiry = {
         name: int(text) if text.isascii() and text.isdigit() else text
         for name in Expiry.__struct_fields__

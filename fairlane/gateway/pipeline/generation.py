@@ -1,33 +1,29 @@
 """A request's time in the engine: it submits the choices, gathers their output, and decides how the request ended."""
 
-import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fairlane.engine_api import Delta, EngineRequest, FinishReason
-from fairlane.gateway.errors import GatewayError, RequestAborted, key_revoked, tenant_suspended
+from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.observability.metrics import Metrics
-from fairlane.gateway.pipeline.billing import COMPLETED, Ending
+from fairlane.gateway.pipeline.billing import Ending
 from fairlane.gateway.pipeline.credit import CreditManager
 from fairlane.gateway.pipeline.engine_client import EngineClient
+from fairlane.gateway.pipeline.engine_run import EngineRun
 from fairlane.gateway.pipeline.events import ChoiceDelta
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
-from fairlane.gateway.pipeline.limit_errors import BUSY_RETRY_MS
 from fairlane.gateway.pipeline.output_processor import Choice
 from fairlane.gateway.pipeline.preprocess import PreparedRequest
 from fairlane.gateway.pipeline.prompt_logprobs import PromptLogprobReporter
 from fairlane.gateway.pipeline.request import RequestContext
-from fairlane.gateway.pipeline.revocations import Revocations
 from fairlane.gateway.pipeline.router import Selection
-from fairlane.gateway.tasks import background
 
 logger = logging.getLogger(__name__)
 
 
-class Generation:
+class Generation(EngineRun):
     """Inside `submitted`, call `next_deltas` while it is `running`. Afterwards always call `finish`."""
 
     def __init__(
@@ -41,38 +37,21 @@ class Generation:
         selection: Selection[GenerativeModel],
         metrics: Metrics,
     ) -> None:
+        super().__init__(context, credit, engine_client, prepared.request.param("deadline_ms"))
         self._request = prepared.request
         self._spec = prepared.constraints.spec
-        self._context = context
-        self._stats = context.stats
         self._choices = {choice.request_id: choice for choice in choices}
-        self._credit = credit
         self._reporter = reporter
-        self._engine_client = engine_client
-        self._engine = engine_client.engine
         self._selection = selection
         self._structured_output = selection.model.structured_output
         self._metrics = metrics
-        self._ending = COMPLETED
-        self._in_engine = 0  # choices whose last delta has not arrived
         self._unfinished = len(choices)  # choices whose last output has not been handed on
         self._pending: dict[Choice, ChoiceDelta] = {}
         self._being_sent: dict[Choice, int] = {}  # with each one's output tokens at the time
-        self._changed = asyncio.Event()
 
     @property
     def running(self) -> bool:
         return self._unfinished > 0 and not self._ending.error
-
-    @asynccontextmanager
-    async def submitted(self, revocations: Revocations) -> AsyncIterator[None]:
-        """The tasks end the request through `_interrupt` and never raise, so they never cancel the caller."""
-        self._stats.submitted_s = time.monotonic()
-        self._engine_client.submit([self._engine_request(choice) for choice in self._choices.values()], self._receive)
-        self._in_engine = len(self._choices)
-        watchers = (self._watch_caller(self._stats.submitted_s), self._watch_key(revocations))
-        async with background(self._supply_credit(), *watchers):
-            yield
 
     async def next_deltas(self) -> list[ChoiceDelta]:
         """Waits for new output, and may return none. Calling it shows that the client has taken the previous output."""
@@ -93,15 +72,6 @@ class Generation:
             self._unfinished -= finished
         return list(pending.values())
 
-    async def finish(self) -> Ending:
-        """Aborts what still runs, and waits for each choice's last delta, which has its final token counts."""
-        if self._unfinished:
-            self._interrupt(Ending("cancelled", RequestAborted()))
-        while self._in_engine:
-            self._changed.clear()
-            await self._changed.wait()
-        return self._ending
-
     @property
     def _has_output(self) -> bool:
         if reporter := self._reporter:
@@ -115,6 +85,9 @@ class Generation:
         if reporter := self._reporter:
             self._pending = {choice: pending.pop(choice) for choice in list(pending) if not reporter.is_scored(choice)}
         return pending
+
+    def _submissions(self) -> list[EngineRequest]:
+        return [self._engine_request(choice) for choice in self._choices.values()]
 
     def _engine_request(self, choice: Choice) -> EngineRequest:
         context = self._context
@@ -135,30 +108,6 @@ class Generation:
             model=self._selection.model.name,
             adapter=self._selection.adapter,
         )
-
-    async def _supply_credit(self) -> None:
-        try:
-            self._interrupt(await self._credit.run())
-        except Exception as error:
-            self._interrupt(Ending("failed", error))
-
-    async def _watch_caller(self, submitted_s: float) -> None:
-        """Waits for an abort or the deadline. A deadline that had passed at submission is the scheduler's to refuse."""
-        deadline_s = self._context.deadline_s
-        timeout_s = deadline_s - time.monotonic() if deadline_s is not None and deadline_s > submitted_s else None
-        try:
-            async with asyncio.timeout(timeout_s):
-                await self._context.aborted.wait()
-        except TimeoutError:
-            error = self._deadline_error(504, "The deadline passed before the reply was complete.")
-            self._interrupt(Ending("deadline_exceeded", error))
-        else:
-            self._interrupt(Ending("cancelled", RequestAborted()))
-
-    async def _watch_key(self, revocations: Revocations) -> None:
-        """A batch's worker reads its key itself."""
-        if not self._stats.is_batch:
-            await revocations.watch(self._context, lambda: self._interrupt(Ending("cancelled", key_revoked())))
 
     async def _check_documents(self, choices: list[Choice]) -> None:
         """A strict document that is invalid, or cannot be checked, never ends with `stop`."""
@@ -229,33 +178,8 @@ class Generation:
             self._interrupt(Ending("cancelled", error))
 
     def _abnormal_ending(self, reason: FinishReason | None) -> Ending:
-        if reason == "shed":
-            message = "The server is overloaded, and this account has the most requests waiting. Try again shortly."
-            return Ending(None, GatewayError(429, message, code="queue_full", retry_after_ms=BUSY_RETRY_MS))
-        if reason == "deadline":
-            message = "At the server's current load, this request cannot finish by its deadline. Allow more time."
-            return Ending(None, self._deadline_error(429, message))
         if reason == "grammar_failed":
             param = self._spec.param
             message = f"{param} is too complex to enforce, or left the reply no way to continue. Simplify it."
             return Ending("cancelled", GatewayError(400, message, param=param, code="grammar_too_complex"))
-        if reason == "abort":  # an abort that this request did not ask for means that its tenant was deleted
-            return Ending("cancelled", tenant_suspended())
-        if not self._engine.healthy:
-            message = "The server stopped before the reply was complete. The request is not billed. Try again."
-            return Ending("failed", GatewayError(503, message, code="engine_unavailable"))
-        logger.error("Request %s failed in the engine", self._stats.request_id)
-        message = "The server could not finish the reply. The request is not billed. Try again."
-        return Ending("failed", GatewayError(500, message, code="engine_error"))
-
-    def _deadline_error(self, status: int, message: str) -> GatewayError:
-        param = self._request.param("deadline_ms")
-        return GatewayError(status, message, param=param, code="deadline_exceeded", retryable=False)
-
-    def _interrupt(self, ending: Ending) -> None:
-        """Aborts every choice. The first interruption decides the ending."""
-        if not self._ending.error:
-            self._ending = ending
-            for request_id in self._choices:
-                self._engine.abort(request_id)
-            self._changed.set()
+        return super()._abnormal_ending(reason)

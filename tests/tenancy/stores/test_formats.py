@@ -100,7 +100,7 @@ def test_format_1s_bills_count_against_new_limits_and_not_against_a_new_balance(
         status = await store.meter.limit_status("acme", key.id)
         left = {each.title: each.shown(each.remaining) for each in status.allowances()}
         assert left == {"balance": "0", "spend_per_month": "0.9999964", "key.tokens_per_day": 76}
-        assert (status.balance, key.scopes) == (0, ("inference", "usage"))
+        assert (status.balance, key.scopes) == (0, ("inference", "usage", "adapters"))
 
     for store in (SqliteStore(folder, lambda: FORMAT_1_S), RedisStore(filled_redis.url, lambda: FORMAT_1_S)):
         using(store, check)

@@ -31,7 +31,7 @@ const SCOPES = [
   ["keys", "Manage keys"],
   ["adapters", "Manage adapters"],
 ];
-const DEFAULT_SCOPES = ["inference", "usage"];
+const DEFAULT_SCOPES = ["inference", "usage", "adapters"];
 const GRACE = [
   [3600, "In an hour"],
   [86_400, "In a day"],
