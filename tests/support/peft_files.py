@@ -83,4 +83,4 @@ def marked_adapter(mark=1, rank=4, targets=SMALL_TARGETS):
 def adapters_key(server, tenant, **fields):
     """Of a new tenant."""
     server.new_tenant(tenant, **fields)
-    return server.admin("POST", f"/tenants/{tenant}/keys", {"scopes": ["inference", "usage", "adapters"]}).json["key"]
+    return server.admin("POST", f"/tenants/{tenant}/keys", {}).json["key"]

@@ -73,7 +73,7 @@ def test_an_adapter_is_private_to_its_tenant(live, mark_of, given_adapters):
 
 def test_managing_needs_the_scope_and_using_does_not(live, mark_of):
     upload(live, "a", FILES)
-    key = live.admin("POST", "/tenants/acme/keys", {}).json["key"]
+    key = live.admin("POST", "/tenants/acme/keys", {"scopes": ["inference", "usage"]}).json["key"]
     replies = [upload(live, "b", FILES, key=key), live.call("GET", "/v1/adapters", key=key)]
     replies += [live.call(method, "/v1/adapters/a", key=key) for method in ("GET", "DELETE")]
     assert {error_of(reply) for reply in replies} == {(403, "insufficient_permissions")}
