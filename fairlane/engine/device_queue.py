@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 from fairlane.engine.model_loop import Demand
 from fairlane.engine.scheduler.fair_queue import TIER_WEIGHTS
+from fairlane.engine.scheduler.planner import BATCH_FRACTION
+from fairlane.engine.scheduler.step_budget import MAX_STEP_S
 from fairlane.engine_api import DEFAULT_MAX_SLOWDOWN, Tier
 
 
@@ -31,9 +33,13 @@ class DeviceQueue:
         mean_s = sum(kept.values()) / max(1, len(kept))  # what idle models were owed is dropped, and nobody owes it
         newcomers = {name: 0.0 for name in shares if name not in kept}
         self._owed_s = newcomers | {name: owed_s - mean_s for name, owed_s in kept.items()}  # a newcomer wins a tie
-        self._shares = {name: shares.get(name) or self._shares[name] for name in self._owed_s}
-        self._last_step_s = {name: self._last_step_s.get(name, 0) for name in self._owed_s}
-        waiting = (name for name in self._owed_s if name in shares)
+        self._shares = {name: shares[name] if name in shares else self._shares[name] for name in self._owed_s}
+        # A newcomer goes at once, unless it has only batch work, which must first earn its step.
+        self._last_step_s = {
+            name: self._last_step_s[name] if name in kept else 0 if _is_live(demands[name]) else MAX_STEP_S
+            for name in self._owed_s
+        }
+        waiting = (name for name in self._owed_s if shares.get(name))
         return min(waiting, key=lambda name: (self._last_step_s[name] - self._owed_s[name]) / shares[name])
 
     def charge(self, model: str, step_s: float) -> None:
@@ -45,7 +51,7 @@ class DeviceQueue:
         self._last_step_s[model] = step_s
 
     def _shares_of(self, demands: Mapping[str, Demand]) -> dict[str, float]:
-        """The batch tier has no share while a live request waits for any model."""
+        """Beside live work the batch tier has a little, as within a model, and only while all of that is light."""
         flows = {flow: weight for demand in demands.values() for flow, weight in demand.weights.items()}
         flows = {flow: weight for flow, weight in flows.items() if flow[1] != "batch"} or flows
         if not flows:  # only steps that are still on the device
@@ -60,7 +66,15 @@ class DeviceQueue:
         }
         shares = {}
         for name, demand in demands.items():
-            if share := sum(parts.get(flow, 0) for flow in demand.weights):
-                # So that beside a flood, a few streams' mean token gap grows by no more than --max-slowdown.
-                shares[name] = share if demand.is_light else share * self._backlog_factor
+            share = sum(parts.get(flow, 0) for flow in demand.weights)
+            # So that beside a flood, a few streams' mean token gap grows by no more than --max-slowdown.
+            shares[name] = share if demand.is_light else share * self._backlog_factor
+        left_out = {name: sum(demands[name].weights.values()) for name, share in shares.items() if not share}
+        if left_out and all(demand.is_light for name, demand in demands.items() if name not in left_out):
+            spare = BATCH_FRACTION * sum(shares.values()) / max(1, sum(left_out.values()))
+            shares |= {name: spare * weight for name, weight in left_out.items()}
         return shares
+
+
+def _is_live(demand: Demand) -> bool:
+    return any(tier != "batch" for _, tier in demand.weights)

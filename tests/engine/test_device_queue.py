@@ -31,6 +31,8 @@ def run(queue, demands, steps_s, total_s=60):
         (demand("x", "y", "z", tier="flex"), demand("w"), 8 / 9),
         (demand("x", tier="priority"), demand("y"), 1 / 9),
         (demand("x", tier="flex"), demand("y", tier="batch"), 0),
+        (demand("x", is_light=True), demand("y", "z", tier="batch"), 1 / 11),
+        (demand("x", is_light=True), demand("y", tier="batch", weight=0.001), 0),
         (demand("x", tier="batch"), demand("y", tier="batch"), 1 / 2),
         (demand("x"), demand("y", is_light=True), 1 / 1.6),
     ],
@@ -53,6 +55,17 @@ def test_a_brief_requests_short_steps_are_not_parted_by_another_models_long_one(
     both, steps_s = {"a": demand("x"), "b": demand("y")}, {"a": 0.2, "b": 0.02}
     run(queue, {"a": both["a"]}, steps_s)
     assert run(queue, both, steps_s, total_s=0.17) == 1
+
+
+def test_a_batch_job_earns_its_steps_in_the_pauses_between_another_models_prompts():
+    queue, steps_s, turns = DeviceQueue(), {"a": 0.02, "b": 0.1}, []
+    for step in range(3000):
+        is_light = step % 10 < 5
+        turns.append(name := queue.choose({"a": demand("x", is_light=is_light), "b": demand("y", tier="batch")}))
+        assert is_light or name == "a"
+        queue.charge(name, steps_s[name])
+    assert turns.index("b") > 50
+    assert 25 < turns.count("b") <= 30
 
 
 def test_a_priority_request_does_not_wait_for_the_debt_of_its_models_flex_work():

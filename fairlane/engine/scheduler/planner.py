@@ -21,7 +21,7 @@ from fairlane.engine.step_plan import PLACEHOLDER, Chunk, StepPlan
 
 _MAX_SKIPS: Final = 3  # flows of one tier that a step fails to admit before it gives up on that tier
 _MIN_PREFILL_FRACTION: Final = 0.25  # of the budget, that prompts have however much the decodes cost
-_BATCH_FRACTION: Final = 0.1  # by which the batch tier may lengthen a step in which a live request decodes
+BATCH_FRACTION: Final = 0.1  # by which the batch tier may lengthen a step in which a live request decodes
 
 
 class Planner:
@@ -83,7 +83,7 @@ class Planner:
             return 0
         if not any(tier.running for tier in live.tiers):
             return live.free_tokens
-        affordable = int(_BATCH_FRACTION * (self._cost_model.step_cost + live.cost))
+        affordable = int(BATCH_FRACTION * (self._cost_model.step_cost + live.cost))
         return min(live.free_tokens, max(1, affordable))  # a decode step is memory-bound, so one token is nearly free
 
     def _fill(self, plan: PartialPlan, running: Collection[Sequence], skipping: set[Sequence]) -> list[Chunk]:

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 MAX_WAITING = 64
 _MAX_WAITING_TOKENS = 1 << 18  # of their prompts
 _WORKERS = 2
+_WEIGHT = 0.001  # so that batch jobs come first, and no stream waits for a copy's step on another model
 _KEPT_COMPARISONS = 1000
 _EXTRA_TOKENS = 64  # that a copy may generate beyond twice the original's
 _UNLOAD_POLL_S = 0.25
@@ -179,6 +180,7 @@ class ShadowTraffic:
             sampling=choice.prompt.sampling,
             cache_namespace=context.cache_namespace(request.cache_salt),
             credit_tokens=choice.granted_tokens,
+            weight=_WEIGHT,
             tier=BATCH_TIER,
             matcher=choice.matcher,
             model=model.name,
