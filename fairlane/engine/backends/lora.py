@@ -16,7 +16,7 @@ SLOT, FIRST, COUNT = range(SEGMENT_SIZE := 3)  # a segment's fields. Its rows ar
 
 
 class Part(NamedTuple):
-    first_column: int  # in a gated matrix, the gates come before the ups
+    first_column: int
     outputs: int
 
 
@@ -25,6 +25,7 @@ class Site:
     inputs: int
     parts: Sequence[Part]
     first_part: int  # among all of the model's parts, which are numbered site by site
+    is_gated: bool  # the first half of its outputs are gates, and the matrix applies them
     of_outputs: bool = False  # its rows are the batch's outputs, and not its tokens
 
     @property
@@ -47,7 +48,7 @@ class Segments:
         self.count = torch.zeros(1, dtype=torch.int32)
         self.table = torch.zeros(max_segments(max_tokens, max_rows), SEGMENT_SIZE, dtype=torch.int32)
         self.order = torch.zeros(max_tokens, dtype=torch.int32)  # the rows, sorted by slot
-        self.places = torch.zeros(max_tokens, dtype=torch.int32)  # by row: where it is in `order`, or -1
+        self.slots = torch.zeros(max_tokens, dtype=torch.int32)  # by row, and -1 for one with no adapter
 
 
 def max_segments(rows: int, adapters: int) -> int:

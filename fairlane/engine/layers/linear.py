@@ -65,7 +65,7 @@ class Linear:
         self.name = ctx.name
         self.weight_format = weight_format
         self._ctx = ctx
-        self._site = ctx.adapters.add(sources) if sources else None
+        self._site = ctx.adapters.add(sources, is_gated=len(first) == 2) if sources else None
         ctx.matrices[self.name] = self.matrix
 
     def __call__(self, batch: BatchLayout, x: Activations) -> Activations:

@@ -50,7 +50,7 @@ class AdapterSites:
     def targets(self) -> AdapterTargets:
         return {source.module: source.shape for source in self.sources} if self.slots else {}
 
-    def add(self, sources: Sequence[Source]) -> Site:
+    def add(self, sources: Sequence[Source], *, is_gated: bool) -> Site:
         """Neighbours from one module become one part, as they have the same first factor."""
         merged: list[Source] = []
         for source in sources:
@@ -60,7 +60,7 @@ class AdapterSites:
                 merged.append(source)
         sizes = [source.size for source in merged]
         inputs = len(merged[0].inputs or range(merged[0].shape[1]))
-        site = Site(inputs, list(map(Part, accumulate(sizes, initial=0), sizes)), len(self.sources))
+        site = Site(inputs, list(map(Part, accumulate(sizes, initial=0), sizes)), len(self.sources), is_gated)
         self.sites.append(site)
         self.sources += merged
         return site

@@ -35,16 +35,16 @@ class _Writer:
         self.count = segments.count.numpy()
         self._table = segments.table.numpy()
         self._order = segments.order.numpy()
-        self._places = segments.places.numpy()
+        self._slots = segments.slots.numpy()
 
     def write(self, slots: list[int | None], lengths: Iterable[int]) -> None:
         """Each has an entry for each chunk."""
         by_slot: defaultdict[int, list[int]] = defaultdict(list)
-        end = 0
+        by_row: list[int] = []
         for slot, length in zip(slots, lengths, strict=True):
             if slot is not None:
-                by_slot[slot] += range(end, end + length)
-            end += length
+                by_slot[slot] += range(len(by_row), len(by_row) + length)
+            by_row += [-1 if slot is None else slot] * length
         order: list[int] = []
         table: list[int] = []
         for slot, rows in by_slot.items():
@@ -54,5 +54,4 @@ class _Writer:
         self.count[0] = len(table) // self._table.shape[1]
         self._table.reshape(-1)[: len(table)] = table
         self._order[: len(order)] = order
-        self._places[:end] = -1
-        self._places[self._order[: len(order)]] = range(len(order))
+        self._slots[: len(by_row)] = by_row

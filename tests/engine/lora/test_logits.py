@@ -86,6 +86,18 @@ def test_on_the_cpu_a_rows_logits_do_not_depend_on_the_batch_or_the_slot(tmp_pat
     assert torch.equal(mixed_logits(parts.runner, PROMPTS, [None] * 5), before)
 
 
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16", "kv_cache_dtype": "float16"}])
+def test_many_rows_of_adapters_with_one_rank_give_what_each_gives_alone(tmp_path, settings):
+    save_tiny(tmp_path, "Llama")
+    parts = build(tmp_path, **settings)
+    load(parts, tmp_path, [random_tensors(parts.capacity.adapter_targets, 8, seed) for seed in range(5)])
+    slots = [0, 1, 1, 2, 3, None, 4, 4, 0, 3, 2, 1, 0, 4]
+    prompts = [random_tokens(2 + 5 * (row % 6), row) for row in range(len(slots))]  # more than one group of the GEMM's
+    together = mixed_logits(parts.runner, prompts, slots)
+    for row, (prompt, slot) in enumerate(zip(prompts, slots, strict=True)):
+        assert torch.equal(mixed_logits(parts.runner, [prompt], [slot])[:, 0], together[:, row])
+
+
 def test_factors_beyond_float16s_range_lose_nothing(tmp_path):
     save_tiny(tmp_path, "Llama")
     parts = build(tmp_path, dtype="bfloat16", kv_cache_dtype="float16")

@@ -20,11 +20,13 @@ from fairlane.engine.backends.base import (
 )
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu import attention as paged
-from fairlane.engine.backends.cpu import candidates, delta_rule, elementwise, embedding, lora, moe, rope, sampler
+from fairlane.engine.backends.cpu import candidates, delta_rule, elementwise, embedding, moe, rope, sampler
 from fairlane.engine.backends.cpu.attention_tasks import AttentionTasks, group_tokens
 from fairlane.engine.backends.cpu.encodings import PANEL, choose_encoding
 from fairlane.engine.backends.cpu.gemm import Product, multiply
 from fairlane.engine.backends.cpu.grouped_packing import pack_grouped
+from fairlane.engine.backends.cpu.lora_expand import Expansion
+from fairlane.engine.backends.cpu.lora_shrink import shrink
 from fairlane.engine.backends.cpu.lora_slots import CpuSlots
 from fairlane.engine.backends.cpu.norm import Addition, Norm, add_norm
 from fairlane.engine.backends.cpu.packing import Packed, pack
@@ -129,8 +131,9 @@ class CpuBackend:
     ) -> Activations:
         assert site.of_outputs == (x.extent == Extent.OUTPUTS)
         product = self._product(x, matrix)
-        deltas = lora.compute_deltas(self._program, product.source, product.norm, site, slots, batch.segments_of(site))
-        multiply(self._program, product._replace(deltas=deltas))
+        segments = batch.segments_of(site)
+        products = shrink(self._program, product.source, product.norm, site, slots, segments)
+        multiply(self._program, product._replace(expansion=Expansion(products, site, slots, segments)))
         return product.out
 
     def _product(self, x: Activations, matrix: Packed) -> Product:

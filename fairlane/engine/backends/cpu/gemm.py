@@ -8,17 +8,18 @@ from fairlane.engine.backends.cpu import amx
 from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, inlined, kernel, native
 from fairlane.engine.backends.cpu.compression import expand
 from fairlane.engine.backends.cpu.elementwise import GateArguments, apply_gate
-from fairlane.engine.backends.cpu.encodings import AMX_ROWS, CHUNK_INPUTS, MAX_BLOCK_INPUTS, PANEL, PLANES
+from fairlane.engine.backends.cpu.encodings import AMX_ROWS, CHUNK_INPUTS, MAX_BLOCK_INPUTS, PANEL
 from fairlane.engine.backends.cpu.gemm_inputs import arrange_row, encode_row
-from fairlane.engine.backends.cpu.gemm_tiles import multiply_tile
+from fairlane.engine.backends.cpu.gemm_tiles import LIST_SHIFT, multiply_integer_tile, multiply_tile
 from fairlane.engine.backends.cpu.grouped_blocks import TABLE_FLOATS, Groups, expand_codes, fill_table, group_arguments
-from fairlane.engine.backends.cpu.lora import (
-    DeltaArguments,
-    Deltas,
+from fairlane.engine.backends.cpu.lora_expand import (
+    RUN_SIZE,
+    Expansion,
+    ExpansionArguments,
     add_deltas,
-    delta_arguments,
-    later_factors,
-    prefetch_deltas,
+    expansion_arguments,
+    list_prefetches,
+    list_runs,
 )
 from fairlane.engine.backends.cpu.norm import (
     Addition,
@@ -33,7 +34,17 @@ from fairlane.engine.backends.cpu.norm import (
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Program
-from fairlane.engine.backends.cpu.simd import as_bytes, as_ints, copy, load, prefetch, store
+from fairlane.engine.backends.cpu.simd import (
+    as_bytes,
+    as_floats,
+    as_ints,
+    as_longs,
+    bytes_at,
+    copy,
+    load,
+    prefetch,
+    store,
+)
 
 GROUP_ROWS: Final = 96  # that are multiplied by each panel while it is in the cache
 # A list of groups is their number, and then for each its expert, its first row and its number of rows.
@@ -49,6 +60,10 @@ SPARE: Final = _SUMS + GROUP_ROWS * PANEL
 _EXPANDED: Final = SPARE + MAX_BLOCK_INPUTS
 _TABLE: Final = _EXPANDED + MAX_BLOCK_INPUTS * PANEL // 2
 INPUTS: Final = _TABLE + TABLE_FLOATS
+# With adapters there follow, as int64, the group's runs and the addresses to prefetch during a panel.
+_RUN_LONGS: Final = 1 + GROUP_ROWS * RUN_SIZE
+_MAX_LISTED: Final = 1024
+_MAX_BURST: Final = 8  # prefetches that cost less before a tile than inside its loop
 
 
 class Matrix(NamedTuple):
@@ -136,20 +151,18 @@ def _read_grouped_block(m: Any, panel: int, block: int, ahead: Any, ahead_step: 
 
 @inlined
 def _multiply_panel(
-    m: Any, panel: int, rows: int, out: Any, out_stride: int, deltas: Any, segments: int, scratch: Any
+    m: Any, panel: int, rows: int, out: Any, out_stride: int, listed: Any, count: int, scratch: Any
 ) -> None:
     """A block stays in L1 for all of its tiles. Each prefetches its part of the next, so memory stays busy.
 
-    With `segments` of adapters, the later tiles prefetch their factors instead, for a stage with little arithmetic.
+    The tiles also prefetch the `count` addresses that are `listed`, at an even pace: a burst would stall them.
     """
     tiles, block_bytes = -(-rows // m.tile_rows), m.lines * m.line_bytes
     expansions = 1 if m.is_compressed or m.groups.expansion >= 0 else 0
-    lent_tiles = (tiles + 1) // 2 if segments and tiles > 1 else 0
-    pieces_each = m.panels * m.blocks * lent_tiles // segments if segments else 0
-    own_tiles = tiles - lent_tiles if pieces_each else tiles
-    passes, inputs, sums = own_tiles + expansions, scratch + INPUTS, scratch + _SUMS
-    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + block_bytes if tiles + expansions > 1 else _NEAR_BYTES
+    passes, inputs, sums = tiles + expansions, scratch + INPUTS, scratch + _SUMS
+    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + block_bytes if passes > 1 else _NEAR_BYTES
     height, taller_tiles = divmod(rows, tiles)
+    list_step = (count << LIST_SHIFT) // (m.blocks * tiles * m.lines) if count else 0
     start, start_stride = m.bias + panel * PANEL, 0
     for block in range(m.blocks):
         index = panel * m.blocks + block
@@ -167,16 +180,18 @@ def _multiply_panel(
         row = 0
         for tile in range(tiles):
             own_rows = height + 1 if tile < taller_tiles else height
-            own_ahead, ahead_plane_bytes, own_step = ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step
-            if tile >= own_tiles:
-                own_ahead, size = later_factors(deltas, index * lent_tiles + tile - own_tiles, pieces_each)
-                ahead_plane_bytes = size // PLANES
-                own_step = min(4 * PANEL, -(-ahead_plane_bytes // m.lines))
-            multiply_tile(
+            arguments = (
                 m.encoding, own_rows, inputs + (block * rows + row) * m.row_words, m.lines, weights, plane_bytes,
                 scales, start + row * start_stride, start_stride, target + row * stride, stride,
-                own_ahead, ahead_plane_bytes, own_step, chunks, m.groups.unit_shift,
+                ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step, chunks, m.groups.unit_shift,
             )  # fmt: skip
+            place = (block * tiles + tile) * m.lines * list_step
+            if m.is_integer and m.lines * list_step > _MAX_BURST << LIST_SHIFT:
+                multiply_integer_tile(*arguments, listed, place, list_step)
+            else:
+                for each in range(place >> LIST_SHIFT, (place + m.lines * list_step) >> LIST_SHIFT):
+                    prefetch(as_floats(bytes_at(listed[each])))
+                multiply_tile(*arguments)
             row += own_rows
         start, start_stride = sums, PANEL
 
@@ -195,7 +210,8 @@ class _Gemm(NamedTuple):
     outputs: int  # of each
     norm: NormArguments  # of x
     addition: AdditionArguments  # of the result
-    deltas: DeltaArguments
+    lora: ExpansionArguments
+    runs_at: int  # in the scratch
 
 
 @native
@@ -225,7 +241,10 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
         first = a.span[1] * nth // groups
         rows = a.span[1] * (nth + 1) // groups - first
     head = expert if a.heads > 1 else 0
+    has_adapters, runs = a.lora.is_wanted != 0 and a.lora.segment_count[0] != 0, as_longs(scratch + a.runs_at)
     if enter_group(m, group, scratch):
+        if has_adapters:
+            list_runs(a.lora, first, rows, runs)
         _encode_rows(a, expert, a.x + (first * a.x_stride + head * m.inputs), rows, scratch)
     if a.norm.width and not panel:  # for its other readers
         for r in range(first, first + rows):
@@ -233,13 +252,13 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
     width = LANES if m.gated else PANEL
     sums, out = scratch + _SUMS, a.out + (first * a.out_stride + panel * width)
     target, stride = (sums, PANEL) if m.gated or a.heads > 1 else (out, a.out_stride)
-    segments = a.deltas.segment_count[0] if a.deltas.is_wanted else 0
-    column, second_column = panel * width, panel * width + (a.outputs if m.gated else LANES)
-    if segments:
-        prefetch_deltas(a.deltas, first, rows, column, second_column)
-    _multiply_panel(m, expert * m.panels + panel, rows, target, stride, a.deltas, 0 if group else segments, scratch)
-    if segments:
-        add_deltas(a.deltas, first, rows, column, second_column, target, stride)
+    listed, count = runs + _RUN_LONGS, 0
+    if has_adapters:
+        room = min(_MAX_LISTED, m.blocks * -(-rows // m.tile_rows) * m.lines)  # a tile takes one for each line
+        count = list_prefetches(a.lora, runs, panel, m.panels, listed, room)
+    _multiply_panel(m, expert * m.panels + panel, rows, target, stride, listed, count, scratch)
+    if has_adapters:
+        add_deltas(a.lora, runs, panel, first, target, stride)
     if m.gated:
         for r in range(rows):
             gate, up = load(sums + r * PANEL), load(sums + (r * PANEL + LANES))
@@ -259,7 +278,7 @@ class Product(NamedTuple):
     out: Activations
     norm: Norm | None = None  # of which x is the result
     addition: Addition | None = None  # of which `out` is the update
-    deltas: Deltas | None = None
+    expansion: Expansion | None = None
 
     @property
     def source(self) -> Activations:
@@ -270,10 +289,12 @@ class Product(NamedTuple):
 def multiply(program: Program, product: Product, groups: torch.Tensor | None = None, *, heads: int = 1) -> None:
     """With experts, x has several rows for each token, sorted by expert as `groups` says."""
     x, matrix, out = product.source, product.matrix, product.out
+    runs_at = scratch_floats(matrix, GROUP_ROWS)
     arguments = _Gemm(
         matrix_arguments(matrix), x.data, x.stride, program.span(x.extent), groups, groups is not None,
         out.data, out.stride, GateArguments(*matrix.gate), heads, matrix.outputs,
-        norm_arguments(product.norm), addition_arguments(product.addition), delta_arguments(product.deltas),
+        norm_arguments(product.norm), addition_arguments(product.addition), expansion_arguments(product.expansion),
+        runs_at,
     )  # fmt: skip
     program.launch(
         _gemm,
@@ -282,7 +303,7 @@ def multiply(program: Program, product: Product, groups: torch.Tensor | None = N
         rows_per_task=GROUP_ROWS,
         tasks_across=heads * matrix.panels,
         count=groups,
-        scratch_floats=scratch_floats(matrix, GROUP_ROWS),
+        scratch_floats=runs_at + 2 * (_RUN_LONGS + _MAX_LISTED),
         planes=matrix.planes if groups is None else None,
         operation=product if groups is None and heads == 1 else None,
     )

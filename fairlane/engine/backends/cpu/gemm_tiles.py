@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from fairlane.engine.backends.cpu import amx, simd
-from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, primitive
+from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, LONGS, primitive
 from fairlane.engine.backends.cpu.encodings import ENCODINGS, INT4_BY_INT8, PANEL, PLANES, TILE_ROWS, Encoding
 from fairlane.engine.backends.cpu.int4_tiles import emit_int4_tile
 from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS, LANES
@@ -23,6 +23,7 @@ from fairlane.engine.backends.cpu.simd import F32_LANES, I8, I32_LANES, I64, PAI
 from fairlane.engine.backends.cpu.storage import load_widened, switch
 
 _COLUMNS: Final = (0, LANES)
+LIST_SHIFT: Final = 16
 _INT = types.int64
 _SIGNATURE: Final = types.void(
     _INT, _INT, FLOATS, _INT, BYTES, _INT, FLOATS, FLOATS, _INT, FLOATS, _INT, BYTES, _INT, _INT, _INT, _INT
@@ -48,6 +49,14 @@ class _Tile(NamedTuple):
     ahead_step: Value  # bytes for each line
     chunks: Value  # of int8 inputs, in place of `lines`
     unit_shift: Value  # from a chunk's number to its unit's
+
+
+class _Listed(NamedTuple):
+    """More to prefetch: for each line, the address at index (first + line * step) >> LIST_SHIFT of a list."""
+
+    addresses: Value
+    first: Value
+    step: Value
 
 
 def _load_line(builder: Builder, encoding: Encoding, line: Value) -> list[Value]:
@@ -77,12 +86,15 @@ def _prefetch_lines(builder: Builder, tile: _Tile, line_bytes: int, plane: int, 
         simd.prefetch(builder, advance(builder, ahead, offset))
 
 
-def _emit_loop(builder: Builder, tile: _Tile, encoding: Encoding, height: int) -> None:
+def _emit_loop(builder: Builder, tile: _Tile, encoding: Encoding, height: int, listed: _Listed | None = None) -> None:
     zero = I32_LANES(None) if encoding.is_integer else F32_LANES(None)
     sums = [[cgutils.alloca_once_value(builder, zero) for _ in _COLUMNS] for _ in range(height)]
     with cgutils.for_range(builder, tile.lines) as loop:
         words = advance(builder, tile.inputs, loop.index)
         first_line = advance(builder, tile.weights, builder.mul(loop.index, I64(encoding.line_bytes)))
+        if listed:
+            index = builder.lshr(builder.add(listed.first, builder.mul(loop.index, listed.step)), I64(LIST_SHIFT))
+            simd.prefetch(builder, simd.bytes_at(builder, builder.load(advance(builder, listed.addresses, index))))
         for plane in range(PLANES):
             _prefetch_lines(builder, tile, encoding.line_bytes, plane, loop.index)
             line = advance(builder, first_line, builder.mul(tile.plane_bytes, I64(plane)))
@@ -145,6 +157,18 @@ def _tile_of(max_rows: int, encodings: list[Encoding]) -> Callable[..., Any]:
         switch(builder, tile.encoding, dict(enumerate(encodings)), emit)
 
     return primitive(_SIGNATURE)(multiply_tile)
+
+
+@primitive(types.void(*_SIGNATURE.args, LONGS, _INT, _INT))
+def multiply_integer_tile(builder: Builder, *arguments: Value) -> None:
+    """As `multiply_tile`, for int16 inputs, with a `_Listed` after its arguments."""
+    tile, listed = _Tile(*arguments[:-3]), _Listed(*arguments[-3:])
+    heights = {height: height for height in range(1, TILE_ROWS + 1)}
+
+    def emit(encoding: Encoding) -> None:
+        switch(builder, tile.rows, heights, partial(_emit_loop, builder, tile, encoding, listed=listed))
+
+    switch(builder, tile.encoding, {index: each for index, each in enumerate(ENCODINGS) if each.is_integer}, emit)
 
 
 multiply_tile: Final = _tile_of(TILE_ROWS, [*ENCODINGS, INT4_BY_INT8] if HAS_INT16_PAIRS else ENCODINGS)

@@ -1,37 +1,50 @@
-"""Adapters packed in the order in which lora.py reads them. Each has memory of its own size, so an empty slot is free.
+"""Adapters packed in the order in which the kernels read them. Each has its own memory, so an empty slot is free.
 
-A part is its first factor as [group of VECTORS ranks][vector of inputs][rank][lane], and then its second as
-[group of VECTORS vectors of outputs][rank][output]. Parts follow each other as the layers use them.
+A site's parts are padded with zeros to the highest of their ranks. Its first factors are
+[part][group of VECTORS ranks][vector of inputs][rank][lane]. Its second factors follow, as [term][rank][PANEL], where
+a **term** is what one part adds to one of the GEMM's panels, or in a gated panel what the gate's and the up's add.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Final
+from itertools import islice
+from typing import Any, Final
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from fairlane.engine.backends.cpu.processor import LANES
+from fairlane.engine.backends.cpu.encodings import PANEL
+from fairlane.engine.backends.cpu.processor import HAS_FLOAT16, LANES
 from fairlane.engine.backends.cpu.storage import allocate
 from fairlane.engine.backends.lora import Factors, Site, Transfer
 
-VECTORS: Final = 4  # of weights, that a tile multiplies at a time
-GROUP: Final = VECTORS * LANES  # numbers
-ADDRESS, RANK = range(ENTRY_SIZE := 2)  # a part's fields
+DTYPES: Final = {4: torch.float32} | ({2: torch.float16} if HAS_FLOAT16 else {})  # by their bytes
+VECTORS: Final = 4  # of a first factor, that a tile multiplies at a time
+FIRST_FACTORS, SECOND_FACTORS, RANK = range(ENTRY_SIZE := 3)  # a site's fields in a slot: two addresses and a count
 
 
 @dataclass(frozen=True)
 class PackedAdapter:
     numbers: Tensor
-    entries: NDArray[np.int64]  # [part, field], and a last entry with the address of the end
-    scales: NDArray[np.float32]
+    entries: NDArray[np.int64]  # [site, field]
+    scales: NDArray[np.float32]  # [part], and 0 for one that it does not change
 
     @property
     def nbytes(self) -> int:
         return self.numbers.nbytes
+
+
+def terms_of(site: Site) -> list[tuple[int, int, int]]:
+    """In order, each one's panel, and the parts of its two vectors."""
+    if site.is_gated:
+        return [(panel, 0, len(site.parts) - 1) for panel in range(-(-site.outputs // PANEL))]
+    return [
+        (panel, number, number)
+        for number, (first, outputs) in enumerate(site.parts)
+        for panel in range(first // PANEL, -(-(first + outputs) // PANEL))
+    ]
 
 
 class CpuSlots:
@@ -39,28 +52,33 @@ class CpuSlots:
         self.sites = sites
         self.max_rank = max_rank
         self.dtype = dtype
-        self._shapes = [(site.inputs, part.outputs) for site in sites for part in site.parts]
-        self.entries = torch.zeros(count, len(self._shapes) + 1, ENTRY_SIZE, dtype=torch.int64)
-        self.scales = torch.zeros(count, len(self._shapes) + 1)
+        self.entries = torch.zeros(count, len(sites), ENTRY_SIZE, dtype=torch.int64)
+        self.scales = torch.zeros(count, sum(len(site.parts) for site in sites))
+        self._term_counts = [len(terms_of(site)) for site in sites]
         self._adapters: dict[int, PackedAdapter] = {}
 
     def pack(self, ranks: Sequence[int], factors: Iterable[Factors]) -> PackedAdapter:
+        by_site = [ranks[site.first_part : site.first_part + len(site.parts)] for site in self.sites]
+        site_ranks = list(map(max, by_site))
         sizes = [
-            _round_up(rank, VECTORS) * _round_up(inputs, LANES) + rank * _round_up(outputs, GROUP)
-            for rank, (inputs, outputs) in zip(ranks, self._shapes, strict=True)
+            (len(site.parts) * _round_up(rank, VECTORS) * _round_up(site.inputs, LANES), terms * rank * PANEL)
+            for site, terms, rank in zip(self.sites, self._term_counts, site_ranks, strict=True)
         ]
-        starts = np.cumsum([0, *sizes])
-        numbers = allocate((int(starts[-1]),), self.dtype)
-        scales = np.zeros(len(starts), np.float32)
-        for part, (a, b, scale) in zip(np.flatnonzero(ranks), factors, strict=True):
-            a = _padded(a, VECTORS, LANES).to(self.dtype)
-            b = _padded(b, GROUP, 1).to(self.dtype)
-            first, second = np.split(numbers.numpy()[starts[part] : starts[part + 1]], [a.numel()])
-            _fill(first, a.numpy().reshape(-1, VECTORS, a.shape[1] // LANES, LANES).swapaxes(1, 2))
-            _fill(second, b.numpy().reshape(-1, GROUP, b.shape[1]).swapaxes(1, 2))
-            scales[part] = scale
-        addresses = numbers.data_ptr() + starts * self.dtype.itemsize
-        return PackedAdapter(numbers, np.stack([addresses, np.array([*ranks, 0])], 1), scales)
+        starts = np.cumsum([0, *np.ravel(sizes)])
+        numbers = allocate((int(starts[-1]) + 1,), self.dtype)[:-1]  # a pipeline stage may have none
+        pieces = np.split(numbers.numpy(), starts[1:-1])
+        scales = np.zeros(len(ranks), np.float32)
+        remaining = iter(factors)
+        for site, own, first, second in zip(self.sites, by_site, pieces[::2], pieces[1::2], strict=True):
+            used = [part for part, rank in enumerate(own) if rank]
+            parts = dict(zip(used, islice(remaining, len(used)), strict=True))
+            if parts:
+                self._pack_first(site, max(own), parts, first)
+                self._pack_second(site, max(own), parts, second)
+            for part, each in parts.items():
+                scales[site.first_part + part] = each.scale
+        addresses = numbers.data_ptr() + starts[:-1].reshape(-1, 2) * self.dtype.itemsize
+        return PackedAdapter(numbers, np.column_stack([addresses, site_ranks]), scales)
 
     def assign(self, slot: int, packed: PackedAdapter) -> list[Transfer]:
         self._adapters[slot] = packed
@@ -72,15 +90,32 @@ class CpuSlots:
         self.entries.numpy()[slot] = 0
         self._adapters.pop(slot, None)
 
+    def _pack_first(self, site: Site, rank: int, parts: dict[int, Factors], out: NDArray[Any]) -> None:
+        padded = np.zeros((len(site.parts), _round_up(rank, VECTORS), _round_up(site.inputs, LANES)), out.dtype)
+        for part, (a, _, _) in parts.items():
+            padded[part, : len(a), : site.inputs] = a.to(self.dtype).numpy()
+        _fill(out, padded.reshape(-1, VECTORS, padded.shape[2] // LANES, LANES).swapaxes(1, 2))
+
+    def _pack_second(self, site: Site, rank: int, parts: dict[int, Factors], out: NDArray[Any]) -> None:
+        padded = np.zeros((len(out) // rank, rank), out.dtype)  # [output, rank], with each part in whole terms
+        half, first_term = site.outputs // 2, 0
+        for part, (column, outputs) in enumerate(site.parts):
+            first = column if site.is_gated else first_term * PANEL + column % PANEL
+            first_term = -(-(first + outputs) // PANEL)
+            if part in parts:
+                b = parts[part].b.to(self.dtype).numpy()
+                padded[first : first + outputs, : b.shape[1]] = b
+        if not site.is_gated:
+            _fill(out, padded.reshape(-1, PANEL, rank).swapaxes(1, 2))
+            return
+        halves = np.zeros((2, len(padded) // 2, rank), out.dtype)
+        halves[:, :half] = padded[: 2 * half].reshape(2, half, rank)
+        _fill(out, halves.reshape(2, -1, LANES, rank).transpose(1, 3, 0, 2))
+
 
 def _round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
-def _padded(matrix: Tensor, row_unit: int, column_unit: int) -> Tensor:
-    padding = 0, -matrix.shape[1] % column_unit, 0, -len(matrix) % row_unit
-    return functional.pad(matrix, padding) if any(padding) else matrix
-
-
-def _fill(flat: NDArray[np.floating], numbers: NDArray[np.floating]) -> None:
+def _fill(flat: NDArray[Any], numbers: NDArray[Any]) -> None:
     flat.reshape(numbers.shape)[...] = numbers
