@@ -201,8 +201,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
 
     max_loras: Annotated[
-        Count, _help("Number of LoRA adapters that each model holds in memory at once. Others are read when used.")
-    ] = 32
+        Annotated[int, Meta(ge=0, le=4096)] | None,
+        _help(
+            "Number of LoRA adapters that each model holds in memory at once. Others are read when used, and 0 turns "
+            "adapters off. Default: 32, or as many as fit in 3% of a GPU."
+        ),
+    ] = None
     max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], _help("Highest rank of a LoRA adapter.")] = 64
     max_adapter_size: Annotated[Size, _help("Maximum size of an uploaded LoRA adapter's weights.")] = 2 << 30
     max_tenant_adapters: Annotated[Count, _help("Maximum number of LoRA adapters that one tenant may store.")] = 2000

@@ -157,6 +157,9 @@ class AdapterStore(Protocol):
 
     def clear(self, slot: int) -> None: ...
 
+    def close(self) -> None:
+        """Frees every slot, once no more steps will run."""
+
 
 Result = TypeVar("Result")
 

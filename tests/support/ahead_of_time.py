@@ -120,6 +120,9 @@ def launch_steps(runner):
         runner.sample(plan, {})
     for rows in (8, 17, 256):
         runner.forward(StepPlan([Chunk(row, 300, [0], pages, True, new_request) for row in range(rows)]))
+    for lengths in ([1], [1] * 17, [40, 3], [1100, 1]):
+        setups = [replace(new_request, adapter_slot=row % 3) for row in range(len(lengths))]
+        runner.forward(StepPlan([Chunk(r, 0, [0] * n, pages, True, setups[r]) for r, n in enumerate(lengths)]))
     for length in (1, 3, 40, 300, 2047):
         chunk = Chunk(0, 0, [0] * length, pages, False, new_request, scoring=Scoring(0, [0] * length, 1))
         runner.forward(plan := StepPlan([chunk]))
@@ -155,7 +158,7 @@ def main(capability):
         config = config_of(config)
         config = replace(config, layers=(*dict.fromkeys(config.layers), config.layers[0]), tied_embeddings=True)
         checkpoint = DummyCheckpoint if quantization == "int4" else MetaCheckpoint
-        source = ModelSource(config, checkpoint(config.hf, config.scheme))
+        source = ModelSource(config, checkpoint(config.hf, config.scheme), adapter_slots=3)
         runner = load_gpu_runner(settings, source, MetaDevice(capability), CacheSize(1, 1))
         with recording_variants() as warmed:
             runner.warm_up()

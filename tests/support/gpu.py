@@ -49,11 +49,11 @@ def gpu_settings(folder, **given):
     )
 
 
-def gpu_runner(folder, device=None, *, pages=16, graphs=False, **settings):
+def gpu_runner(folder, device=None, *, pages=16, graphs=False, adapter_slots=0, **settings):
     checkpoint = SafetensorsCheckpoint(folder, read_config(folder).scheme)
     runner = load_gpu_runner(
         gpu_settings(folder, **settings),
-        ModelSource(read_config(folder), checkpoint),
+        ModelSource(read_config(folder), checkpoint, adapter_slots=adapter_slots),
         device or new_device(),
         CacheSize(pages, 4, 2),
     )

@@ -49,6 +49,7 @@ class GroupCommunicator(Communicator):
         ]
         self._pipeline_group = dist.new_group(timeout=_NO_TIMEOUT, backend=backend)
         self._heartbeat_group = dist.new_group(timeout=_NO_TIMEOUT, backend="gloo")
+        self._side_group = dist.new_group(timeout=_NO_TIMEOUT, backend="gloo")
         self._bind_collectives(shard)
         self._heartbeat_thread = threading.Thread(target=self._heartbeat, name="fairlane-heartbeat", daemon=True)
         self._heartbeat_thread.start()
@@ -92,6 +93,14 @@ class GroupCommunicator(Communicator):
             dist.broadcast(rest := torch.empty(end - _FIRST_BYTES, dtype=torch.uint8), 0)
             message += rest.numpy().tobytes()
         return message[_LENGTH_BYTES:end]
+
+    def gather_aside(self, data: bytes) -> list[bytes]:
+        """Every rank's, in a process group that steps do not use. One thread at a time may call it."""
+        lengths = torch.zeros(self.shard.ranks, 1, dtype=torch.int64)
+        dist.all_gather(list(lengths), torch.tensor([len(data)]), self._side_group)
+        own = torch.frombuffer(bytearray(data.ljust(int(lengths.max()) + 1)), dtype=torch.uint8)
+        dist.all_gather(list(everyone := own.new_empty(self.shard.ranks, len(own))), own, self._side_group)
+        return [each.numpy().tobytes()[: int(length)] for each, length in zip(everyone, lengths, strict=True)]
 
     def all_reduce_min(self, number: int) -> int:
         with self.collective():

@@ -30,7 +30,7 @@ class SlotStore:
         self.slot_count = sites.slot_count
         self._slots = sites.slots
         self._sources = sites.sources
-        self._targets = sites.targets
+        self.targets = dict(sites.targets)
         self._max_rank = sites.max_rank
         self._weight_bytes = weight_bytes
         self._upload = upload
@@ -65,17 +65,21 @@ class SlotStore:
     def clear(self, slot: int) -> None:
         self._slots.clear(slot)
 
+    def close(self) -> None:
+        for slot in range(self.slot_count):
+            self.clear(slot)
+
     def _ranks(self, file: Any) -> dict[str, int]:
         """By module. The model may have been replaced by another since the gateway checked the file."""
         names = set(file.keys())
         ranks = {}
         for module in sorted({name.rpartition(".")[0] for name in names}):
-            if module not in self._targets:
+            if module not in self.targets:
                 raise AdapterUnusable(f"it changes {module}, which this model cannot adapt")
             if not all(f"{module}.{kind}" in names for kind in _KINDS):
                 raise AdapterUnusable(f"{module} needs all of {', '.join(_KINDS)}")
             a, b, scale = tensors = [file.get_slice(f"{module}.{kind}") for kind in _KINDS]
-            outputs, inputs = self._targets[module]
+            outputs, inputs = self.targets[module]
             rank = next(iter(a.get_shape()), 0)
             if (a.get_shape(), b.get_shape(), math.prod(scale.get_shape())) != ([rank, inputs], [outputs, rank], 1):
                 raise AdapterUnusable(f"its {module} does not have this model's {outputs} outputs and {inputs} inputs")

@@ -71,8 +71,7 @@ class AdapterPager:
         """Waits for the files that are being read, and frees every slot."""
         self._readers.shutdown(cancel_futures=True)
         self._loads.clear()
-        for slot in range(self._store.slot_count):
-            self._store.clear(slot)
+        self._store.close()
 
     def audit(self) -> None:
         held = [state for owner in self._table.tenants.values() for state in owner.held]

@@ -16,6 +16,8 @@ from fairlane.engine.backends.kv_layout import LAYOUT
 from fairlane.engine.kv_cache.offload.copier import PoolCopier
 from fairlane.engine.kv_cache.offload.disk import DiskStore
 from fairlane.engine.kv_cache.offload.store import OffloadStore, PageCopier
+from fairlane.engine.lora.ranks import LeaderStore
+from fairlane.engine.lora.store import SlotStore
 from fairlane.engine.machine import format_size, free_memory_bytes
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.config import ModelConfig, require_even_split
@@ -26,7 +28,7 @@ from fairlane.engine.spec_decode.draft_model import ModelDrafter
 from fairlane.engine.spec_decode.drafter import Drafter
 from fairlane.engine.spec_decode.ngram import NgramDrafter
 from fairlane.engine.spec_decode.speculator import Speculator
-from fairlane.engine.startup import auto_settings, memory_plan, token_budget
+from fairlane.engine.startup import adapter_slots, auto_settings, memory_plan, token_budget
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence, new_kv_cache
 from fairlane.engine.startup.runners import (
     ModelSource,
@@ -97,8 +99,7 @@ def start_runners(
 ) -> tuple[Sequence[AnyRunner], CacheSize]:
     """Returns a runner for each model, and the size of the cache that each has. Only the backend in use is imported."""
     shared.set_torch_threads(settings)
-    if settings.ranks == 1:
-        sources = [sources[0]._replace(adapter_slots=settings.max_loras), *sources[1:]]
+    sources = [sources[0]._replace(adapter_slots=adapter_slots.on_cpu(settings)), *sources[1:]]
     if settings.backend == "triton":
         from fairlane.engine.runner import device
         from fairlane.engine.startup import gpu
@@ -143,10 +144,11 @@ def _assemble(
     rows = size.rows or settings.max_num_seqs or 1
     interpreted = settings.backend == "triton" and settings.device == "cpu"
     with shared.borrow(token_budget.pages_needed(settings, len(config.cache_groups)), size, costs) as pages:
-        timing, *draft_timings = (
-            token_budget.Timing() if interpreted else _measure(each, settings, context_tokens, pages, shared)
-            for each in runners
-        )
+        adapter_store = _adapter_store(runner, group)
+    timing, *draft_timings = (
+        token_budget.Timing() if interpreted else _measure(each, settings, context_tokens, pages, shared)
+        for each in runners
+    )
     budget_tokens = token_budget.step_budget(settings, timing, runner.max_tokens)
     most_budget_tokens, large_step_tokens = token_budget.growth(settings, timing, runner.max_tokens)
     copier = PoolCopier(runner.model.cache.pools, runner.synchronize)
@@ -165,7 +167,7 @@ def _assemble(
         context_tokens=context_tokens,
         queue_depth=settings.max_queue_depth,
         max_slowdown=settings.max_slowdown,
-        adapter_store=runner.adapter_store,
+        adapter_store=adapter_store,
         cost_model=timing.cost_model(
             config.attention_tokens,
             costs.page_bytes / tokens_per_page / runner.model.weight_bytes,
@@ -188,6 +190,7 @@ def _assemble(
     settings = replace(
         settings,
         max_num_seqs=rows,
+        max_loras=adapter_store.slot_count if adapter_store else 0,
         max_num_batched_tokens=budget_tokens,
         kv_cache_memory=settings.kv_cache_memory or costs.bytes_of(size),
     )
@@ -195,11 +198,18 @@ def _assemble(
         int(size.pages * tokens_per_page),
         costs.page_bytes / tokens_per_page,
         sum(r.model.weight_bytes for r in runners),
-        runner.model.adapters.targets,
+        adapter_store.targets if adapter_store else {},
     )
     return EngineParts(
         step_loop, scheduler, runner, settings, capacity, context_tokens, interpreted, group, resources.pop_all()
     )
+
+
+def _adapter_store(runner: AnyRunner, group: "GroupCommunicator | None") -> SlotStore | LeaderStore | None:
+    if not (group and runner.adapter_store):
+        return runner.adapter_store
+    with group.collective():
+        return LeaderStore(runner.adapter_store, group)
 
 
 def _log_limits(settings: Settings, config: ModelConfig, size: CacheSize, context_tokens: int) -> None:

@@ -16,7 +16,7 @@ from fairlane.engine.backends.triton.backend import TritonBackend
 from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.runner.device import Device
 from fairlane.engine.runner.gpu import GpuRunner
-from fairlane.engine.startup import self_check
+from fairlane.engine.startup import adapter_slots, self_check
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize
 from fairlane.engine.startup.memory_plan import GpuMemoryBudget, weight_bytes
 from fairlane.engine.startup.runners import ModelSource, limit_context, load_weights, new_input_batch
@@ -51,12 +51,17 @@ def start_on_gpu(
 
     Other models serve on while the weights are loaded, and pause for whatever is measured or captured.
     """
+    memory = device.memory()
     budget = GpuMemoryBudget(
-        device.memory(), settings, is_stored_quantized=bool(sources[0].config.scheme), has_pool=bool(shared.arena)
+        memory, settings, is_stored_quantized=bool(sources[0].config.scheme), has_pool=bool(shared.arena)
     )
     shards = [(source.config, source.communicator.shard) for source in sources]
     weights = {"for weights": sum(weight_bytes(settings, *shard) for shard in shards)}
     budget.require(weights)
+    slots = adapter_slots.on_gpu(settings, sources[0].config, memory.total_bytes)
+    sources = [sources[0]._replace(adapter_slots=sources[0].communicator.all_reduce_min(slots)), *sources[1:]]
+    if settings.max_loras:
+        budget.require(weights | {"for --max-loras": slots * adapter_slots.slot_bytes(settings, sources[0].config)})
     logger.info("Checking the GPU's kernels; the first start compiles them, which takes a minute or two")
     try:
         shared.in_turn(partial(check_kernels, settings, sources[0].config, device))

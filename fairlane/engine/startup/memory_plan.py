@@ -20,7 +20,7 @@ from fairlane.engine.machine import HostMemory, format_size, host_memory, proces
 from fairlane.engine.models.config import ModelConfig, WeightSizes, require_even_split
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import Memory
-from fairlane.engine.startup import auto_settings
+from fairlane.engine.startup import adapter_slots, auto_settings
 from fairlane.engine.startup.cache_size import CacheCosts, longest_sequence
 from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine.startup.token_budget import max_budget_tokens
@@ -167,6 +167,7 @@ class GpuMemoryBudget:
             if self._fixed_pool_bytes or self._has_pool
             else "a higher --gpu-memory-utilization",
             "a lower --max-num-seqs or --max-num-batched-tokens",
+            "a lower --max-loras or --max-lora-rank",
         ]
         return StartupError(
             f"the model does not fit: it needs {terms}{total}, but the limit is {format_size(self._bytes)}, "
@@ -234,6 +235,8 @@ def plan_memory(settings: Settings, memory_bytes: int | None, others_bytes: int 
         settings = replace(settings, kv_cache_memory=pool_bytes)
     elif settings.device == "cpu":
         overhead_bytes += _CONTAINER_SPARE_BYTES + sum(_offload_needs(settings).values())
+    if settings.device == "cuda":
+        overhead_bytes += _adapter_slots_bytes(settings, config, memory_bytes)
     pool_bytes = _pool_bytes(settings, memory_bytes, weights + others_bytes, overhead_bytes)
     costs, groups, context_tokens = CacheCosts.of(settings, *models), config.cache_groups, settings.max_model_len
     size = costs.divide(settings, pool_bytes)
@@ -269,6 +272,12 @@ def _gpu_overhead_bytes(settings: Settings, config: ModelConfig) -> int:
     step_bytes = max_budget_tokens(settings) * (16 * config.hidden_size + max(6 * intermediate, 4 * heads))
     hidden_bytes = 2 * max_budget_tokens(settings) * config.hidden_size  # kept for the LM head
     return _CUDA_GRAPH_BYTES + 2 * step_bytes + hidden_bytes + 16 * (settings.max_num_seqs or 1) * config.vocab_size
+
+
+def _adapter_slots_bytes(settings: Settings, config: ModelConfig, memory_bytes: int | None) -> int:
+    if memory_bytes is None:
+        memory_bytes = 0 if auto_settings.why_no_gpu() else torch.cuda.mem_get_info()[1]
+    return adapter_slots.on_gpu(settings, config, memory_bytes) * adapter_slots.slot_bytes(settings, config)
 
 
 def _pool_bytes(settings: Settings, memory_bytes: int | None, weight_bytes: int, overhead_bytes: int) -> int:

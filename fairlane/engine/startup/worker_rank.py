@@ -18,13 +18,14 @@ from fairlane.engine.distributed import plan_codec
 from fairlane.engine.distributed.launcher import ARRIVED
 from fairlane.engine.distributed.process_group import GroupCommunicator
 from fairlane.engine.distributed.shard import Shard
+from fairlane.engine.lora.ranks import Follower
 from fairlane.engine.machine import host_memory
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.build import start_runners
 from fairlane.engine.startup.memory_plan import fit_host_memory
 from fairlane.engine.startup.runners import open_model
 from fairlane.engine.startup.shared_device import SharedDevice
-from fairlane.engine.step_plan import RunnerLost
+from fairlane.engine.step_plan import RunnerLost, StepPlan
 from fairlane.errors import StartupError
 from fairlane.model_folder import find_model
 
@@ -55,10 +56,15 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
         for stop_signal in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs this rank to drain
             signal.signal(stop_signal, signal.SIG_IGN)
         group.wait_until_loaded()
+        with group.collective():
+            follower = runner.adapter_store and Follower(runner.adapter_store, group)
         while True:
             with group.collective():
-                plan = plan_codec.decode(group.recv_broadcast())
-            runner.forward(plan)
+                message = plan_codec.decode(group.recv_broadcast())
+            if isinstance(message, StepPlan):
+                runner.forward(message)
+            elif follower:
+                follower.apply(message)
     except RunnerLost as error:
         if group.failure_reason and not _is_peer_failure(error.__cause__):
             logger.exception("Rank %d failed", shard.rank)

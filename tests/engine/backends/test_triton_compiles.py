@@ -17,7 +17,15 @@ from fairlane.engine.backends.triton import kernels
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that one program may have
 KERNELS = {"_embed", "_add_norm", "_gate", "_quantize", "_rope_and_cache", "_attend", "_merge", "_gemm"}
 KERNELS |= {"_candidate_logits", "_route", "_list_pairs", "_combine", "_sample", "_score", "_sum_splits"}
-KERNELS |= {"attend_prefix", "_soft_cap", "_delta_rule", "_keep_inputs", "_grouped_gemm"}
+KERNELS |= {
+    "attend_prefix",
+    "_soft_cap",
+    "_delta_rule",
+    "_keep_inputs",
+    "_grouped_gemm",
+    "_lora_shrink",
+    "_lora_expand",
+}
 
 
 def compiles(test):
