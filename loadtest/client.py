@@ -1,9 +1,10 @@
 """The HTTP client: sends streamed requests, in a closed or open loop, and times each chunk of text."""
 
 import asyncio
+import itertools
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,11 +33,17 @@ class RequestResult:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, target: Target, model: str, *, chat: bool) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, target: Target, model: str | Sequence[str], *, chat: bool
+    ) -> None:
+        """Several models are used in turn."""
         self._session = session
         self._target = target
-        self._model = model
+        self._models = itertools.cycle([model] if isinstance(model, str) else model)
         self._chat = chat
+
+    def _body(self, workload: Workload, prompt: str, number: int, *, chat: bool = False) -> dict[str, Any]:
+        return workload.body(next(self._models), prompt, number, chat=chat)
 
     async def run(self, workload: Workload, seed: str, ended: list[RequestResult] | None = None) -> list[RequestResult]:
         """Runs one round.
@@ -46,7 +53,7 @@ class Client:
         rng = random.Random(seed)
         results = [] if ended is None else ended
         chat = self._chat or workload.notes
-        bodies = [workload.body(self._model, text, n, chat=chat) for n, text in enumerate(workload.prompts(rng))]
+        bodies = [self._body(workload, text, n, chat=chat) for n, text in enumerate(workload.prompts(rng))]
         if workload.is_open_loop:
             arrivals = zip(bodies, workload.offsets_s(rng), strict=True)
             began = time.perf_counter()
@@ -65,7 +72,7 @@ class Client:
         results = []
         text = ""
         for number, words in enumerate(workload.prompts(random.Random(seed))):
-            body = workload.body(self._model, text := text + words, number, chat=False)
+            body = self._body(workload, text := text + words, number)
             results.append(result := await self._send(body, time.perf_counter(), keep_text=True))
             text += result.text
         return results
@@ -76,7 +83,7 @@ class Client:
         route = {"method": "POST", "url": "/v1/completions"}
         form = aiohttp.FormData({"purpose": "batch"})
         lines = [
-            {"custom_id": str(n), **route, "body": workload.body(self._model, text, n, chat=False) | {"stream": False}}
+            {"custom_id": str(n), **route, "body": self._body(workload, text, n) | {"stream": False}}
             for n, text in enumerate(workload.prompts(random.Random(seed)))
         ]
         form.add_field("file", msgspec.json.Encoder().encode_lines(lines), filename="in.jsonl")
