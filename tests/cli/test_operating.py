@@ -66,7 +66,10 @@ def test_the_plan_for_a_gpu_needs_none(tmp_path):
     llama_8b |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **llama_8b}))
     shown = invoke("plan", tmp_path, "--device", "cuda", "--memory", "80GiB").output
-    assert all(text in shown for text in ("14.96 GiB in bfloat16", "131,072 bytes", "55 at once"))
+    assert all(text in shown for text in ("14.96 GiB in bfloat16", "131,072 bytes", "53 at once"))
+    (tmp_path / "plain.toml").write_text("max_loras = 0")
+    plain = invoke("plan", tmp_path, "--device", "cuda", "--memory", "80GiB", "--config", tmp_path / "plain.toml")
+    assert "55 at once" in plain.output
     halves = invoke("plan", tmp_path, "--device", "cuda", "--memory", "80GiB", "--tensor-parallel-size", 2).output
     assert all(text in halves for text in ("8.46 GiB", "65,536 bytes"))
     assert "does not fit" in invoke("plan", tmp_path, "--device", "cuda", "--memory", "16GB").output

@@ -200,5 +200,5 @@ def test_a_revocation_a_new_weight_and_a_deletion_reach_the_other_replicas(add_r
     assert there.gateway.pipeline.recent_prompts.of("default")
     here.admin("DELETE", "/tenants/default")
     wait_until(lambda: not there.gateway.pipeline.recent_prompts.of("default"))
-    assert calls[1:] == [("default",)]
+    assert calls[1:] == [("default",), ("default/shadow",)]
     assert there.metric("requests_total", tenant="default") == 0

@@ -143,12 +143,12 @@ def _assemble(
     _log_limits(settings, config, size, context_tokens)
     rows = size.rows or settings.max_num_seqs or 1
     interpreted = settings.backend == "triton" and settings.device == "cpu"
+    adapter_store = _adapter_store(runner, group)
     with shared.borrow(token_budget.pages_needed(settings, len(config.cache_groups)), size, costs) as pages:
-        adapter_store = _adapter_store(runner, group)
-    timing, *draft_timings = (
-        token_budget.Timing() if interpreted else _measure(each, settings, context_tokens, pages, shared)
-        for each in runners
-    )
+        timing, *draft_timings = (
+            token_budget.Timing() if interpreted else _measure(each, settings, context_tokens, pages, shared)
+            for each in runners
+        )
     budget_tokens = token_budget.step_budget(settings, timing, runner.max_tokens)
     most_budget_tokens, large_step_tokens = token_budget.growth(settings, timing, runner.max_tokens)
     copier = PoolCopier(runner.model.cache.pools, runner.synchronize)
