@@ -13,6 +13,7 @@ import os
 import re
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -117,12 +118,15 @@ class TenantAdapters:
         if sum(each.endswith(".json") for each in disk.names_in(self._folder)) >= max_count:
             raise TooManyAdapters(f"The limit of {max_count:,} adapters has been reached. Delete some adapters.")
 
-    def add(self, adapter: StoredAdapter, weights: Path, record: Path, max_count: int) -> None:
+    def add(
+        self, adapter: StoredAdapter, weights: Path, record: Path, max_count: int, check: Callable[[], None]
+    ) -> None:
         """Moves in two synced files that do not count as the tenant's yet. It replaces an adapter of the same name."""
         record_path = self._record_path(adapter.name)
         weights_path = self.weights_path(adapter)
         needs = Tally(adapter.size_bytes + record.stat().st_size)
         with self._space.changing(record_path, weights_path, needs=needs, is_written=True):
+            check()
             self.require_place(adapter.name, max_count)
             old = self.get_if_whole(adapter.name)
             disk.publish(weights, weights_path)

@@ -22,7 +22,7 @@ import secrets
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -175,11 +175,18 @@ class BatchFolder:
     def delete_file(self, tenant: str, file: File) -> None:
         self.remove(tenant, self._metadata_path(tenant, file.id), self.content_path(tenant, file))
 
-    def add_adapter(self, tenant: str, adapter: StoredAdapter, weights: Path, max_count: int) -> None:
-        """`weights` is a scratch path."""
+    def add_adapter(
+        self,
+        tenant: str,
+        adapter: StoredAdapter,
+        weights: Path,
+        max_count: int,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`weights` is a scratch path. `check` runs under the tenant's lock, and may raise to refuse the change."""
         disk.fsync(weights)  # may take long, so it comes before the lock
         with self._staged(tenant, adapter) as staged:
-            self.adapters(tenant).add(adapter, weights, staged, max_count)
+            self.adapters(tenant).add(adapter, weights, staged, max_count, check)
 
     def job(self, tenant: str, batch_id: str) -> BatchJob | None:
         if not is_id(batch_id, BATCH_PREFIX):

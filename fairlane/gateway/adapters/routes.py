@@ -12,6 +12,7 @@ from starlette.routing import Route
 from fairlane import disk
 from fairlane.batches.adapters import DamagedAdapter, StoredAdapter, TenantAdapters
 from fairlane.batches.steps import Steps
+from fairlane.gateway.adapters.access import AdapterAccess, access_of
 from fairlane.gateway.adapters.base_models import BaseModel, BaseModels
 from fairlane.gateway.adapters.source import unavailable
 from fairlane.gateway.adapters.upload import AdapterUploads
@@ -42,7 +43,7 @@ class AdapterRoutes:
             guarded_route(guard, "/v1/adapters/{name}", GET=self._get, DELETE=self._delete),
         ]
 
-    async def list_for(self, request: Request, tenant_id: str) -> Response:
+    async def list_for(self, request: Request, tenant_id: str, access: AdapterAccess) -> Response:
         """By name. The adapter that `after` names may have been deleted since."""
         limit = query_limit(request, default=100, maximum=1000)
         after = request.query_params.get("after", "")
@@ -51,23 +52,26 @@ class AdapterRoutes:
 
         def read_page() -> Steps[dict[str, Any]]:
             names = adapters.names()
-            later = names[bisect_right(names, after) :]
-            page = later[:limit]
             documents = []
-            for name in page:
+            for name in names[bisect_right(names, after) :]:
                 yield
-                if document := _read_document(adapters, name, bases):
+                if document := _read_document(adapters, name, bases, access):
                     documents.append(document)
-            ends = {"first_id": page[0] if page else "", "last_id": page[-1] if page else ""}
-            return {"object": "list", "data": documents, **ends, "has_more": len(later) > limit}
+                if len(documents) > limit:
+                    break
+            page = documents[:limit]
+            ends = {"first_id": page[0]["id"] if page else "", "last_id": page[-1]["id"] if page else ""}
+            return {"object": "list", "data": page, **ends, "has_more": len(documents) > limit}
 
         return json_response(await self.storage.run_steps(tenant_id, read_page()))
 
-    async def delete_for(self, request: Request, tenant_id: str) -> Response:
+    async def delete_for(self, request: Request, tenant_id: str, access: AdapterAccess) -> Response:
         """The name goes first, so a crash leaves an adapter that works and can be deleted again."""
         name = request.path_params["name"]
         adapters = self.storage.folder.adapters(tenant_id)
         if not (await self.storage.run(tenant_id, adapters.has, name) or await self.names.has(tenant_id, name)):
+            raise _not_found(name)
+        if not access.allows(name, await self.storage.run(tenant_id, adapters.get_if_whole, name)):
             raise _not_found(name)
         await self.names.remove(tenant_id, name, actor_of(request))
         await self.storage.run(tenant_id, adapters.delete, name)
@@ -78,28 +82,34 @@ class AdapterRoutes:
         return json_response(_document(adapter.name, adapter, None))
 
     async def _list(self, request: Request) -> Response:
-        return await self.list_for(request, caller_of(request).tenant.id)
+        return await self.list_for(request, caller_of(request).tenant.id, access_of(request))
 
     async def _get(self, request: Request) -> Response:
         tenant_id = caller_of(request).tenant.id
         name = request.path_params["name"]
         adapters = self.storage.folder.adapters(tenant_id)
-        if document := await self.storage.run(tenant_id, _read_document, adapters, name, self._bases()):
+        access = access_of(request)
+        if document := await self.storage.run(tenant_id, _read_document, adapters, name, self._bases(), access):
             return json_response(document)
-        raise unavailable(name) if await self.names.has(tenant_id, name) else _not_found(name)
+        if access.allows(name, None) and await self.names.has(tenant_id, name):
+            raise unavailable(name)
+        raise _not_found(name)
 
     async def _delete(self, request: Request) -> Response:
-        return await self.delete_for(request, caller_of(request).tenant.id)
+        return await self.delete_for(request, caller_of(request).tenant.id, access_of(request))
 
     def _bases(self) -> dict[str, BaseModel]:
         """For a thread, which may not read the catalogue."""
         return {name: self.bases.of(model) for name, model in self.catalogue.models.items()}
 
 
-def _read_document(adapters: TenantAdapters, name: str, bases: Mapping[str, BaseModel]) -> dict[str, Any] | None:
+def _read_document(
+    adapters: TenantAdapters, name: str, bases: Mapping[str, BaseModel], access: AdapterAccess
+) -> dict[str, Any] | None:
+    """None also for an adapter that the caller may not see."""
     adapter = None
     try:
-        if not (adapter := adapters.get(name)):
+        if not ((adapter := adapters.get(name)) and access.allows(name, adapter)):
             return None
         weights = adapters.weights_path(adapter)
         if disk.size_of(weights) != adapter.size_bytes:
@@ -108,7 +118,7 @@ def _read_document(adapters: TenantAdapters, name: str, bases: Mapping[str, Base
             return _document(name, adapter, "Its base model is not loaded.")
         return _document(name, adapter, bases[adapter.model].problem_with(adapter, weights))
     except DamagedAdapter:
-        return _document(name, adapter, _DAMAGED)
+        return _document(name, adapter, _DAMAGED) if access.allows(name, adapter) else None
 
 
 def _document(name: str, adapter: StoredAdapter | None, problem: str | None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from fairlane.adapters.peft_config import MAX_CONFIG_BYTES
 from fairlane.batches.adapters import MAX_NAME_CHARS, StoredAdapter, is_adapter_name
 from fairlane.batches.space import Tally
 from fairlane.config import Settings
+from fairlane.gateway.adapters.access import AdapterAccess, access_of, may_not_replace
 from fairlane.gateway.adapters.source import StoredAdapters
 from fairlane.gateway.auth import Caller, actor_of, caller_of
 from fairlane.gateway.batch.while_in_use import WhileInUse
@@ -66,9 +67,7 @@ class AdapterUploads:
                     upload = await receive_upload(request, self._form, write, self._settings.body_timeout)
                     adapter = await self._convert(caller_of(request), upload, received, converted)
                     await run(self._folder.remove, tenant_id, received)  # so that the two need room only once
-                    await run(
-                        self._folder.add_adapter, tenant_id, adapter, converted, self._settings.max_tenant_adapters
-                    )
+                    await run(self._store, tenant_id, access_of(request), adapter, converted)
                 except BaseException:
                     await run(self._discard, tenant_id, received, converted)
                     raise
@@ -82,7 +81,8 @@ class AdapterUploads:
                 raise missing(field)
         name = upload.text("name")
         await self._check_name(caller, name)
-        model = await self._find_model(caller, upload.text("model"))
+        replaced = await self._find_replaced(caller, name)
+        model = await self._find_model(caller, upload.text("model"), replaced)
         if not upload.size_bytes:
             raise invalid("weights", "weights is empty. Send adapter_model.safetensors.")
         base = self._source.bases.of(model)
@@ -108,9 +108,18 @@ class AdapterUploads:
         adapters = self._folder.adapters(tenant.id)
         await self._storage.run(tenant.id, adapters.require_place, name, self._settings.max_tenant_adapters)
 
-    async def _find_model(self, caller: Caller, name: str) -> HostedModel:
+    async def _find_replaced(self, caller: Caller, name: str) -> StoredAdapter | None:
+        """Refuses the name of an adapter that the key may not use, even one that this replica cannot read."""
+        tenant_id = caller.tenant.id
+        old = await self._storage.run(tenant_id, self._folder.adapters(tenant_id).get_if_whole, name)
+        if not AdapterAccess(caller.key.models).allows(name, old) and (old or await self._names.has(tenant_id, name)):
+            raise may_not_replace(name)
+        return old
+
+    async def _find_model(self, caller: Caller, name: str, replaced: StoredAdapter | None) -> HostedModel:
         model = self._offers.catalogue.models.get(name)
-        if not (model and may_use_model(caller.tenant, caller.key, name)):
+        key = None if replaced and replaced.model == name else caller.key  # which may have only the adapter's name
+        if not (model and may_use_model(caller.tenant, key, name)):
             offer = await self._offers.require(name, caller.tenant, caller.key)
             kind = "an adapter" if offer.adapter else "an alias, which may come to stand for another model"
             message = f"model must be the model that the adapter was trained on, and {shorten(name)!r} is {kind}."
@@ -118,6 +127,11 @@ class AdapterUploads:
         if not model.capacity.adapter_targets:
             raise invalid("model", f"The model {name!r} takes no adapters on this server.", "unsupported_model")
         return model
+
+    def _store(self, tenant_id: str, access: AdapterAccess, adapter: StoredAdapter, converted: Path) -> None:
+        """Access is checked again, as another key may have taken the name while the weights were converted."""
+        check = partial(access.require_may_store, self._folder.adapters(tenant_id), adapter.name, adapter.model)
+        self._folder.add_adapter(tenant_id, adapter, converted, self._settings.max_tenant_adapters, check)
 
     def _discard(self, tenant_id: str, received: Path, converted: Path) -> None:
         converted.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from fairlane.gateway.adapters.access import EVERY_ADAPTER
 from fairlane.gateway.adapters.routes import LIST_PARAMETERS, AdapterRoutes
 from fairlane.gateway.admin.lookup import account_in_path
 from fairlane.gateway.http.routing import Guard, guarded_route
@@ -24,7 +25,9 @@ class AdminAdapterRoutes:
         ]
 
     async def _list(self, request: Request) -> Response:
-        return await self.adapters.list_for(request, (await account_in_path(request, self.directory)).tenant.id)
+        account = await account_in_path(request, self.directory)
+        return await self.adapters.list_for(request, account.tenant.id, EVERY_ADAPTER)
 
     async def _delete(self, request: Request) -> Response:
-        return await self.adapters.delete_for(request, (await account_in_path(request, self.directory)).tenant.id)
+        account = await account_in_path(request, self.directory)
+        return await self.adapters.delete_for(request, account.tenant.id, EVERY_ADAPTER)

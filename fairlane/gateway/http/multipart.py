@@ -102,7 +102,7 @@ class _Form:
         if name == self._shape.file:
             self.file_bytes += end - start
         elif len(self.parts[name]) > (max_bytes := self._shape.max_field_bytes[name]):
-            raise invalid(name, f"{name} must be a text field of at most {max_bytes:,} bytes.")
+            raise invalid(name, f"{name} is larger than its limit of {max_bytes:,} bytes. {self._shape.remedy}")
 
     def _on_end(self) -> None:
         self.is_complete = True

@@ -46,6 +46,12 @@ def test_a_bad_upload_is_refused_with_its_cause_and_leaves_nothing(start):
     assert stored_files(live) == []
 
 
+def test_swapped_files_are_told_which_goes_where(live):
+    body = form(name="a", model="test-model", config=bytes(300_000), weights=FILES.config)
+    reply = live.call("POST", "/v1/adapters", body, headers=FORM_HEADERS)
+    assert "adapter_config.json as config, and adapter_model.safetensors as weights" in reply.text
+
+
 def test_the_parts_may_come_in_any_order_and_the_config_as_text(live):
     body = form(weights=FILES.weights, config=FILES.config.decode(), model="test-model", name="ft:v1.2_a-B")
     assert live.call("POST", "/v1/adapters", body, headers=FORM_HEADERS).json["name"] == "ft:v1.2_a-B"
