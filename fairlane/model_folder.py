@@ -147,8 +147,8 @@ def _find(model: str, revision: str | None, fetch: Callable[[Snapshot], None]) -
 def _check_folder(folder: Path) -> None:
     if (folder / "adapter_config.json").exists() and any(folder.glob("adapter_model.*")):
         raise StartupError(
-            f"{folder} holds a PEFT adapter, which this server does not apply; merge it into its base model with "
-            "merge_and_unload, and save that to a folder of its own"
+            f"{folder} holds a PEFT adapter, not a model; serve its base model and upload it with POST /v1/adapters, "
+            "or merge it into its base model with merge_and_unload and save that to a folder of its own"
         )
     if not (folder / CONFIG_FILE).exists():
         inner = sorted([*folder.glob(f"*/{CONFIG_FILE}"), *folder.glob(f"snapshots/*/{CONFIG_FILE}")])

@@ -159,7 +159,11 @@ def test_a_chat_template_that_fails_to_download_is_not_treated_as_absent(hub):
         (["model.gguf"], None, "has no config.json; give a folder"),
         (["checkpoint-5/config.json"], None, "did you mean .*checkpoint-5"),
         (["snapshots/abc/config.json"], None, "did you mean .*snapshots/abc"),
-        (["config.json", "adapter_config.json", "adapter_model.safetensors"], None, "PEFT adapter"),
+        (
+            ["config.json", "adapter_config.json", "adapter_model.safetensors"],
+            None,
+            "PEFT adapter.*/v1/adapters.*merge",
+        ),
     ],
 )
 def test_a_folder_that_cannot_be_served_is_refused_with_the_cause(tmp_path, files, revision, cause):
