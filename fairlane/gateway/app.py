@@ -112,15 +112,15 @@ class Gateway:
     ) -> None:
         """`given_settings` are the settings as they were before the engine measured some of them."""
         self.settings = settings
+        self.state = ServerState(engine)
         self.catalogue = Catalogue(models)
         self._stored_catalogue = StoredCatalogue(store.directory)
-        self.models = ModelKeeper(self.catalogue, self._stored_catalogue, loader, settings.models_by_name())
+        self.models = ModelKeeper(self.catalogue, self._stored_catalogue, loader, settings.models_by_name(), self.state)
         self._storage = BatchStorage(settings)
         adapter_names = AdapterNames(store.directory)
         adapters = StoredAdapters(self._storage, adapter_names, self.catalogue, settings.max_lora_rank)
         self._offers = Offers(self.catalogue, adapters)
         self.store = store
-        self.state = ServerState(engine)
         self.directory = Directory(store.directory)
         self._admin_keys = AdminKeys(store.directory)
         self.auth = Authenticator(
@@ -265,7 +265,9 @@ class Gateway:
             *KeyRoutes(self.auth, bodies, directory, self._admin_keys, self._tenant_keys).routes(),
             *WebhookRoutes(bodies, store, Webhooks(store.directory)).routes(self.auth.admin_guard("owner", "owner")),
             *RecordRoutes(directory, store.directory, self._statements).routes(guard),
-            *ModelRoutes(self.settings, bodies, stored, self.models, self.engine_client.engine).routes(guard),
+            *ModelRoutes(self.settings, bodies, stored, self.models, self.catalogue, self.engine_client.engine).routes(
+                guard
+            ),
             *AliasRoutes(bodies, stored, self.models, self.catalogue, self.pipeline.shadow_traffic).routes(guard),
             *status.routes(guard),
             metrics_route(self.metrics, self.auth.require_metrics_key),

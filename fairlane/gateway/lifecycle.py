@@ -29,6 +29,7 @@ async def serve_until_stopped(gateway: Gateway, http: HttpServer) -> None:
     settings = gateway.settings
     supervisor = BatchSupervisor(gateway.line_dependencies, gateway.store.locks, gateway.state, settings)
     url = http.listeners.url(http.listeners.main)
+    gateway.state.restoring_models = True
     async with running(gateway), gateway.registry.registered(url, store_is_shared=bool(settings.redis_url)):
         if settings.kv_disk_space:
             await _forget_deleted_tenants(gateway)

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 
 from fairlane.errors import StartupError
 from fairlane.gateway.pipeline.catalogue import Catalogue, HostedModel
+from fairlane.gateway.state import ServerState
 from fairlane.gateway.tasks import in_daemon_thread
 from fairlane.tenancy.catalogue import ModelOrder, StoredCatalogue
 from fairlane.tenancy.store_api import StoreUnavailable
@@ -51,6 +52,7 @@ class ModelKeeper:
         stored: StoredCatalogue,
         loader: Loader | None,
         first_settings: Mapping[str, Mapping[str, Any]],
+        state: ServerState,
     ) -> None:
         self.entries = {
             name: Entry(name, first_settings.get(name, {"model": name}), "ready", model=model)
@@ -59,8 +61,10 @@ class ModelKeeper:
         self._catalogue = catalogue
         self._stored = stored
         self._loader = loader
+        self._state = state
         self._orders: dict[str, ModelOrder] | None = None  # None until the store has answered
         self._outdated: set[tuple[str, float]] = set()
+        self._restored: list[Entry] = []  # those that the orders found at the start load
         self._refreshing = asyncio.Lock()
         self._device_turn = asyncio.Lock()
         self._due: asyncio.Queue[Entry] = asyncio.Queue()
@@ -73,10 +77,13 @@ class ModelKeeper:
         async with self._refreshing:
             self._catalogue.aliases = await self._stored.aliases()
             orders = await self._stored.orders()
-            if self._orders is None:
+            if is_first := self._orders is None:
                 self._outdated = {(name, order.updated_at) for name, order in orders.items() if name in self.entries}
             self._orders = orders
             self._follow_orders()
+            if is_first:
+                self._restored = [entry for entry in self.entries.values() if entry.status == "loading"]
+            self._note_restored()
 
     async def run(self) -> None:
         while self._orders is None:
@@ -93,6 +100,9 @@ class ModelKeeper:
         for entry in list(self.entries.values()):
             if entry.model:
                 entry.model.close()
+
+    def _note_restored(self) -> None:
+        self._state.restoring_models = any(entry.status == "loading" for entry in self._restored)
 
     def _follow_orders(self) -> None:
         """An entry that is loading or draining finishes that first."""
@@ -111,6 +121,8 @@ class ModelKeeper:
                 entry.status = "draining"
                 del self._catalogue.models[name]
                 self._due.put_nowait(entry)
+            elif entry and entry.status == "loading" and order.settings is None:
+                entry.status = "draining"  # a load cannot be interrupted, so the model is unloaded when that ends
             elif entry is None or entry.status == "failed":
                 self.entries.pop(name, None)
                 if order.settings is not None:
@@ -133,6 +145,7 @@ class ModelKeeper:
             self._catalogue.models[entry.name] = entry.model
         self._catalogue.loading.discard(entry.name)
         self._follow_orders()
+        self._note_restored()
 
     async def _unload(self, entry: Entry) -> None:
         assert self._loader

@@ -25,6 +25,8 @@ def health_routes(state: ServerState) -> list[Route]:
             raise store_unavailable()
         if not state.tasks_are_running:
             raise GatewayError(503, "A background task has failed. See the server's log.", code="task_failed")
+        if state.restoring_models:
+            raise GatewayError(503, "The server has just started, and is loading its models.", code="model_loading")
         return await health(request)
 
     return [Route("/health", health), Route("/ready", ready)]

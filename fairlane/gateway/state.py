@@ -16,6 +16,7 @@ class ServerState:
     accepting: bool = True  # until --shutdown-delay after the first
     open_requests: int = 0
     store_writable: bool = True  # at the last probe
+    restoring_models: bool = False  # until the stored orders found at the start have been read and carried out
     task_failures: dict[str, int] = field(default_factory=dict)  # by background task
     tasks_trusted_at_s: float = 0  # a while after the last failure of a task that requests need
 
@@ -25,7 +26,9 @@ class ServerState:
 
     @property
     def ready(self) -> bool:
-        return not self.stopping and self.engine.healthy and self.store_writable and self.tasks_are_running
+        if self.stopping or self.restoring_models:
+            return False
+        return self.engine.healthy and self.store_writable and self.tasks_are_running
 
     def request_stop(self) -> None:
         self.forced = self.stopping

@@ -39,6 +39,12 @@ class Alias(Struct, frozen=True):
     targets: tuple[AliasTarget, ...] = ()  # none once it is deleted
     shadow: Shadow | None = None
 
+    @property
+    def models(self) -> list[str]:
+        """Its targets, and its shadow model."""
+        names = [target.model for target in self.targets]
+        return [*names, self.shadow.model] if self.shadow else names
+
 
 class ModelOrder(Struct, frozen=True):
     name: str

@@ -16,6 +16,11 @@ def load(server, model, timeout_s=30, **settings):
     return server.admin("GET", f"/models/{name}").json
 
 
+def unload(server, name):
+    assert server.admin("DELETE", f"/models/{name}").status == 202
+    wait_until(lambda: name not in statuses(server))
+
+
 def names(server, key=None):
     return [model["id"] for model in server.call("GET", "/v1/models", key=key).json["data"]]
 

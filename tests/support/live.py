@@ -196,6 +196,15 @@ class ScriptedLoader:
         self.gate = threading.Event()
         self.gate.set()
 
+    @contextmanager
+    def held(self):
+        """No load ends within the block."""
+        self.gate.clear()
+        try:
+            yield
+        finally:
+            self.gate.set()
+
     def load(self, given):
         self.gate.wait()
         if given["model"] == "missing":

@@ -18,6 +18,7 @@ from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route
 from fairlane.gateway.json_decoding import decode_object
 from fairlane.gateway.model_keeper import Entry, ModelKeeper
+from fairlane.gateway.pipeline.catalogue import Catalogue
 from fairlane.gateway.validation import without_nulls
 from fairlane.prices import EVERY_MODEL
 from fairlane.tenancy.catalogue import StoredCatalogue
@@ -32,6 +33,7 @@ class ModelRoutes:
     bodies: BodyReader
     stored: StoredCatalogue
     keeper: ModelKeeper
+    catalogue: Catalogue
     engine: EnginePort
 
     def routes(self, guard: Guard) -> list[Route]:
@@ -53,9 +55,7 @@ class ModelRoutes:
         name = settings["name"]
         await self.keeper.refresh()
         entries = self.keeper.entries
-        if name in entries and entries[name].status != "failed":
-            message = f"A model named {name!r} is {entries[name].status}. Choose another name, or unload that one."
-            raise GatewayError(409, message, param="name", code="model_exists", retryable=False)
+        self._require_free(name)
         if len(entries.keys() - {name}) >= MAX_MODELS:
             raise invalid("model", f"A server may have {MAX_MODELS} models. Unload one first.")
         await self.stored.load_model(name, settings, actor_of(request))
@@ -69,6 +69,20 @@ class ModelRoutes:
         await self.stored.unload_model(entry.name, actor_of(request))
         await self.keeper.refresh()
         return json_response(self._document(entry), 202)
+
+    def _require_free(self, name: str) -> None:
+        """A model may come back under an alias that took its name, as it must load before it can be a target again."""
+        entry = self.keeper.entries.get(name)
+        alias = self.catalogue.aliases.get(name)
+        if entry and entry.status == "draining":
+            message = f"A model named {name!r} is still being unloaded. Wait until it has gone, and load it again."
+        elif entry and entry.status != "failed":
+            message = f"A model named {name!r} is {entry.status}. Choose another name, or unload that one."
+        elif alias and not (entry or name in alias.models or name in self.catalogue.unloaded_at):
+            message = f"The alias {name!r} would hide a model of that name. Choose another name, or delete the alias."
+        else:
+            return
+        raise GatewayError(409, message, param="name", code="model_exists", retryable=False)
 
     def _require_one_rank(self) -> None:
         if self.settings.ranks > 1:

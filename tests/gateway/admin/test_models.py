@@ -1,15 +1,18 @@
 """Several scripted models in one server: loading, draining, access and prices."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fairlane.tenancy.catalogue import StoredCatalogue
+from fairlane.tenancy.store_api import StoreUnavailable
 from tests.support import wait_until
 from tests.support.batches import assert_billed_once, ended, line, once, read, slow_down, submit
 from tests.support.catalogue import load, names, statuses, text_of
 from tests.support.contract import error_of
-from tests.support.live import CHAT, TEXT, serving
+from tests.support.live import CHAT, TEXT, ScriptedLoader, serving
 
 MESSAGES = {"max_tokens": 20, "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -124,8 +127,11 @@ def test_an_unload_lets_open_requests_finish_and_refuses_new_ones(two):
 def test_a_model_that_is_unloaded_while_it_loads_goes(live):
     live.loader.gate.clear()
     live.admin("POST", "/models", {"model": "new"})
-    assert live.admin("DELETE", "/models/new").status == 202
+    reply = live.admin("DELETE", "/models/new")
+    again = live.admin("POST", "/models", {"model": "new"})
     live.loader.gate.set()
+    assert (reply.status, reply.json["status"]) == (202, "draining")
+    assert "Wait until it has gone" in error_of(again, 409)["message"]
     wait_until(lambda: list(statuses(live)) == ["test-model"])
     assert list(live.loader.runners) == ["test-model"]
 
@@ -158,6 +164,42 @@ def test_orders_hold_after_a_restart_but_the_settings_models_come_back(tmp_path,
     with serving(tmp_path, smollm_encoder) as live:
         wait_until(lambda: statuses(live) == {"test-model": "ready", "kept": "ready"})
         assert live.post(CHAT, model="chat", key=key).json["model"] == "kept"
+
+
+def test_a_restarted_server_is_ready_only_once_its_stored_loads_have_ended(tmp_path, smollm_encoder, monkeypatch):
+    def readiness():
+        return live.call("GET", "/ready").status, live.admin("GET", "/status").json["ready"], live.metric("ready")
+
+    with serving(tmp_path, smollm_encoder) as live:
+        for name in ("kept", "missing"):
+            load(live, name)
+    turns = threading.Semaphore(1)  # the first is for the model in the settings
+    load_now = ScriptedLoader.load
+    monkeypatch.setattr(ScriptedLoader, "load", lambda *given: turns.acquire(timeout=30) and load_now(*given))
+    with serving(tmp_path, smollm_encoder) as live:
+        assert error_of(live.call("GET", "/ready"), 503)["code"] == "model_loading"
+        assert live.call("GET", "/health").status == 200
+        turns.release()
+        wait_until(lambda: list(statuses(live).values()).count("loading") == 1)
+        assert readiness() == (503, False, 0)
+        live.admin("POST", "/models", {"model": "later"})
+        turns.release()
+        expected = {"test-model": "ready", "kept": "ready", "missing": "failed", "later": "loading"}
+        wait_until(lambda: statuses(live) == expected)
+        assert readiness() == (200, True, 1)
+        turns.release()
+        wait_until(lambda: statuses(live)["later"] == "ready")
+
+
+def test_a_server_is_not_ready_until_it_has_read_its_stored_orders(tmp_path, smollm_encoder, monkeypatch):
+    async def fail(self):
+        raise StoreUnavailable("down")
+
+    monkeypatch.setattr(StoredCatalogue, "orders", fail)
+    with serving(tmp_path, smollm_encoder) as live:
+        assert live.call("GET", "/ready").status == 503
+        monkeypatch.undo()
+        wait_until(lambda: live.call("GET", "/ready").status == 200)
 
 
 def test_every_replica_follows(tmp_path, smollm_encoder, redis_server):
