@@ -83,6 +83,10 @@ class InputEncoder:
         ids = [*self._frame.before, *self._ids(prompt), *self._frame.after] if prompt else []
         return len(ids) - 1 if ids and ids[-1] in self._special else len(ids)
 
+    def token_text(self, token: int) -> str | None:
+        text: str | None = self._tokenizer.id_to_token(token)
+        return text
+
     def close(self) -> None:
         self.pool.close()
 

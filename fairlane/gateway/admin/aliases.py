@@ -112,8 +112,10 @@ class AliasRoutes:
         return alias
 
     def _document(self, alias: Alias) -> dict[str, Any]:
+        statuses = self.keeper.statuses()
         return structs.asdict(alias) | {
             "updated_at": int(alias.updated_at),
+            "model_statuses": {name: statuses.get(name, "not_loaded") for name in alias.models},
             "shadow_report": self.shadow_traffic.report(alias) if alias.shadow else None,
         }
 
@@ -125,10 +127,10 @@ def _check_lengths(targets: tuple[AliasTarget, ...]) -> None:
             param = f"targets[{index}].min_prompt_tokens"
             raise invalid(param, f"{param} is above its max_prompt_tokens.")
     if not (weighted := [target for target in targets if target.weight]):
-        raise invalid("targets", "At least one of targets needs a weight above 0.")
+        raise invalid("targets", "Give at least one target a weight above 0.")
     if len({(target.model, target.min_prompt_tokens) for target in targets}) < len(targets):
         raise invalid("targets", "targets names a model twice for the same prompts.")
     for tokens in (1, *(target.max_prompt_tokens + 1 for target in weighted if target.max_prompt_tokens)):
         has_longer = any((target.min_prompt_tokens or 0) > tokens for target in weighted)
         if has_longer and not any(target.takes(tokens) for target in weighted):
-            raise invalid("targets", f"None of targets takes a prompt of length {tokens:,}. Close that gap.")
+            raise invalid("targets", f"No target takes a prompt of length {tokens:,}. Close that gap.")

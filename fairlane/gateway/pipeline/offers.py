@@ -1,6 +1,6 @@
 """What a model name means to one caller: a model, an alias's targets, or the tenant's own adapter on its base model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -65,6 +65,13 @@ class Offer:
         return max(self.candidates, key=lambda candidate: candidate.target.weight).model
 
     @property
+    def weighted_targets(self) -> list[AliasTarget]:
+        """Loaded or not."""
+        if self.alias:
+            return [target for target in self.alias.targets if target.weight]
+        return [candidate.target for candidate in self.candidates]
+
+    @property
     def task(self) -> Task:
         return self.candidates[0].model.task
 
@@ -94,18 +101,39 @@ class Offers:
         return self._shared(name) if may_use_model(tenant, key, name) else None
 
     async def require(
-        self, name: str, tenant: Tenant, key: Key | None, param: str = "model", *, queued_at: float | None = None
+        self,
+        name: str,
+        tenant: Tenant,
+        key: Key | None,
+        param: str = "model",
+        *,
+        queued_at: float | None = None,
+        is_pinned: bool = False,
     ) -> Offer:
-        """`queued_at` is for a batch's line, which waits for a model that has been unloaded since then."""
+        """`queued_at` is for a batch's line, which waits for a model that has been unloaded since then.
+
+        `is_pinned` is for a request that waits for an alias's target, as no other can stand in for that.
+        """
         if offer := await self.find(name, tenant, key):
             return offer
         needed = await self._models_behind(name, tenant, key)
         catalogue = self.catalogue
         is_awaited = queued_at and any(catalogue.unloaded_at.get(each, 0) >= queued_at for each in needed)
         if is_awaited or not catalogue.loading.isdisjoint(needed):
-            message = f"The model {shorten(name)!r} is being loaded. Try again shortly."
-            raise GatewayError(503, message, param=param, code="model_loading", retry_after_ms=_LOADING_RETRY_MS)
+            raise _loading(name, param)
+        if is_pinned and needed and name in catalogue.aliases:
+            raise self.absent(name, needed, param)
         raise self._not_found(name, tenant, key, param)
+
+    def absent(self, alias: str, models: Iterable[str], param: str) -> GatewayError:
+        """For a request that needs one of these unloaded targets. They may be hidden, so it names only the alias."""
+        if not self.catalogue.loading.isdisjoint(models):
+            return _loading(alias, param)
+        message = (
+            f"The model {shorten(alias)!r} cannot take this request now, as the model behind it is not loaded. "
+            "Try again later, or tell the operator of this service."
+        )
+        return GatewayError(503, message, param=param, code="model_unavailable", retry_after_ms=_LOADING_RETRY_MS)
 
     async def all(self, tenant: Tenant, key: Key | None) -> list[Offer]:
         offers = {name: self._shared(name) for name in self.shared_names(tenant, key)}
@@ -165,6 +193,11 @@ class Offers:
             hint = f"This server serves {', '.join(map(repr, names))}."
         message = f"The model {shorten(name)!r} does not exist, or this API key may not use it. {hint}"
         return GatewayError(404, message, param=param, code="model_not_found")
+
+
+def _loading(name: str, param: str) -> GatewayError:
+    message = f"The model {shorten(name)!r} is being loaded. Try again shortly."
+    return GatewayError(503, message, param=param, code="model_loading", retry_after_ms=_LOADING_RETRY_MS)
 
 
 def _may_use_adapter(tenant: Tenant, key: Key | None, adapter: NamedAdapter) -> bool:

@@ -52,11 +52,15 @@ class Pipeline:
     def offers(self) -> Offers:
         return self.router.offers
 
+    @property
+    def pooling(self) -> PoolingPipeline:
+        parts = self.router, self.admission, self.meter, self.engine_client, self.billing, self.revocations
+        return PoolingPipeline(*parts)
+
     def run(self, request: GenerationRequest | PoolRequest, context: RequestContext) -> AsyncGenerator[Event, None]:
         if isinstance(request, GenerationRequest):
             return self.generate(request, context)
-        parts = self.router, self.admission, self.meter, self.engine_client, self.billing, self.revocations
-        return PoolingPipeline(*parts).pool(request, context)
+        return self.pooling.pool(request, context)
 
     async def generate(self, request: GenerationRequest, context: RequestContext) -> AsyncGenerator[Event, None]:
         """Yields the request's events, or raises GatewayError, RequestAborted or StoreUnavailable.

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fairlane.engine_api import Delta, PoolingRequest, Submission, Usage
 from fairlane.gateway.errors import RequestAborted, engine_unavailable, shutting_down
@@ -71,6 +71,16 @@ class PoolingPipeline:
                 raise ending.error
             yield Pooled([], usage, 0, out_of_credit=False, lease=lease, results=run.results)
 
+    async def tokenize(self, request: PoolRequest, context: RequestContext) -> tuple[Sequence[int], PoolingModel]:
+        """The tokens that `pool` would bill for the request's one text, even if they overflow the context."""
+
+        async def count_tokens(model: PoolingModel) -> int:
+            return len(await model.tokenize(request, context.queue))
+
+        wanted = replace(_wanted(request, context), count_tokens=count_tokens, prompt_param="prompt")
+        async with self.router.route(wanted, context) as selection:
+            return await selection.model.tokenize(request, context.queue), selection.model
+
 
 class _PoolingRun(EngineRun):
     def __init__(
@@ -121,6 +131,6 @@ def _wanted(request: PoolRequest, context: RequestContext) -> Wanted[PoolingMode
         return max(len(each.tokens) for each in await model.encode(request, context.queue, _COUNTED_TOKENS))
 
     if isinstance(request, EmbedRequest):
-        return Wanted(request.model, EmbeddingModel, count_tokens, prompt_param=request.param())
+        return Wanted(request.model, EmbeddingModel, count_tokens, prompt_param=request.param(), is_pinned=True)
     query = request.query
     return Wanted(request.model, RerankModel, count_tokens, lambda: query[:_STICKY_CHARS], prompt_param=request.param())

@@ -8,6 +8,7 @@ from fairlane.engine_api import Capacity, PoolingInput
 from fairlane.gateway.errors import GatewayError, invalid, one_of, unsupported
 from fairlane.gateway.pipeline.catalogue import HostedModel
 from fairlane.gateway.pipeline.pooling_request import EmbedRequest, PoolRequest, RerankRequest
+from fairlane.gateway.pipeline.preprocess import MIN_COUNTED_TOKENS, too_long_to_count
 from fairlane.pooling_config import PoolingConfig
 from fairlane.tokenize.input_encoder import InputEncoder, InputTooLong
 
@@ -55,6 +56,20 @@ class PoolingModel(HostedModel):
                 message = f"The request has over {MAX_REQUEST_TOKENS:,} tokens in all. Send fewer texts at once."
                 raise invalid(request.param(), message, "max_tokens_per_request")
         return inputs
+
+    async def tokenize(self, request: PoolRequest, queue: str) -> Sequence[int]:
+        """The tokens that the request's first input, a text, would be billed for, even if they overflow the context."""
+        limit = max(MIN_COUNTED_TOKENS, 2 * self.context_tokens)
+        text = request.inputs[0]
+        assert isinstance(text, str)
+        encode = await self._encoder.pool.run(queue, self._encoding, request, limit)
+        try:
+            return await self._encoder.pool.run(queue, lambda: list(encode(text).tokens))
+        except InputTooLong as error:
+            raise too_long_to_count("prompt", limit) from error
+
+    def token_text(self, token: int) -> str | None:
+        return self._encoder.token_text(token)
 
     def _encoding(self, request: PoolRequest, limit: int) -> Callable[[str], PoolingInput]:
         """Does the work that all of a request's texts share."""

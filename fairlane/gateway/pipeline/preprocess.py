@@ -108,8 +108,7 @@ class Preprocessor:
             note = schema_note(given, request.output, by_default=self._schema_in_prompt)
             tokens = await self._encode_chat(request, given, note, limit, queue)
         except PromptTooLong as error:
-            message = f"The prompt is too long: over {limit} tokens, which is the most that can be counted."
-            raise invalid(request.param("prompt"), message, "context_length_exceeded") from error
+            raise too_long_to_count(request.param("prompt"), limit) from error
         return self._model.encoder.add_special_tokens(tokens) if given.add_special_tokens else tokens
 
     async def _chat_prompt(
@@ -272,3 +271,8 @@ def _check_stopping_under_grammar(request: GenerationRequest) -> None:
             param = request.param(name)
             message = f"{param} cannot be used with {request.output.param}, which decides where the reply ends."
             raise invalid(param, message, "unsupported_parameter")
+
+
+def too_long_to_count(param: str, limit: int) -> GatewayError:
+    message = f"The prompt is too long: over {limit} tokens, which is the most that can be counted."
+    return invalid(param, message, "context_length_exceeded")

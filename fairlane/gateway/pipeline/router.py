@@ -12,6 +12,7 @@ from fairlane.gateway.errors import GatewayError, invalid, shorten
 from fairlane.gateway.pipeline.catalogue import HostedModel, Task
 from fairlane.gateway.pipeline.offers import Candidate, Offer, Offers
 from fairlane.gateway.pipeline.request import RequestContext, may_use_model
+from fairlane.tenancy.catalogue import AliasTarget
 
 Model = TypeVar("Model", bound=HostedModel)
 
@@ -32,6 +33,7 @@ class Wanted(Generic[Model]):
     conversation: Callable[[], str] = str  # equal for the turns of one conversation
     param: str = "model"
     prompt_param: str = "prompt"
+    is_pinned: bool = False  # no other target of an alias may stand in for one that is not loaded
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,12 @@ class Router:
 
     async def _offer(self, wanted: Wanted[Any], context: RequestContext) -> Offer:
         offer = await self.offers.require(
-            wanted.name, context.tenant, context.key, wanted.param, queued_at=context.queued_at
+            wanted.name,
+            context.tenant,
+            context.key,
+            wanted.param,
+            queued_at=context.queued_at,
+            is_pinned=wanted.is_pinned,
         )
         if not isinstance(offer.usual_model, wanted.kind):
             message = f"The model {shorten(wanted.name)!r} {_USES[offer.task]}."
@@ -75,30 +82,38 @@ class Router:
         return offer
 
     async def _choose(self, offer: Offer, wanted: Wanted[Model], context: RequestContext) -> Model:
-        candidates = offer.candidates
-        if len(candidates) > 1:
-            candidates = in_order_for(f"{offer.name}\0{context.tenant.id}\0{wanted.conversation()}", candidates)
+        """The first target, in the conversation's order, that takes the prompt's length."""
+        loaded = {target: model for model, target in offer.candidates}
+        absent = [target for target in offer.weighted_targets if target not in loaded]
+        targets = offer.weighted_targets if wanted.is_pinned else list(loaded)
+        if len(targets) > 1:
+            targets = in_order_for(f"{offer.name}\0{context.tenant.id}\0{wanted.conversation()}", targets)
         prompt_tokens = 0
-        with _holding(candidates):  # or one could be unloaded while another's tokens are counted
-            for model, target in candidates:
+        with _holding(offer.candidates):  # or one could be unloaded while another's tokens are counted
+            for target in targets:
+                model = loaded.get(target, offer.usual_model)  # whose tokenizer counts for an absent target
                 assert isinstance(model, wanted.kind)
-                if not (target.is_limited and wanted.count_tokens):
-                    return model
-                if target.takes(prompt_tokens := await wanted.count_tokens(model)):
-                    return model
-        raise _no_target(offer, prompt_tokens, wanted.prompt_param)
+                if target.is_limited and wanted.count_tokens:
+                    prompt_tokens = await wanted.count_tokens(model)
+                    if not target.takes(prompt_tokens):
+                        continue
+                if target in absent:
+                    raise self.offers.absent(offer.name, [target.model], wanted.param)
+                return model
+        if fitting := [target.model for target in absent if target.takes(prompt_tokens)]:
+            raise self.offers.absent(offer.name, fitting, wanted.param)
+        raise _no_target(offer.name, [*targets, *absent], prompt_tokens, wanted.prompt_param)
 
 
-def in_order_for(conversation: str, candidates: Sequence[Candidate]) -> list[Candidate]:
+def in_order_for(conversation: str, targets: Sequence[AliasTarget]) -> list[AliasTarget]:
     """Weighted rendezvous hashing: replicas agree, and a new weight moves no more conversations than it must."""
 
-    def arrival(candidate: Candidate) -> float:
-        target = candidate.target
+    def arrival(target: AliasTarget) -> float:
         text = f"{conversation}\0{target.model}\0{target.min_prompt_tokens}"
         digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).digest()
         return -math.log((int.from_bytes(digest) + 1) / 2**48) / (target.weight or 1)
 
-    return sorted(candidates, key=arrival)
+    return sorted(targets, key=arrival)
 
 
 def _holding(candidates: Sequence[Candidate]) -> ExitStack:
@@ -108,11 +123,10 @@ def _holding(candidates: Sequence[Candidate]) -> ExitStack:
     return held
 
 
-def _no_target(offer: Offer, prompt_tokens: int, param: str) -> GatewayError:
-    targets = [candidate.target for candidate in offer.candidates]
+def _no_target(name: str, targets: Sequence[AliasTarget], prompt_tokens: int, param: str) -> GatewayError:
     longest = max(target.max_prompt_tokens or math.inf for target in targets)
     if prompt_tokens > longest:
         message = f"The prompt is too long: {prompt_tokens} tokens > {longest} maximum. Shorten {param}."
         return invalid(param, message, "context_length_exceeded")
-    message = f"The model {offer.name!r} takes no prompt of {prompt_tokens:,} tokens at the moment."
+    message = f"The model {name!r} takes no prompt of {prompt_tokens:,} tokens at the moment."
     return invalid(param, message, "unsupported_prompt_length")

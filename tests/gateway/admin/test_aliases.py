@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fairlane.gateway.pipeline import shadow
-from fairlane.gateway.pipeline.offers import Candidate
 from fairlane.gateway.pipeline.router import in_order_for
 from fairlane.tenancy.catalogue import AliasTarget
 from tests.support import wait_until
-from tests.support.catalogue import names, statuses, text_of
+from tests.support.catalogue import load, names, statuses, text_of, unload
 from tests.support.contract import error_of
 from tests.support.live import CHAT, END, TEXT, serving
 
@@ -40,8 +39,8 @@ def test_conversations_divide_by_weight_and_move_only_to_a_target_whose_weight_r
     weights = {name: rng.uniform(1, 20) for name in "abc"}
 
     def chosen(weights):
-        candidates = [Candidate(None, AliasTarget(*each)) for each in weights.items()]
-        return [in_order_for(f"{seed}-{number}", candidates)[0].target.model for number in range(4000)]
+        targets = [AliasTarget(*each) for each in weights.items()]
+        return [in_order_for(f"{seed}-{number}", targets)[0].model for number in range(4000)]
 
     before = chosen(weights)
     for name, count in Counter(before).items():
@@ -102,16 +101,58 @@ def test_prompts_go_by_their_length(live):
     assert live.call("GET", "/v1/models/chat").json["max_model_len"] == 2048
 
 
+@pytest.mark.parametrize(("gone", "its_tokens", "other_tokens"), [("next", 11, 10), ("test-model", 10, 11)])
+def test_a_prompt_whose_target_is_not_loaded_gets_a_503(live, gone, its_tokens, other_tokens):
+    def send(tokens):
+        return live.post(TEXT, model="chat", prompt=[7] * tokens)
+
+    put(
+        live,
+        {"model": "test-model", "max_prompt_tokens": 10},
+        {"model": "next", "min_prompt_tokens": 11, "max_prompt_tokens": 99},
+    )
+    unload(live, gone)
+    error = error_of(send(its_tokens), 503)
+    assert error["code"] == "model_unavailable"
+    assert repr(gone) not in error["message"]
+    assert send(other_tokens).status == 200
+    assert "100 tokens > 99 maximum" in error_of(send(100), 400)["message"]
+    with live.loader.held():
+        live.admin("POST", "/models", {"model": gone})
+        assert error_of(send(its_tokens), 503)["code"] == "model_loading"
+    wait_until(lambda: send(its_tokens).status == 200)
+
+
+def test_an_alias_shows_the_status_of_each_of_its_models(live):
+    with live.loader.held():
+        live.admin("POST", "/models", {"model": "new"})
+        put(live, "test-model", "new", shadow={"model": "next"})
+        shown = live.admin("GET", "/aliases/chat").json["model_statuses"]
+    assert shown == {"test-model": "ready", "new": "loading", "next": "ready"}
+    unload(live, "next")
+    assert live.admin("GET", "/aliases/chat").json["model_statuses"]["next"] == "not_loaded"
+
+
+def test_a_new_model_may_not_be_hidden_by_an_alias_but_one_whose_name_it_took_may_come_back(live):
+    put(live, "next")
+    error = error_of(live.admin("POST", "/models", {"model": "new", "name": "chat"}), 409)
+    assert "The alias 'chat' would hide" in error["message"]
+    assert "chat" not in statuses(live)
+    put(live, "next", name="test-model")
+    unload(live, "test-model")
+    assert load(live, "test-model")["status"] == "ready"
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         ({"targets": []}, "targets"),
         ({"targets": [{"model": "nothing"}]}, "targets[0].model must be a loaded model"),
-        ({"targets": [{"model": "next", "weight": 0}]}, "above 0"),
+        ({"targets": [{"model": "next", "weight": 0}]}, "Give at least one target a weight above 0."),
         ({"targets": [{"model": "next", "weight": -1}]}, "weight"),
         ({"targets": [{"model": "next"}, {"model": "next"}]}, "twice"),
         ({"targets": [{"model": "next", "min_prompt_tokens": 9, "max_prompt_tokens": 8}]}, "above its max"),
-        ({"targets": [{"model": "next", "min_prompt_tokens": 10}]}, "length 1."),
+        ({"targets": [{"model": "next", "min_prompt_tokens": 10}]}, "No target takes a prompt of length 1."),
         ({"targets": [{"model": "next", "max_prompt_tokens": 8}, {"model": "next", "min_prompt_tokens": 10}]}, "9."),
         ({"targets": [{"model": "next"}], "shadow": {"model": "nothing"}}, "shadow.model"),
         ({"targets": [{"model": "next"}], "shadow": {"model": "next", "share": 10}}, "share"),
