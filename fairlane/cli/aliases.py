@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from fairlane.cli import values
+from fairlane.cli.catalogue_notes import note_unpriced
 from fairlane.cli.client import AdminClient, SlashedName, with_admin
 from fairlane.numbers import parse_whole
 
@@ -81,6 +82,7 @@ def set_alias(
     elif shadow_share is not None:
         raise click.UsageError("--shadow-share needs --shadow")
     admin.show("PUT", "aliases", SlashedName(name), body=body)
+    note_unpriced(admin, (target["model"] for target in targets), alias=name)
 
 
 @aliases.command()

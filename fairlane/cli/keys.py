@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from fairlane.cli import values
+from fairlane.cli.catalogue_notes import note_unknown_models
 from fairlane.cli.client import AdminClient, with_admin
 from fairlane.cli.fields import Options, body_of, field_option, limit_options, models_option, together
 from fairlane.cli.options import with_settings
@@ -58,6 +59,7 @@ def list_all(admin: AdminClient, tenant: str, revoked: bool) -> None:
 def create(admin: AdminClient, tenant: str, **options: Any) -> None:
     """Create an API key for TENANT. Its secret is shown only once."""
     admin.show("POST", "tenants", tenant, "keys", body=body_of(options))
+    note_unknown_models(admin, body_of(options), of_key=True)
 
 
 @keys.command()
@@ -70,6 +72,7 @@ def create(admin: AdminClient, tenant: str, **options: Any) -> None:
 def update(admin: AdminClient, tenant: str, key_id: str, **options: Any) -> None:
     """Change an API key, with immediate effect. Its secret stays the same."""
     admin.show("PATCH", "tenants", tenant, "keys", key_id, body=body_of(options))
+    note_unknown_models(admin, body_of(options), of_key=True)
 
 
 @keys.command()

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from fairlane.cli.catalogue_notes import note_aliases_of, note_unpriced
 from fairlane.cli.client import AdminClient, SlashedName, with_admin
 from fairlane.cli.fields import together
 from fairlane.cli.terminal import echo_json, printable
@@ -48,8 +49,9 @@ def load(admin: AdminClient, no_wait: bool, **settings: str | None) -> None:
     The server's own settings stand in for those from --load-format on, if they are left out.
     """
     entry = admin.request("POST", "models", body={name: text for name, text in settings.items() if text is not None})
+    name = entry["name"]
+    note_unpriced(admin, [name])
     if not no_wait:
-        name = entry["name"]
         entry = _wait_while(admin, name, "loading")
         if not entry or entry["status"] != "ready":
             cause = (entry and entry["error"]) or "it has been unloaded meanwhile"
@@ -62,8 +64,12 @@ def load(admin: AdminClient, no_wait: bool, **settings: str | None) -> None:
 @_no_wait_option
 @with_admin
 def unload(admin: AdminClient, name: str, no_wait: bool) -> None:
-    """Unload a model on every replica, and wait until its open requests have finished. It also clears a failed load."""
+    """Unload a model on every replica, and wait until it has gone. Its open requests finish first.
+
+    It also clears a failed load.
+    """
     entry = admin.request("DELETE", "models", SlashedName(name))
+    note_aliases_of(admin, name)
     if not no_wait:
         entry = _wait_while(admin, name, "draining") or {"name": name, "status": "unloaded"}
     echo_json(entry)

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from fairlane.cli.catalogue_notes import note_unknown_models
 from fairlane.cli.client import AdminClient, with_admin
 from fairlane.cli.fields import account_options, body_of
 
@@ -35,6 +36,7 @@ def show(admin: AdminClient, plan: str) -> None:
 def create(admin: AdminClient, plan: str, **options: Any) -> None:
     """Create a plan. A tenant on it takes each of its settings, unless the tenant has its own."""
     admin.show("POST", "plans", body={"id": plan} | body_of(options))
+    note_unknown_models(admin, body_of(options))
 
 
 @plans.command()
@@ -44,6 +46,7 @@ def create(admin: AdminClient, plan: str, **options: Any) -> None:
 def update(admin: AdminClient, plan: str, **options: Any) -> None:
     """Change a plan, with immediate effect on every tenant that is on it."""
     admin.show("PATCH", "plans", plan, body=body_of(options))
+    note_unknown_models(admin, body_of(options))
 
 
 @plans.command()

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from fairlane.cli import values
+from fairlane.cli.catalogue_notes import ServedNames
 from fairlane.cli.client import AdminClient, with_admin
 from fairlane.cli.fields import body_of, together
 from fairlane.cli.terminal import echo_json
@@ -94,7 +95,11 @@ def show(admin: AdminClient, tenant: str | None, plan: str | None) -> None:
 @prices.command("set")
 @_selector_options
 @click.option("--input", type=values.AMOUNT, help=f"Price of prompt tokens, {_PER_MILLION}.")
-@click.option("--output", type=values.AMOUNT, help=f"Price of output tokens, {_PER_MILLION}.")
+@click.option(
+    "--output",
+    type=values.AMOUNT,
+    help=f"Price of output tokens, {_PER_MILLION}. A model that embeds or reranks needs none.",
+)
 @click.option(
     "--cached",
     type=values.AMOUNT.or_none(),
@@ -106,15 +111,20 @@ def set_price(admin: AdminClient, model: str, tier: str, tenant: str | None, pla
     if not (price := body_of(given)):
         raise click.UsageError("give at least one of --input, --output and --cached")
     price_list = _PriceList.read(admin, tenant, plan)
-    if not (price_list.has(model, tier) or {"input", "output"} <= price.keys()):
-        raise click.UsageError(f"{_no_price(model, tier)} yet, so give both --input and --output")
-    is_new = not price_list.has(model, tier)
+    served = ServedNames.read(admin)
+    has_no_output = served.has_no_output(model)
+    if is_new := not price_list.has(model, tier):
+        if has_no_output:
+            price.setdefault("output", "0")
+        if not {"input", "output"} <= price.keys():
+            needed = "--input" if has_no_output else "both --input and --output"
+            raise click.UsageError(f"{_no_price(model, tier)} yet, so give {needed}")
     price_list.change(model, tier, price)
     price_list.show()
-    if is_new and "cached" not in price:
+    if is_new and "cached" not in price and not has_no_output:
         click.echo("Cached prompt tokens cost this --input too. Give --cached to make them cheaper.", err=True)
-    if model != EVERY_MODEL and model != (served := admin.request("GET", "status")["model"]):
-        click.echo(f"This server serves {served!r} and not {model!r}, so the price does not apply to it.", err=True)
+    if model != EVERY_MODEL:
+        served.note_unknown([model], "so the price does not apply yet")
 
 
 @prices.command()

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from fairlane.cli import values
+from fairlane.cli.catalogue_notes import note_unknown_models
 from fairlane.cli.client import AdminClient, with_admin
 from fairlane.cli.fields import account_options, body_of, field_option, together
 from fairlane.cli.terminal import echo_json, echo_json_lines
@@ -63,6 +64,7 @@ def prices(admin: AdminClient, tenant: str) -> None:
 def create(admin: AdminClient, tenant: str, **options: Any) -> None:
     """Create a tenant. A limit that is not given is the plan's, or else the server's default."""
     admin.show("POST", "tenants", body={"id": tenant} | body_of(options))
+    note_unknown_models(admin, body_of(options))
 
 
 @tenants.command()
@@ -71,6 +73,7 @@ def create(admin: AdminClient, tenant: str, **options: Any) -> None:
 def update(admin: AdminClient, tenant: str, **options: Any) -> None:
     """Change a tenant, with immediate effect."""
     admin.show("PATCH", "tenants", tenant, body=body_of(options))
+    note_unknown_models(admin, body_of(options))
 
 
 @tenants.command()

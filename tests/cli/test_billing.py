@@ -168,7 +168,7 @@ def test_options_that_do_not_fit_together_are_explained(fairlane):
 
 def test_a_price_or_a_credit_that_may_not_do_what_was_meant_gets_a_note(fairlane):
     fairlane("prices", "set", "--model", "typo", "--input", 1, "--output", 1)
-    assert "not 'typo'" in fairlane.notes
+    assert "'typo' is no model or alias of this server, so the price does not apply" in fairlane.notes
     assert "--cached" in fairlane.notes
     fairlane("credits", "add", "default", 1, "--id", "a")
     assert "--prepaid" in fairlane.notes
