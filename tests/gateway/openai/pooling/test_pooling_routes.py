@@ -17,6 +17,8 @@ from loadtest import embeddings as load_test
 from loadtest.words import some_words
 from tests.support import wait_until
 from tests.support.batches import ended, read, submit
+from tests.support.catalogue import unload
+from tests.support.command import Fairlane
 from tests.support.contract import error_of
 from tests.support.live import CHAT
 from tests.support.money import balance, credit, set_prices
@@ -234,6 +236,75 @@ def test_an_alias_keeps_a_tenant_on_one_target_or_routes_by_length(start, folder
     targets = [{"model": "short", "max_prompt_tokens": 20}, {"model": "embedder", "min_prompt_tokens": 21}]
     live.admin("PUT", "/aliases/sized", {"targets": targets})
     assert [embed(live, model="sized", input=TEXTS[:n]).json["model"] for n in (1, 2)] == ["short", "embedder"]
+
+
+def test_an_alias_moves_no_tenant_to_another_model_while_its_own_is_not_loaded(start, folders):
+    def answers(alias):
+        replies = [embed(live, key, model=alias, input="a boat").json for key in keys]
+        return [reply.get("model") or reply["error"]["code"] for reply in replies]
+
+    live = start(extra_models=({"model": str(folders["embedder"]), "name": "other"},))
+    keys = [live.new_tenant(f"t{number}") for number in range(16)]
+    for name, targets in {
+        "mixed": [{"model": "embedder"}, {"model": "other"}],
+        "standby": [{"model": "embedder", "weight": 0}, {"model": "other"}],
+        "only": [{"model": "other"}],
+        "sized": [{"model": "embedder", "max_prompt_tokens": 20}, {"model": "other", "min_prompt_tokens": 21}],
+    }.items():
+        live.admin("PUT", f"/aliases/{name}", {"targets": targets})
+    before = answers("mixed")
+    assert set(before) == {"embedder", "other"}
+    unload(live, "other")
+    assert answers("mixed") == [name.replace("other", "model_unavailable") for name in before]
+    assert {*answers("standby"), *answers("only")} == {"model_unavailable"}
+    assert set(answers("sized")) == {"embedder"}
+    assert error_of(embed(live, model="sized"), 503)["code"] == "model_unavailable"
+    live.gateway.catalogue.loading.add("other")
+    assert answers("mixed") == [name.replace("other", "model_loading") for name in before]
+
+
+@pytest.mark.parametrize("text", ["a boat", " ".join(TEXTS * 20)], ids=["short", "past the context"])
+def test_a_text_is_tokenized_as_each_model_reads_it(live, folders, text):
+    def tokenize(model, **fields):
+        return live.call("POST", "/tokenize", {"model": model, "prompt": text, **fields}).json
+
+    single = SentenceTransformer(str(folders["embedder"])).tokenizer
+    ids = single(text).input_ids
+    assert tokenize("embedder", return_token_strs=True) == {
+        "count": len(ids),
+        "max_model_len": live.call("GET", "/v1/models/embedder").json["max_model_len"],
+        "tokens": ids,
+        "token_strs": single.convert_ids_to_tokens(ids),
+    }
+    assert tokenize("embedder", prompt_name="query")["tokens"] == single("the question is: " + text).input_ids
+    pair = CrossEncoder(str(folders["reranker"])).tokenizer
+    assert tokenize("reranker", query="a boat")["tokens"] == pair("a boat", text).input_ids
+    assert tokenize("reranker")["tokens"] == pair("", text).input_ids
+    assert live.records() == []
+
+
+def test_what_cannot_be_tokenized_is_named(live):
+    for body, param, code in [
+        ({"prompt": "a"}, "model", "missing_required_parameter"),
+        ({"model": "embedder", "messages": [{"role": "user", "content": "a"}]}, "messages", "unsupported_parameter"),
+        ({"model": "embedder", "prompt": "a", "query": "a"}, "query", "unsupported_parameter"),
+        ({"model": "reranker", "prompt": "a", "prompt_name": "query"}, "prompt_name", "unsupported_parameter"),
+        ({"model": "embedder", "prompt": "a", "add_special_tokens": False}, "add_special_tokens", "invalid_value"),
+        ({"model": "embedder", "prompt": "a " * 270_000}, "prompt", "context_length_exceeded"),
+    ]:
+        error = error_of(live.call("POST", "/tokenize", body), 400)
+        assert (error["param"], error["code"]) == (param, code)
+    assert "model is required" in error_of(live.call("POST", "/detokenize", {"tokens": [5]}), 400)["message"]
+
+
+def test_a_price_is_set_with_no_output_price_and_no_advice_on_caching(live):
+    fairlane = Fairlane(live)
+    live.admin("PUT", "/aliases/vectors", {"targets": [{"model": "embedder"}]})
+    for name in ("embedder", "reranker", "vectors"):
+        price = fairlane.json("prices", "set", "--model", name, "--input", "0.5")["prices"][name]["default"]
+        assert (price["input"], price["output"], fairlane.notes) == ("0.5", "0", "")
+    flex = ("--model", "embedder", "--tier", "flex")
+    assert "so give --input" in fairlane("prices", "set", *flex, "--output", 1, fails=True)
 
 
 def test_the_load_test_compares_a_server_with_sentence_transformers(start, folders, monkeypatch):
