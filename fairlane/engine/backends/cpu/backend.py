@@ -32,7 +32,7 @@ from fairlane.engine.backends.cpu.norm import Addition, Norm, add_norm
 from fairlane.engine.backends.cpu.packing import Packed, pack
 from fairlane.engine.backends.cpu.processor import HAS_FLOAT16
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
-from fairlane.engine.backends.cpu.storage import KV_FORMATS, WEIGHT_FORMATS, allocate
+from fairlane.engine.backends.cpu.storage import KV_FORMATS, WEIGHT_FORMATS, Slabs, allocate
 from fairlane.engine.backends.cpu.thread_pool import ThreadPool
 from fairlane.engine.backends.gate import SILU, Gate
 from fairlane.engine.backends.head_costs import HeadCosts
@@ -55,6 +55,7 @@ class CpuBackend:
     def __init__(self, threads: int, activations: torch.dtype = torch.float32) -> None:
         self._pool = ThreadPool(threads)
         self._activations = activations
+        self._slabs = Slabs()
 
     def pack(
         self,
@@ -66,10 +67,11 @@ class CpuBackend:
         gate: Gate = SILU,
     ) -> Packed:
         encoding = choose_encoding(weight_format.dtype, self._activations)
-        return replace(pack(experts, count, weight_format, encoding), gate=gate)
+        return replace(pack(experts, count, weight_format, encoding, self._slabs.allocate), gate=gate)
 
     def pack_grouped(self, experts: Iterable[GroupedProjection], *, count: int = 1, gate: Gate | None = None) -> Packed:
-        return replace(pack_grouped(experts, count, self._activations, gated=gate is not None), gate=gate or SILU)
+        packed = pack_grouped(experts, count, self._activations, self._slabs.allocate, gated=gate is not None)
+        return replace(packed, gate=gate or SILU)
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous()

@@ -4,14 +4,13 @@ from typing import Any, Final, NamedTuple
 
 from fairlane.engine.backends import sampling_buffers as sampling
 from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel
-from fairlane.engine.backends.cpu.encodings import PANEL
+from fairlane.engine.backends.cpu.encodings import COMPRESSED_INDEX, PANEL
 from fairlane.engine.backends.cpu.gemm import (
     INPUTS,
     SPARE,
     Matrix,
     enter_group,
     matrix_arguments,
-    read_block,
     scratch_floats,
 )
 from fairlane.engine.backends.cpu.gemm_inputs import encode_row
@@ -41,7 +40,7 @@ def _candidates(arguments: Any, task: int, scratch: Any) -> None:
     count, tokens, out = a.counts[output], a.tokens + output * sampling.MAX_CANDIDATES, a.out + output * a.out_stride
     i, end = count * part // _PARTS, count * (part + 1) // _PARTS
     sums, block_bytes = scratch + SPARE, m.lines * m.line_bytes
-    step = m.line_bytes // (1 + m.is_compressed)
+    encoding = COMPRESSED_INDEX if m.is_compressed else m.encoding
     while i < end:
         if enter_group(m, output, scratch):
             encode_row(m, a.x + output * a.x_stride, m.inputs, scratch + INPUTS, m.row_words, scratch + SPARE)
@@ -52,11 +51,10 @@ def _candidates(arguments: Any, task: int, scratch: Any) -> None:
         for block in range(m.blocks):
             index = panel * m.blocks + block
             ahead = m.weights + (index + 1 if block + 1 < m.blocks else next_panel * m.blocks) * block_bytes
-            weights, plane_bytes = read_block(m, index, ahead, step, scratch)
             multiply_row(
-                m.encoding, 1, scratch + (INPUTS + block * m.row_words), m.lines, weights, plane_bytes,
-                m.scales + index * PANEL, sums if block else m.bias + panel * PANEL, 0, sums, 0,
-                ahead + m.is_compressed * step * m.lines, m.plane_bytes, step, 0, 0,
+                encoding, 1, scratch + (INPUTS + block * m.row_words), m.lines, m.weights + index * block_bytes,
+                m.plane_bytes, m.scales + index * PANEL, sums if block else m.bias + panel * PANEL, 0, sums, 0,
+                ahead, m.plane_bytes, m.line_bytes, 0, 0,
             )  # fmt: skip
         for each in range(i, stop):
             out[each] = sums[tokens[each] % PANEL]

@@ -14,7 +14,7 @@ from fairlane.engine.backends.cpu import simd
 from fairlane.engine.backends.cpu.compiler import BYTES, entry_point, native, primitive
 from fairlane.engine.backends.cpu.encodings import PLANES
 from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS, LANES
-from fairlane.engine.backends.cpu.simd import BYTE_LANES, I64, PAIRS, Builder, Value, advance
+from fairlane.engine.backends.cpu.simd import BYTE_LANES, I64, PAIRS, Builder, Value, advance, filled
 
 _MAX_SHIFT: Final = 6  # so that the factor fits a signed byte
 MAX_COMPRESSED: Final = 255 << _MAX_SHIFT
@@ -47,16 +47,20 @@ def compress(lines: Any, out: Any) -> None:
                 out[pair, 2, 2 * i + half] = first_code | second_code << 4
 
 
+def load_compressed_line(builder: Builder, pair: Value, line: int) -> list[Value]:
+    """The two vectors of a pair's first or second line."""
+    codes = simd.load_as(builder, advance(builder, pair, 2 * _VECTOR_BYTES), PAIRS)
+    own_codes = builder.and_(builder.lshr(codes, filled(PAIRS, 4 * line)), filled(PAIRS, 0x0F0F))
+    table = BYTE_LANES(_FACTORS * (_VECTOR_BYTES // 16))
+    factors = simd.x86(builder, "pshuf.b", BYTE_LANES, table, builder.bitcast(own_codes, BYTE_LANES))
+    sizes = simd.load_as(builder, advance(builder, pair, line * _VECTOR_BYTES), PAIRS)
+    halves = (builder.bitcast(builder.and_(sizes, filled(PAIRS, mask)), BYTE_LANES) for mask in (0xFF, -0x100))
+    return [simd.x86(builder, "pmadd.ub.sw", PAIRS, half, factors) for half in halves]
+
+
 def _expand_pair(builder: Builder, source: Value, target: Value) -> None:
-    codes = simd.load_as(builder, advance(builder, source, 2 * _VECTOR_BYTES), PAIRS)
     for line in range(2):
-        own_codes = builder.and_(builder.lshr(codes, PAIRS([4 * line] * PAIRS.count)), PAIRS([0x0F0F] * PAIRS.count))
-        table = BYTE_LANES(_FACTORS * (_VECTOR_BYTES // 16))
-        factors = simd.x86(builder, "pshuf.b", BYTE_LANES, table, builder.bitcast(own_codes, BYTE_LANES))
-        sizes = simd.load_as(builder, advance(builder, source, line * _VECTOR_BYTES), PAIRS)
-        for half, mask in enumerate((0xFF, -0x100)):
-            own_sizes = builder.bitcast(builder.and_(sizes, PAIRS([mask] * PAIRS.count)), BYTE_LANES)
-            numbers = simd.x86(builder, "pmadd.ub.sw", PAIRS, own_sizes, factors)
+        for half, numbers in enumerate(load_compressed_line(builder, source, line)):
             simd.store_as(builder, advance(builder, target, (2 * line + half) * _VECTOR_BYTES), numbers)
 
 

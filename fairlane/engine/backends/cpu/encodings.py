@@ -26,6 +26,8 @@ PANEL: Final = 2 * LANES  # outputs
 PLANES: Final = 4
 MAX_BLOCK_INPUTS: Final = 640
 TILE_ROWS: Final = 8 if REGISTERS == 32 else 6
+# Up to this many rows, tiles expand compressed weights in registers. For more, a block is expanded once for all.
+MAX_COMPRESSED_ROWS: Final = 32 if REGISTERS == 32 else 3
 AMX_ROWS: Final = 32
 AMX_LINES: Final = 16  # that one instruction multiplies
 
@@ -45,7 +47,7 @@ _BLOCK_COST_INPUTS: Final = 24  # the time to finish a block's sums
 class Encoding(NamedTuple):
     weights: torch.dtype
     inputs: torch.dtype
-    is_compressed: bool = False  # stored as compression.py says, and expanded a block at a time
+    is_compressed: bool = False  # stored as compression.py says
     code: Code | None = None  # stored as these codes. `weights` is then what the tiles multiply
 
     @property
@@ -103,6 +105,9 @@ ENCODINGS: Final = [
     *([Encoding(torch.bfloat16, torch.bfloat16)] if HAS_BFLOAT16_PAIRS else []),
 ]
 INT4_BY_INT8: Final = Encoding(torch.uint8, torch.int8, code=Code.INT4)
+COMPRESSED: Final = Encoding(torch.int16, torch.int16, is_compressed=True)
+TILE_ENCODINGS: Final = [*ENCODINGS, *([INT4_BY_INT8, COMPRESSED] if HAS_INT16_PAIRS else [])]
+COMPRESSED_INDEX: Final = len(ENCODINGS) + 1
 EXPANDED_ENCODINGS: Final = [
     *(Encoding(torch.float32, torch.float32, code=code) for code in Code if code != Code.FP8 or HAS_FLOAT16),
     *(Encoding(torch.int16, torch.int16, code=code) for code in Code if code != Code.FP8 and HAS_INT16_PAIRS),

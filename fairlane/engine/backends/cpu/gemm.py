@@ -8,7 +8,14 @@ from fairlane.engine.backends.cpu import amx
 from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, inlined, kernel, native
 from fairlane.engine.backends.cpu.compression import expand
 from fairlane.engine.backends.cpu.elementwise import GateArguments, apply_gate
-from fairlane.engine.backends.cpu.encodings import AMX_ROWS, CHUNK_INPUTS, MAX_BLOCK_INPUTS, PANEL
+from fairlane.engine.backends.cpu.encodings import (
+    AMX_ROWS,
+    CHUNK_INPUTS,
+    COMPRESSED_INDEX,
+    MAX_BLOCK_INPUTS,
+    MAX_COMPRESSED_ROWS,
+    PANEL,
+)
 from fairlane.engine.backends.cpu.gemm_inputs import arrange_row, encode_row
 from fairlane.engine.backends.cpu.gemm_tiles import LIST_SHIFT, multiply_integer_tile, multiply_tile
 from fairlane.engine.backends.cpu.grouped_blocks import TABLE_FLOATS, Groups, expand_codes, fill_table, group_arguments
@@ -51,7 +58,7 @@ GROUP_ROWS: Final = 96  # that are multiplied by each panel while it is in the c
 GROUP_SIZE: Final = 3
 
 # How far the prefetches run ahead in each plane: of a block's only pass, or else of the next block.
-_NEAR_BYTES, _LEAD_BYTES = 256, 1024
+_NEAR_BYTES, _LEAD_BYTES = 1024, 1024
 
 # A thread's scratch: which group's inputs it holds, a panel's sums, a spare block of inputs, a block of weights that
 # has been expanded, its table if it is grouped, the inputs as [block][row], and one row after its norm and arranged.
@@ -158,7 +165,9 @@ def _multiply_panel(
     The tiles also prefetch the `count` addresses that are `listed`, at an even pace: a burst would stall them.
     """
     tiles, block_bytes = -(-rows // m.tile_rows), m.lines * m.line_bytes
-    expansions = 1 if m.is_compressed or m.groups.expansion >= 0 else 0
+    stays_compressed = m.is_compressed and rows <= MAX_COMPRESSED_ROWS
+    encoding = COMPRESSED_INDEX if stays_compressed else m.encoding
+    expansions = 1 if (m.is_compressed and not stays_compressed) or m.groups.expansion >= 0 else 0
     passes, inputs, sums = tiles + expansions, scratch + INPUTS, scratch + _SUMS
     step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + block_bytes if passes > 1 else _NEAR_BYTES
     height, taller_tiles = divmod(rows, tiles)
@@ -175,13 +184,15 @@ def _multiply_panel(
         target, stride = (out, out_stride) if block == m.blocks - 1 else (sums, PANEL)
         if m.groups.stored_inputs:
             weights, plane_bytes, chunks = _read_grouped_block(m, panel, block, ahead, step, scratch)
+        elif stays_compressed:
+            weights, plane_bytes, chunks = m.weights + index * block_bytes, m.plane_bytes, 0
         else:
             (weights, plane_bytes), chunks = read_block(m, index, ahead, step, scratch), 0
         row = 0
         for tile in range(tiles):
             own_rows = height + 1 if tile < taller_tiles else height
             arguments = (
-                m.encoding, own_rows, inputs + (block * rows + row) * m.row_words, m.lines, weights, plane_bytes,
+                encoding, own_rows, inputs + (block * rows + row) * m.row_words, m.lines, weights, plane_bytes,
                 scales, start + row * start_stride, start_stride, target + row * stride, stride,
                 ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step, chunks, m.groups.unit_shift,
             )  # fmt: skip

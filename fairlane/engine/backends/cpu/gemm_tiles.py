@@ -1,8 +1,8 @@
 """The GEMM's inner loop: a few rows of encoded inputs times one block of one panel, with the sums in registers.
 
 Each sum takes its products in one order, whatever the tile's height, so a row's result is bit-identical in any batch.
-Another weight format needs an `Encoding`, and either a case in `_load_line` or, as compression.py and grouped_blocks.py
-have, a pass that expands a block once for all of its tiles.
+Another weight format needs an `Encoding`, and either a case in `_load_line` or, as grouped_blocks.py has,
+a pass that expands a block once for all of its tiles.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,18 @@ from numba.core import cgutils
 
 from fairlane.engine.backends.cpu import amx, simd
 from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, LONGS, primitive
-from fairlane.engine.backends.cpu.encodings import ENCODINGS, INT4_BY_INT8, PANEL, PLANES, TILE_ROWS, Encoding
+from fairlane.engine.backends.cpu.compression import load_compressed_line
+from fairlane.engine.backends.cpu.encodings import (
+    INT4_BY_INT8,
+    MAX_COMPRESSED_ROWS,
+    PANEL,
+    PLANES,
+    TILE_ENCODINGS,
+    TILE_ROWS,
+    Encoding,
+)
 from fairlane.engine.backends.cpu.int4_tiles import emit_int4_tile
-from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS, LANES
+from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.simd import F32_LANES, I8, I32_LANES, I64, PAIRS, Builder, Value, advance
 from fairlane.engine.backends.cpu.storage import load_widened, switch
 
@@ -59,7 +68,10 @@ class _Listed(NamedTuple):
     step: Value
 
 
-def _load_line(builder: Builder, encoding: Encoding, line: Value) -> list[Value]:
+def _load_line(builder: Builder, encoding: Encoding, line: Value, nth: int) -> list[Value]:
+    """For compressed weights `line` is a pair, of which it takes the `nth`."""
+    if encoding.is_compressed:
+        return load_compressed_line(builder, line, nth)
     halves = [line, advance(builder, line, encoding.line_bytes // 2)]
     if encoding.weights == torch.int8:
         return [builder.sext(simd.load_as(builder, half, ir.VectorType(I8, PANEL)), PAIRS) for half in halves]
@@ -86,24 +98,34 @@ def _prefetch_lines(builder: Builder, tile: _Tile, line_bytes: int, plane: int, 
         simd.prefetch(builder, advance(builder, ahead, offset))
 
 
+def _prefetch_listed(builder: Builder, listed: _Listed, line: Value) -> None:
+    index = builder.lshr(builder.add(listed.first, builder.mul(line, listed.step)), I64(LIST_SHIFT))
+    simd.prefetch(builder, simd.bytes_at(builder, builder.load(advance(builder, listed.addresses, index))))
+
+
 def _emit_loop(builder: Builder, tile: _Tile, encoding: Encoding, height: int, listed: _Listed | None = None) -> None:
     zero = I32_LANES(None) if encoding.is_integer else F32_LANES(None)
     sums = [[cgutils.alloca_once_value(builder, zero) for _ in _COLUMNS] for _ in range(height)]
-    with cgutils.for_range(builder, tile.lines) as loop:
-        words = advance(builder, tile.inputs, loop.index)
-        first_line = advance(builder, tile.weights, builder.mul(loop.index, I64(encoding.line_bytes)))
+    lines = 2 if encoding.is_compressed else 1  # at a time
+
+    def add_line(words: Value, vectors: list[Value]) -> None:
+        for row, row_sums in enumerate(sums):
+            words_across = simd.splat(builder, builder.load(advance(builder, words, row * encoding.row_words)))
+            for vector, total in zip(vectors, row_sums, strict=True):
+                builder.store(_accumulate(builder, encoding, words_across, vector, builder.load(total)), total)
+
+    with cgutils.for_range_slice(builder, I64(0), tile.lines, I64(lines)) as (first, _):
+        words = advance(builder, tile.inputs, first)
+        first_line = advance(builder, tile.weights, builder.mul(first, I64(encoding.stored_line_bytes)))
         if listed:
-            index = builder.lshr(builder.add(listed.first, builder.mul(loop.index, listed.step)), I64(LIST_SHIFT))
-            simd.prefetch(builder, simd.bytes_at(builder, builder.load(advance(builder, listed.addresses, index))))
+            for nth in range(lines):
+                _prefetch_listed(builder, listed, builder.add(first, I64(nth)))
         for plane in range(PLANES):
-            _prefetch_lines(builder, tile, encoding.line_bytes, plane, loop.index)
+            _prefetch_lines(builder, tile, lines * encoding.stored_line_bytes, plane, first)
             line = advance(builder, first_line, builder.mul(tile.plane_bytes, I64(plane)))
-            vectors = _load_line(builder, encoding, line)
-            for row, row_sums in enumerate(sums):
-                word = builder.load(advance(builder, words, row * encoding.row_words + plane * encoding.quarter_words))
-                words_across = simd.splat(builder, word)
-                for vector, total in zip(vectors, row_sums, strict=True):
-                    builder.store(_accumulate(builder, encoding, words_across, vector, builder.load(total)), total)
+            for nth in range(lines):
+                vectors = _load_line(builder, encoding, line, nth)
+                add_line(advance(builder, words, plane * encoding.quarter_words + nth), vectors)
         latch = builder.block
     simd.forbid_unrolling(builder, latch)
     for row, row_sums in enumerate(sums):
@@ -139,14 +161,19 @@ def _emit_amx(builder: Builder, tile: _Tile, encoding: Encoding) -> None:
         )
 
 
-def _tile_of(max_rows: int, encodings: list[Encoding]) -> Callable[..., Any]:
+def _heights(encoding: Encoding, max_rows: int) -> dict[int, int]:
+    tallest = min(max_rows, encoding.tile_rows, MAX_COMPRESSED_ROWS if encoding.is_compressed else max_rows)
+    return {height: height for height in range(1, tallest + 1)}
+
+
+def _tile_of(max_rows: int) -> Callable[..., Any]:
     """Emits one loop for each encoding and height, and a jump to the right one."""
 
     def multiply_tile(builder: Builder, *arguments: Value) -> None:
         tile = _Tile(*arguments)
 
         def emit(encoding: Encoding) -> None:
-            heights = {height: height for height in range(1, min(max_rows, encoding.tile_rows) + 1)}
+            heights = _heights(encoding, max_rows)
             if encoding.uses_amx:
                 _emit_amx(builder, tile, encoding)
             elif encoding == INT4_BY_INT8:
@@ -154,7 +181,7 @@ def _tile_of(max_rows: int, encodings: list[Encoding]) -> Callable[..., Any]:
             else:
                 switch(builder, tile.rows, heights, partial(_emit_loop, builder, tile, encoding))
 
-        switch(builder, tile.encoding, dict(enumerate(encodings)), emit)
+        switch(builder, tile.encoding, dict(enumerate(TILE_ENCODINGS)), emit)
 
     return primitive(_SIGNATURE)(multiply_tile)
 
@@ -163,13 +190,13 @@ def _tile_of(max_rows: int, encodings: list[Encoding]) -> Callable[..., Any]:
 def multiply_integer_tile(builder: Builder, *arguments: Value) -> None:
     """As `multiply_tile`, for int16 inputs, with a `_Listed` after its arguments."""
     tile, listed = _Tile(*arguments[:-3]), _Listed(*arguments[-3:])
-    heights = {height: height for height in range(1, TILE_ROWS + 1)}
 
     def emit(encoding: Encoding) -> None:
-        switch(builder, tile.rows, heights, partial(_emit_loop, builder, tile, encoding, listed=listed))
+        emit_loop = partial(_emit_loop, builder, tile, encoding, listed=listed)
+        switch(builder, tile.rows, _heights(encoding, TILE_ROWS), emit_loop)
 
-    switch(builder, tile.encoding, {index: each for index, each in enumerate(ENCODINGS) if each.is_integer}, emit)
+    switch(builder, tile.encoding, {index: each for index, each in enumerate(TILE_ENCODINGS) if each.is_integer}, emit)
 
 
-multiply_tile: Final = _tile_of(TILE_ROWS, [*ENCODINGS, INT4_BY_INT8] if HAS_INT16_PAIRS else ENCODINGS)
-multiply_row: Final = _tile_of(1, ENCODINGS)
+multiply_tile: Final = _tile_of(TILE_ROWS)
+multiply_row: Final = _tile_of(1)

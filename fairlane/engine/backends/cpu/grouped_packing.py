@@ -25,7 +25,7 @@ from fairlane.engine.backends.cpu.encodings import (
     choose_grouped_encoding,
 )
 from fairlane.engine.backends.cpu.packing import Packed
-from fairlane.engine.backends.cpu.storage import CODE_UNIT, FORMATS, allocate
+from fairlane.engine.backends.cpu.storage import CODE_UNIT, FORMATS, Allocator
 from fairlane.engine.backends.grouped import FP4_VALUES, Code, Units
 
 FP4_ZERO: Final = 12  # kernels take an FP4 code as this plus twice its value, which is an unsigned integer
@@ -66,12 +66,14 @@ def int16_shift(code: Code) -> int:
     return 15 - code.bits
 
 
-def pack_grouped(experts: Iterable[GroupedProjection], count: int, activations: torch.dtype, *, gated: bool) -> Packed:
+def pack_grouped(
+    experts: Iterable[GroupedProjection], count: int, activations: torch.dtype, allocate: Allocator, *, gated: bool
+) -> Packed:
     packed, sources, is_sorted = None, [], True
     for expert, (weight, bias) in enumerate(experts):
         units = weight.in_units()
         encoding = choose_grouped_encoding(units.code, activations)
-        packed = packed or _empty(units, count, weight.codes.shape[1], encoding, gated=gated)
+        packed = packed or _empty(units, count, weight.codes.shape[1], encoding, allocate, gated=gated)
         rows, is_real = _panel_rows(packed)
         step = max(1, _PACKING_WEIGHTS // (PANEL * packed.stored_inputs))
         for first in range(0, packed.panels, step):
@@ -86,15 +88,17 @@ def pack_grouped(experts: Iterable[GroupedProjection], count: int, activations: 
     return replace(packed, sources=None if is_sorted else torch.stack(sources))
 
 
-def _empty(units: Units, experts: int, inputs: int, encoding: Encoding, *, gated: bool) -> GroupedPacked:
+def _empty(
+    units: Units, experts: int, inputs: int, encoding: Encoding, allocate: Allocator, *, gated: bool
+) -> GroupedPacked:
     rows, count, unit = units.codes.shape
     panels, blocks = -(-rows // PANEL), -(-count * unit // encoding.block_inputs(count * unit, unit))
     chunk_bytes = PANEL * CHUNK_INPUTS // PLANES * units.code.bits // 8
     is_kept = units.scales.dtype in FORMATS and units.code != Code.FP8
     return GroupedPacked(
         planes=allocate((PLANES, experts, panels, count * unit // CHUNK_INPUTS, chunk_bytes), torch.uint8),
-        bias=torch.zeros(experts, panels, PANEL),
-        scales=torch.zeros(experts, panels, blocks, PANEL) if encoding.is_integer else None,
+        bias=allocate((experts, panels, PANEL), torch.float32),
+        scales=allocate((experts, panels, blocks, PANEL), torch.float32) if encoding.is_integer else None,
         encoding=encoding,
         inputs=inputs,
         outputs=rows // 2 if gated else rows,

@@ -17,10 +17,11 @@ from fairlane.engine.backends.cpu.encodings import (
     MAX_WEIGHT_NORM,
     PANEL,
     PLANES,
+    TILE_ENCODINGS,
     Encoding,
 )
 from fairlane.engine.backends.cpu.processor import LANES
-from fairlane.engine.backends.cpu.storage import allocate
+from fairlane.engine.backends.cpu.storage import Allocator
 from fairlane.engine.backends.gate import SILU, Gate
 
 _PACKING_WEIGHTS: Final = 1 << 19  # packed at a time, so that the copies made while loading stay in the cache
@@ -40,7 +41,9 @@ class Packed:
     gate: Gate = SILU
 
     @classmethod
-    def empty(cls, experts: int, inputs: int, outputs: int, encoding: Encoding, *, gated: bool) -> Self:
+    def empty(
+        cls, experts: int, inputs: int, outputs: int, encoding: Encoding, allocate: Allocator, *, gated: bool
+    ) -> Self:
         block_inputs = encoding.block_inputs(inputs)
         panels = -(-outputs // (LANES if gated else PANEL))
         blocks = -(-inputs // block_inputs)
@@ -50,8 +53,8 @@ class Packed:
             planes = allocate((*shape, encoding.stored_line_bytes), torch.uint8)
         else:
             planes = allocate((*shape, PANEL, encoding.line_inputs), encoding.weights)
-        scales = torch.zeros(experts, panels, blocks, PANEL) if encoding.is_integer else None
-        return cls(planes, torch.zeros(experts, panels, PANEL), scales, encoding, inputs, outputs, gated)
+        scales = allocate((experts, panels, blocks, PANEL), torch.float32) if encoding.is_integer else None
+        return cls(planes, allocate((experts, panels, PANEL), torch.float32), scales, encoding, inputs, outputs, gated)
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +63,7 @@ class Packed:
     @property
     def encoding_index(self) -> int:
         if self.encoding == INT4_BY_INT8:
-            return len(ENCODINGS)
+            return TILE_ENCODINGS.index(INT4_BY_INT8)
         return ENCODINGS.index(Encoding(self.encoding.weights, self.encoding.inputs))
 
     @property
@@ -96,14 +99,18 @@ class Packed:
 
 
 def pack(
-    experts: Iterable[tuple[Projection, ...]], count: int, weight_format: WeightFormat, encoding: Encoding
+    experts: Iterable[tuple[Projection, ...]],
+    count: int,
+    weight_format: WeightFormat,
+    encoding: Encoding,
+    allocate: Allocator,
 ) -> Packed:
     """Packs `count` experts, each a (projection,) or a (gate, up)."""
     packed = None
     for expert, parts in enumerate(experts):
         outputs, inputs = parts[0].weight.shape
         width = PANEL // len(parts)
-        packed = packed or Packed.empty(count, inputs, outputs, encoding, gated=len(parts) == 2)
+        packed = packed or Packed.empty(count, inputs, outputs, encoding, allocate, gated=len(parts) == 2)
         step = max(1, _PACKING_WEIGHTS // (PANEL * inputs))
         for first in range(0, packed.panels, step):
             span = slice(first * width, (first + step) * width)

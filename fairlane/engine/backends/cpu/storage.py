@@ -23,6 +23,9 @@ KV_FORMATS: Final = [*FORMATS, *([fp8.CODES] if HAS_FLOAT16 else [])]
 CODE_UNIT: Final = 256  # FP8 codes widen to their value over this, which their scale makes up for
 
 _OVERREAD_BYTES: Final = 4096
+_SLAB_BYTES: Final = 256 << 20
+
+Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -32,6 +35,27 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     with suppress(AttributeError, OSError):  # a hint that only Linux takes
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype, count=count).view(*shape)
+
+
+class Slabs:
+    """Allocates one model's weights side by side, as a matrix under a few megabytes would get no huge page alone.
+
+    In a virtual machine, reading small pages is a quarter slower.
+    """
+
+    def __init__(self) -> None:
+        self._left = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """As the function of that name."""
+        size_bytes = math.prod(shape) * dtype.itemsize
+        if size_bytes > _SLAB_BYTES // 4:
+            return allocate(shape, dtype)
+        if size_bytes > len(self._left):
+            self._left = allocate((_SLAB_BYTES,), torch.uint8)
+        taken = self._left[:size_bytes]
+        self._left = self._left[-(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE :]
+        return taken.view(dtype).view(*shape)
 
 
 def switch(builder: Builder, value: Value, cases: dict[int, Any], emit: Callable[[Any], None]) -> None:

@@ -27,6 +27,9 @@ from fairlane.engine.backends.cpu.simd import F32, I32, I64, Builder, Value, cal
 KERNEL, ARGUMENTS, EXTENT, ROWS_PER_TASK, TASKS_ACROSS, COUNT, NEXT_PLANES, NEXT_PLANE_BYTES = range(STAGE_SIZE := 8)
 
 _MAX_AHEAD_BYTES: Final = 48 << 10  # of each plane, that a waiting thread prefetches
+# A claim waits for the thread's stores, so it takes several tasks while many are left.
+_MAX_CLAIM: Final = 8
+_CLAIM_DIVISOR: Final = 4
 _LINE: Final = 8  # int64 values in a cache line; each counter has a line to itself
 _SPINS: Final = 2000  # then a waiting thread sleeps, so that the thread it waits for can have its core
 _SLEEP_US: Final = 20
@@ -118,8 +121,9 @@ def _run_stages(stages: Any, rows: Any, counters: Any, interrupt: int, thread: i
             first, end = -(-tasks * owner // size), -(-tasks * (owner + 1) // size)
             claimed = lines + owner * counters.strides[1]
             while first + _peek(claimed) < end:
-                task = first + _fetch_add(claimed, 1)
-                if task < end:
+                claim = min(_MAX_CLAIM, 1 + max(0, end - first - _peek(claimed)) // _CLAIM_DIVISOR)
+                start = first + _fetch_add(claimed, claim)
+                for task in range(start, min(start + claim, end)):
                     if not done:
                         _ints_at(scratch)[0] = 0
                     if not (interrupt and _ints_at(interrupt)[0]):
