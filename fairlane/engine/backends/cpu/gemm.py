@@ -17,7 +17,7 @@ from fairlane.engine.backends.cpu.encodings import (
     PANEL,
 )
 from fairlane.engine.backends.cpu.gemm_inputs import arrange_row, encode_row
-from fairlane.engine.backends.cpu.gemm_tiles import LIST_SHIFT, multiply_integer_tile, multiply_tile
+from fairlane.engine.backends.cpu.gemm_tiles import LIST_SHIFT, PIECE_BYTES, multiply_integer_tile, multiply_tile
 from fairlane.engine.backends.cpu.grouped_blocks import TABLE_FLOATS, Groups, expand_codes, fill_table, group_arguments
 from fairlane.engine.backends.cpu.lora_expand import (
     RUN_SIZE,
@@ -70,7 +70,7 @@ INPUTS: Final = _TABLE + TABLE_FLOATS
 # With adapters there follow, as int64, the group's runs and the addresses to prefetch during a panel.
 _RUN_LONGS: Final = 1 + GROUP_ROWS * RUN_SIZE
 _MAX_LISTED: Final = 1024
-_MAX_BURST: Final = 8  # prefetches that cost less before a tile than inside its loop
+_MAX_BURST: Final = 2  # pieces whose prefetches cost less before a tile than inside its loop
 
 
 class Matrix(NamedTuple):
@@ -162,7 +162,7 @@ def _multiply_panel(
 ) -> None:
     """A block stays in L1 for all of its tiles. Each prefetches its part of the next, so memory stays busy.
 
-    The tiles also prefetch the `count` addresses that are `listed`, at an even pace: a burst would stall them.
+    The tiles also prefetch the `count` pieces that are `listed`, at an even pace: a burst would stall them.
     """
     tiles, block_bytes = -(-rows // m.tile_rows), m.lines * m.line_bytes
     stays_compressed = m.is_compressed and rows <= MAX_COMPRESSED_ROWS
@@ -201,7 +201,8 @@ def _multiply_panel(
                 multiply_integer_tile(*arguments, listed, place, list_step)
             else:
                 for each in range(place >> LIST_SHIFT, (place + m.lines * list_step) >> LIST_SHIFT):
-                    prefetch(as_floats(bytes_at(listed[each])))
+                    for offset in range(0, PIECE_BYTES, 64):
+                        prefetch(as_floats(bytes_at(listed[each] + offset)))
                 multiply_tile(*arguments)
             row += own_rows
         start, start_stride = sums, PANEL

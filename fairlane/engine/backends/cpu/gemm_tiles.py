@@ -33,6 +33,7 @@ from fairlane.engine.backends.cpu.storage import load_widened, switch
 
 _COLUMNS: Final = (0, LANES)
 LIST_SHIFT: Final = 16
+PIECE_BYTES: Final = 64 * PLANES  # from each listed address
 _INT = types.int64
 _SIGNATURE: Final = types.void(
     _INT, _INT, FLOATS, _INT, BYTES, _INT, FLOATS, FLOATS, _INT, FLOATS, _INT, BYTES, _INT, _INT, _INT, _INT
@@ -61,7 +62,7 @@ class _Tile(NamedTuple):
 
 
 class _Listed(NamedTuple):
-    """More to prefetch: for each line, the address at index (first + line * step) >> LIST_SHIFT of a list."""
+    """More to prefetch: for each line, the piece at index (first + line * step) >> LIST_SHIFT of a list."""
 
     addresses: Value
     first: Value
@@ -98,9 +99,9 @@ def _prefetch_lines(builder: Builder, tile: _Tile, line_bytes: int, plane: int, 
         simd.prefetch(builder, advance(builder, ahead, offset))
 
 
-def _prefetch_listed(builder: Builder, listed: _Listed, line: Value) -> None:
+def _listed_piece(builder: Builder, listed: _Listed, line: Value) -> Value:
     index = builder.lshr(builder.add(listed.first, builder.mul(line, listed.step)), I64(LIST_SHIFT))
-    simd.prefetch(builder, simd.bytes_at(builder, builder.load(advance(builder, listed.addresses, index))))
+    return simd.bytes_at(builder, builder.load(advance(builder, listed.addresses, index)))
 
 
 def _emit_loop(builder: Builder, tile: _Tile, encoding: Encoding, height: int, listed: _Listed | None = None) -> None:
@@ -117,10 +118,10 @@ def _emit_loop(builder: Builder, tile: _Tile, encoding: Encoding, height: int, l
     with cgutils.for_range_slice(builder, I64(0), tile.lines, I64(lines)) as (first, _):
         words = advance(builder, tile.inputs, first)
         first_line = advance(builder, tile.weights, builder.mul(first, I64(encoding.stored_line_bytes)))
-        if listed:
-            for nth in range(lines):
-                _prefetch_listed(builder, listed, builder.add(first, I64(nth)))
+        pieces = [_listed_piece(builder, listed, builder.add(first, I64(n))) for n in range(lines)] if listed else []
         for plane in range(PLANES):
+            for piece in pieces:
+                simd.prefetch(builder, advance(builder, piece, 64 * plane))
             _prefetch_lines(builder, tile, lines * encoding.stored_line_bytes, plane, first)
             line = advance(builder, first_line, builder.mul(tile.plane_bytes, I64(plane)))
             for nth in range(lines):

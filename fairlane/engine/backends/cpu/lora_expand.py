@@ -16,6 +16,7 @@ from numba.core import cgutils
 from fairlane.engine.backends.cpu import simd
 from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, LONGS, Floats, Ints, Longs, native, primitive
 from fairlane.engine.backends.cpu.encodings import PANEL
+from fairlane.engine.backends.cpu.gemm_tiles import PIECE_BYTES
 from fairlane.engine.backends.cpu.lora_slots import (
     DTYPES,
     ENTRY_SIZE,
@@ -36,7 +37,7 @@ _TILE_ROWS: Final = 6
 # row's two sums would leave the multipliers waiting. A list of runs is their number, and then each one's fields.
 _ROW, _HEIGHT, _FACTORS, _RANK, _APART = range(RUN_SIZE := 5)  # the last is the bytes between a pair's factors
 _PAIR: Final = 0  # in place of a height
-_LIST_LINES: Final = 8  # that are listed at a time
+_LIST_PIECES: Final = 4  # that are listed at a time
 
 _INT = types.int64
 
@@ -145,34 +146,34 @@ def add_deltas(e: Any, runs: Any, panel: int, first: int, sums: Any, stride: int
 
 
 @primitive(types.void(LONGS, _INT))
-def _list_some_lines(builder: Builder, out: Value, address: Value) -> None:
-    kind = ir.VectorType(I64, _LIST_LINES)
+def _list_some_pieces(builder: Builder, out: Value, address: Value) -> None:
+    kind = ir.VectorType(I64, _LIST_PIECES)
     first = builder.insert_element(kind(ir.Undefined), address, simd.I32(0))
-    across = builder.shuffle_vector(first, first, ir.VectorType(simd.I32, _LIST_LINES)(None))
-    simd.store_as(builder, out, builder.add(across, kind([64 * line for line in range(_LIST_LINES)])))
+    across = builder.shuffle_vector(first, first, ir.VectorType(simd.I32, _LIST_PIECES)(None))
+    simd.store_as(builder, out, builder.add(across, kind([PIECE_BYTES * nth for nth in range(_LIST_PIECES)])))
 
 
 @native
-def _list_lines(address: int, size: int, out: Any, count: int, room: int) -> int:
+def _list_pieces(address: int, size: int, out: Any, count: int, room: int) -> int:
     """Returns the list's new length, which is at most `room`."""
-    end = min(count + ((size + 63) >> 6), room - _LIST_LINES)
-    for line in range(count, end, _LIST_LINES):
-        _list_some_lines(out + line, address + 64 * (line - count))
+    end = min(count - (-size // PIECE_BYTES), room - _LIST_PIECES)
+    for piece in range(count, end, _LIST_PIECES):
+        _list_some_pieces(out + piece, address + PIECE_BYTES * (piece - count))
     return max(count, end)
 
 
 @native
 def list_prefetches(e: Any, runs: Any, panel: int, panels: int, out: Any, room: int) -> int:
-    """Lists the cache lines to prefetch during a panel, and returns their number."""
+    """Lists the pieces to prefetch during a panel, and returns their number."""
     count = 0
     for number in range(runs[0] if panel + 1 < panels else 0):
         run = runs + (1 + number * RUN_SIZE)
         size = run[_RANK] * PANEL * e.itemsize
         address = run[_FACTORS] + e.first_terms[panel + 1] * size
         if not number or run[_FACTORS] != run[_FACTORS - RUN_SIZE]:
-            count = _list_lines(address, size, out, count, room)
+            count = _list_pieces(address, size, out, count, room)
         if run[_APART]:
-            count = _list_lines(address + run[_APART], size, out, count, room)
+            count = _list_pieces(address + run[_APART], size, out, count, room)
     # The panels divide the segments in order, as the threads will, so each prefetches for its own core.
     first, end = panel * e.segment_count[0], (panel + 1) * e.segment_count[0]  # in units of 1 / panels of a segment
     for segment in range(first // panels, -(-end // panels)):
@@ -182,5 +183,5 @@ def list_prefetches(e: Any, runs: Any, panel: int, panels: int, out: Any, room: 
         entry = e.next_entries + slot * e.entry_stride
         unit = (entry[SECOND_FACTORS] - entry[FIRST_FACTORS]) // panels
         low, high = max(0, first - segment * panels), min(panels, end - segment * panels)
-        count = _list_lines(entry[FIRST_FACTORS] + low * unit, (high - low) * unit, out, count, room)
+        count = _list_pieces(entry[FIRST_FACTORS] + low * unit, (high - low) * unit, out, count, room)
     return count
