@@ -108,6 +108,29 @@ def test_factors_beyond_float16s_range_lose_nothing(tmp_path):
     assert torch.equal(logits[:, 0], logits[:, 1])
 
 
+def test_ranks_of_unlike_sizes_lose_nothing(tmp_path):
+    save_tiny(tmp_path, "Llama")
+    parts = build(tmp_path, dtype="bfloat16", kv_cache_dtype="float16")
+    tensors = random_tensors(parts.capacity.adapter_targets, 8)
+    sizes = 2.0 ** torch.arange(-12, 12, 3)
+    factors = {"lora_A": sizes[:, None], "lora_B": 1 / sizes, "scale": 1}
+    load(parts, tmp_path, [tensors, {name: t * factors[name.rpartition(".")[2]] for name, t in tensors.items()}])
+    logits = mixed_logits(parts.runner, [PROMPTS[0]] * 2, [0, 1])
+    assert torch.equal(logits[:, 0], logits[:, 1])
+
+
+def test_factors_of_equal_numbers_overflow_no_integer_sum(tmp_path):
+    save_tiny(tmp_path, "Llama", dtype=torch.bfloat16)
+    logits = []
+    for backend, rounding in (("cpu", {"cpu_activations": "int16"}), ("reference", {})):
+        parts = build(tmp_path, backend=backend, dtype="bfloat16", **rounding)
+        tensors = random_tensors(parts.capacity.adapter_targets, 64)
+        equal = {name: torch.full_like(t, 1 if name.endswith("scale") else 255 / 8192) for name, t in tensors.items()}
+        load(parts, tmp_path, [equal])
+        logits.append(mixed_logits(parts.runner, PROMPTS[:2], [0, None]))
+    assert relative_errors(*logits).max() < 5e-3
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("settings", "tolerance"), [({"dtype": "float32"}, 1e-4), ({"kv_cache_dtype": "auto"}, 0.01)])
 def test_smollm2_gives_pefts_logits(tmp_path, settings, tolerance):

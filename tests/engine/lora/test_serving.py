@@ -134,7 +134,7 @@ def test_an_adapter_that_overflows_fails_alone(parts, tmp_path):
 def test_forgetting_the_tenant_or_closing_the_engine_frees_its_adapters(parts, tmp_path, ending):
     threads = set(threading.enumerate())
     serve(parts, [request("a", save_adapter(tmp_path, random_tensors(parts.capacity.adapter_targets, 4)))])
-    memory = weakref.ref(parts.runner.model.adapters.slots._adapters[0].numbers)
+    memory = weakref.ref(parts.runner.model.adapters.slots._adapters[0].memory)
     if ending == "forget":
         parts.scheduler.forget("a")
     else:

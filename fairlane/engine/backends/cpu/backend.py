@@ -30,7 +30,7 @@ from fairlane.engine.backends.cpu.lora_shrink import shrink
 from fairlane.engine.backends.cpu.lora_slots import CpuSlots
 from fairlane.engine.backends.cpu.norm import Addition, Norm, add_norm
 from fairlane.engine.backends.cpu.packing import Packed, pack
-from fairlane.engine.backends.cpu.processor import HAS_FLOAT16
+from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
 from fairlane.engine.backends.cpu.storage import KV_FORMATS, WEIGHT_FORMATS, Slabs, allocate
 from fairlane.engine.backends.cpu.thread_pool import ThreadPool
@@ -84,8 +84,8 @@ class CpuBackend:
         return allocate(shape, dtype)
 
     def allocate_adapters(self, sites: Sequence[Site], count: int, max_rank: int, dtype: torch.dtype) -> CpuSlots:
-        may_round = HAS_FLOAT16 and torch.float32 not in (dtype, self._activations)
-        return CpuSlots(sites, count, max_rank, torch.float16 if may_round else torch.float32)
+        may_round = HAS_INT16_PAIRS and torch.float32 not in (dtype, self._activations)
+        return CpuSlots(sites, count, max_rank, is_compressed=may_round)
 
     def capture(self, batch: BatchLayout, function: Callable[[], Activations]) -> Program:
         program = self._program = Program(batch, self._pool)

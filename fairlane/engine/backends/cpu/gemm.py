@@ -62,6 +62,7 @@ _NEAR_BYTES, _LEAD_BYTES = 1024, 1024
 
 # A thread's scratch: which group's inputs it holds, a panel's sums, a spare block of inputs, a block of weights that
 # has been expanded, its table if it is grouped, the inputs as [block][row], and one row after its norm and arranged.
+_NEXT_PANEL: Final = 1  # whose adapters' factors it has prefetched
 _SUMS: Final = 16
 SPARE: Final = _SUMS + GROUP_ROWS * PANEL
 _EXPANDED: Final = SPARE + MAX_BLOCK_INPUTS
@@ -257,6 +258,7 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
     if enter_group(m, group, scratch):
         if has_adapters:
             list_runs(a.lora, first, rows, runs)
+            as_ints(scratch)[_NEXT_PANEL] = -1
         _encode_rows(a, expert, a.x + (first * a.x_stride + head * m.inputs), rows, scratch)
     if a.norm.width and not panel:  # for its other readers
         for r in range(first, first + rows):
@@ -267,7 +269,8 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
     listed, count = runs + _RUN_LONGS, 0
     if has_adapters:
         room = min(_MAX_LISTED, m.blocks * -(-rows // m.tile_rows) * m.lines)  # a tile takes one for each line
-        count = list_prefetches(a.lora, runs, panel, m.panels, listed, room)
+        count = list_prefetches(a.lora, runs, panel, m.panels, as_ints(scratch)[_NEXT_PANEL] == panel, listed, room)
+        as_ints(scratch)[_NEXT_PANEL] = panel + 1
     _multiply_panel(m, expert * m.panels + panel, rows, target, stride, listed, count, scratch)
     if has_adapters:
         add_deltas(a.lora, runs, panel, first, target, stride)

@@ -64,6 +64,16 @@ def _int16_scale(x: Any, count: int) -> Any:
 
 
 @native
+def encode_int16(x: Any, count: int, out: Any) -> Any:
+    """For a multiple of 4 * LANES numbers. `out` may be x. Returns their scale."""
+    scale = _int16_scale(x, count)
+    factor = splat(np.float32(1) / scale)
+    for i in range(0, count, LANES):
+        _store_int16(out + (i >> 1), load(x + i) * factor)
+    return scale
+
+
+@native
 def _encode_block(m: Any, x: Any, out: Any) -> None:
     quarter = m.block_inputs // PLANES
     factor = splat(1.0)

@@ -18,25 +18,25 @@ from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, LONGS, Floats, 
 from fairlane.engine.backends.cpu.encodings import PANEL
 from fairlane.engine.backends.cpu.gemm_tiles import PIECE_BYTES
 from fairlane.engine.backends.cpu.lora_slots import (
-    DTYPES,
     ENTRY_SIZE,
     FIRST_FACTORS,
+    FORMATS,
+    QUAD_RANKS,
     RANK,
     SECOND_FACTORS,
     CpuSlots,
+    load_factor_line,
     terms_of,
 )
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations
-from fairlane.engine.backends.cpu.simd import F32_LANES, I64, Builder, Value, advance, bytes_at
-from fairlane.engine.backends.cpu.storage import load_widened, switch
+from fairlane.engine.backends.cpu.simd import F32_LANES, I32_LANES, I64, Builder, Value, advance, bytes_at, prefetch
+from fairlane.engine.backends.cpu.storage import switch
 from fairlane.engine.backends.lora import SEGMENT_SIZE, SLOT, Segments, Site
 
 _TILE_ROWS: Final = 6
-# A run is up to a tile of consecutive rows with one adapter, or a pair of rows with two adapters of one rank: a single
-# row's two sums would leave the multipliers waiting. A list of runs is their number, and then each one's fields.
-_ROW, _HEIGHT, _FACTORS, _RANK, _APART = range(RUN_SIZE := 5)  # the last is the bytes between a pair's factors
-_PAIR: Final = 0  # in place of a height
+# A run is up to a tile of consecutive rows with one adapter. A list of runs is their number, then their fields.
+_ROW, _HEIGHT, _FACTORS, _RANK, _TERM_BYTES = range(RUN_SIZE := 5)
 _LIST_PIECES: Final = 4  # that are listed at a time
 
 _INT = types.int64
@@ -61,7 +61,9 @@ class ExpansionArguments(NamedTuple):
     entries: Longs = None  # the site's, in slot 0
     next_entries: Longs = None
     entry_stride: int = 0
-    itemsize: int = 0
+    is_compressed: int = 0
+    quad_bytes: int = 0
+    parts: int = 0
 
 
 def expansion_arguments(expansion: Expansion | None) -> ExpansionArguments:
@@ -73,61 +75,69 @@ def expansion_arguments(expansion: Expansion | None) -> ExpansionArguments:
     return ExpansionArguments(
         True, segments.count, segments.table, segments.slots, products.data, products.stride,
         torch.from_numpy(first_terms), torch.from_numpy(terms[:, 1:].copy()), slots.entries[0, index],
-        slots.entries[0, (index + 1) % len(slots.sites)], len(slots.sites) * ENTRY_SIZE, slots.dtype.itemsize,
+        slots.entries[0, (index + 1) % len(slots.sites)], len(slots.sites) * ENTRY_SIZE, slots.is_compressed,
+        slots.quad_bytes, len(site.parts),
     )  # fmt: skip
 
 
-@primitive(types.void(_INT, _INT, BYTES, _INT, _INT, FLOATS, FLOATS, _INT, FLOATS, _INT))
+@primitive(types.void(_INT, _INT, BYTES, _INT, FLOATS, FLOATS, _INT, FLOATS, _INT))
 def _add_tile(
-    builder: Builder, itemsize: Value, rows: Value, factors: Value, apart: Value, rank: Value, left: Value,
-    right: Value, x_stride: Value, out: Value, out_stride: Value,
+    builder: Builder, format_index: Value, rows: Value, factors: Value, rank: Value, left: Value, right: Value,
+    x_stride: Value, out: Value, out_stride: Value,
 ) -> None:  # fmt: skip
     """`left` and `right` are the products for the panel's two vectors. A row's sums have one order in any tile."""
 
-    def emit(dtype: torch.dtype, kind: int) -> None:
-        height = 2 if kind == _PAIR else kind
-        sums = [[cgutils.alloca_once_value(builder, F32_LANES(None)) for _ in range(height)] for _ in range(2)]
-        with cgutils.for_range(builder, rank) as loop:
-            line = advance(builder, factors, builder.mul(loop.index, I64(PANEL * dtype.itemsize)))
-            for half, (x, totals) in enumerate(zip((left, right), sums, strict=True)):
-                place = advance(builder, line, half * LANES * dtype.itemsize)
-                factor = load_widened(builder, place, dtype, LANES)
-                for row, total in enumerate(totals):
-                    if row and kind == _PAIR:
-                        factor = load_widened(builder, advance(builder, place, apart), dtype, LANES)
-                    number = builder.load(advance(builder, x, builder.add(loop.index, builder.mul(x_stride, I64(row)))))
-                    across = simd.splat(builder, number)
-                    builder.store(simd.multiply_add(builder, across, factor, builder.load(total)), total)
-            latch = builder.block
-        if height > 2:
-            simd.forbid_unrolling(builder, latch)
-        for half, totals in enumerate(sums):
-            for row, total in enumerate(totals):
-                own = advance(builder, out, builder.add(builder.mul(out_stride, I64(row)), I64(half * LANES)))
-                simd.store(builder, own, builder.fadd(simd.load(builder, own), builder.load(total)))
+    def word_across(x: Value, row: int, index: Value) -> Value:
+        word = advance(builder, x, builder.add(index, builder.mul(x_stride, I64(row))))
+        return simd.splat(builder, builder.load(word))
 
-    heights = {height: height for height in (_PAIR, *range(1, _TILE_ROWS + 1))}
-    switch(builder, itemsize, DTYPES, lambda dtype: switch(builder, rows, heights, partial(emit, dtype)))
+    def emit(is_compressed: bool, height: int) -> None:
+        zero, line_bytes = (I32_LANES(None), 3 * PANEL) if is_compressed else (F32_LANES(None), 4 * PANEL)
+        sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(height)] for _ in range(2)]
+        lines = builder.lshr(rank, I64(1)) if is_compressed else rank
+        accumulate = simd.add_int16_pairs if is_compressed else simd.multiply_add
+        with cgutils.for_range_slice(builder, I64(0), lines, I64(2)) as (first, _):
+            pair = advance(builder, factors, builder.mul(first, I64(line_bytes)))
+            for line in range(2):
+                vectors = load_factor_line(builder, pair, line, is_compressed=is_compressed)
+                for x, vector, totals in zip((left, right), vectors, sums, strict=True):
+                    for row, total in enumerate(totals):
+                        across = builder.bitcast(word_across(x, row, builder.add(first, I64(line))), vector.type)
+                        builder.store(accumulate(builder, across, vector, builder.load(total)), total)
+            latch = builder.block
+        simd.forbid_unrolling(builder, latch)
+        for half, (x, totals) in enumerate(zip((left, right), sums, strict=True)):
+            for row, total in enumerate(map(builder.load, totals)):
+                own = advance(builder, out, builder.add(builder.mul(out_stride, I64(row)), I64(half * LANES)))
+                delta = (
+                    builder.fmul(builder.sitofp(total, F32_LANES), word_across(x, row, lines))
+                    if is_compressed
+                    else total
+                )
+                simd.store(builder, own, builder.fadd(simd.load(builder, own), delta))
+
+    heights = {height: height for height in range(1, _TILE_ROWS + 1)}
+    switch(builder, format_index, FORMATS, lambda each: switch(builder, rows, heights, partial(emit, each)))
 
 
 @native
 def list_runs(e: Any, first: int, rows: int, runs: Any) -> None:
     """Of a group's rows whose adapters change this site."""
-    count, run, next_row = 0, runs, -1
+    count, run = 0, runs
     for r in range(rows):
         slot = e.row_slots[first + r]
         if slot < 0 or not e.entries[slot * e.entry_stride + RANK]:
             continue
         entry = e.entries + slot * e.entry_stride
-        factors, rank, follows = entry[SECOND_FACTORS], entry[RANK], r == next_row
-        next_row = r + 1
-        if follows and factors == run[_FACTORS] and _PAIR < run[_HEIGHT] < _TILE_ROWS:
+        for word in range(0, e.parts * entry[RANK], 16):  # another core may have written them
+            prefetch(e.products + ((first + r) * e.stride + word))
+        follows = count > 0 and r == run[_ROW] + run[_HEIGHT] and entry[SECOND_FACTORS] == run[_FACTORS]
+        if follows and run[_HEIGHT] < _TILE_ROWS:
             run[_HEIGHT] += 1
-        elif follows and run[_HEIGHT] == 1 and rank == run[_RANK]:
-            run[_HEIGHT], run[_APART] = _PAIR, factors - run[_FACTORS]
         else:
             run = runs + (1 + count * RUN_SIZE)
-            run[_ROW], run[_HEIGHT], run[_FACTORS], run[_RANK], run[_APART] = r, 1, factors, rank, 0
+            run[_ROW], run[_HEIGHT], run[_FACTORS], run[_RANK] = r, 1, entry[SECOND_FACTORS], entry[RANK]
+            run[_TERM_BYTES] = entry[RANK] // QUAD_RANKS * PANEL * e.quad_bytes
             count += 1
     runs[0] = count
 
@@ -140,8 +150,8 @@ def add_deltas(e: Any, runs: Any, panel: int, first: int, sums: Any, stride: int
             run = runs + (1 + number * RUN_SIZE)
             rank, x = run[_RANK], e.products + (first + run[_ROW]) * e.stride
             _add_tile(
-                e.itemsize, run[_HEIGHT], bytes_at(run[_FACTORS] + term * rank * PANEL * e.itemsize), run[_APART],
-                rank, x + left * rank, x + right * rank, e.stride, sums + run[_ROW] * stride, stride,
+                e.is_compressed, run[_HEIGHT], bytes_at(run[_FACTORS] + term * run[_TERM_BYTES]), rank,
+                x + left * rank, x + right * rank, e.stride, sums + run[_ROW] * stride, stride,
             )  # fmt: skip
 
 
@@ -163,17 +173,22 @@ def _list_pieces(address: int, size: int, out: Any, count: int, room: int) -> in
 
 
 @native
-def list_prefetches(e: Any, runs: Any, panel: int, panels: int, out: Any, room: int) -> int:
-    """Lists the pieces to prefetch during a panel, and returns their number."""
-    count = 0
-    for number in range(runs[0] if panel + 1 < panels else 0):
+def _list_second_factors(e: Any, runs: Any, panel: int, out: Any, count: int, room: int) -> int:
+    first_term, terms = e.first_terms[panel], e.first_terms[panel + 1] - e.first_terms[panel]
+    for number in range(runs[0]):
         run = runs + (1 + number * RUN_SIZE)
-        size = run[_RANK] * PANEL * e.itemsize
-        address = run[_FACTORS] + e.first_terms[panel + 1] * size
         if not number or run[_FACTORS] != run[_FACTORS - RUN_SIZE]:
-            count = _list_pieces(address, size, out, count, room)
-        if run[_APART]:
-            count = _list_pieces(address + run[_APART], size, out, count, room)
+            size = run[_TERM_BYTES]
+            count = _list_pieces(run[_FACTORS] + first_term * size, terms * size, out, count, room)
+    return count
+
+
+@native
+def list_prefetches(e: Any, runs: Any, panel: int, panels: int, is_foreseen: bool, out: Any, room: int) -> int:
+    """Lists the pieces to prefetch during a panel, and returns their number. Its own are too, unless foreseen."""
+    count = 0 if is_foreseen else _list_second_factors(e, runs, panel, out, 0, room)
+    if panel + 1 < panels:
+        count = _list_second_factors(e, runs, panel + 1, out, count, room)
     # The panels divide the segments in order, as the threads will, so each prefetches for its own core.
     first, end = panel * e.segment_count[0], (panel + 1) * e.segment_count[0]  # in units of 1 / panels of a segment
     for segment in range(first // panels, -(-end // panels)):
