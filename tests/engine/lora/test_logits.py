@@ -113,8 +113,9 @@ def test_ranks_of_unlike_sizes_lose_nothing(tmp_path):
     parts = build(tmp_path, dtype="bfloat16", kv_cache_dtype="float16")
     tensors = random_tensors(parts.capacity.adapter_targets, 8)
     sizes = 2.0 ** torch.arange(-12, 12, 3)
-    factors = {"lora_A": sizes[:, None], "lora_B": 1 / sizes, "scale": 1}
-    load(parts, tmp_path, [tensors, {name: t * factors[name.rpartition(".")[2]] for name, t in tensors.items()}])
+    unlike = {name: t * sizes[: len(t), None] for name, t in tensors.items() if name.endswith("lora_A")}
+    unlike |= {name: t / sizes[: t.shape[1]] for name, t in tensors.items() if name.endswith("lora_B")}
+    load(parts, tmp_path, [tensors, tensors | unlike])
     logits = mixed_logits(parts.runner, [PROMPTS[0]] * 2, [0, 1])
     assert torch.equal(logits[:, 0], logits[:, 1])
 
