@@ -159,8 +159,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "float32", "float16", "bfloat16", "fp8"],
-        _help("Data type of the KV cache; auto is float16, or bfloat16 on a GPU with bfloat16 weights."),
+        Literal["auto", "float32", "float16", "bfloat16", "int16", "fp8"],
+        _help(
+            "Data type of the KV cache. int16 is for CPUs, and more precise than float16. auto is int16 where weights "
+            "are multiplied as integers, bfloat16 on a GPU with bfloat16 weights, and else float16."
+        ),
     ] = "auto"
     cpu_activations: Annotated[
         Literal["auto", "float32", "int16", "bfloat16", "int8"],

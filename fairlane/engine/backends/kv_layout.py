@@ -3,6 +3,9 @@
 A pool is [page][kv head][entry]. An entry is keys as [head_dim][token], then values as [token][head_dim]. In FP8 a
 float32 scale for each token's key follows, and then one for each token's value. A latent entry has only the keys
 and their scales.
+
+int16 has scales too, and keeps the pairs that one instruction multiplies side by side: keys are
+[pair of dimensions][token][2], and values [pair of tokens][head_dim][2].
 """
 
 from dataclasses import dataclass
@@ -14,6 +17,10 @@ from fairlane.engine.backends import fp8
 from fairlane.engine.kv_cache.spec import LatentSpec, PagedSpec
 
 LAYOUT = 1  # increment with any change to a page's bytes, so that stale KV files on disk are not read
+
+# Of int16 pages. The CPU's attention scales queries and probabilities so that its sums then fit an int32.
+MAX_KEY_NORM = 32_766
+MAX_VALUE_SIZE = 16_383
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,11 @@ class KvLayout:
 
     @property
     def scaled(self) -> bool:
-        return self.dtype == fp8.CODES
+        return self.dtype == fp8.CODES or self.is_paired
+
+    @property
+    def is_paired(self) -> bool:
+        return self.dtype == torch.int16
 
     @property
     def value_dim(self) -> int:
@@ -46,7 +57,7 @@ class KvLayout:
     @property
     def entry_size(self) -> int:
         """In elements of `dtype`."""
-        return self.parts * self.page_tokens * (self.head_dim + 4 * self.scaled)
+        return self.parts * self.page_tokens * (self.head_dim + 4 // self.dtype.itemsize * self.scaled)
 
     @property
     def page_bytes(self) -> int:
@@ -57,6 +68,9 @@ class KvLayout:
 
     def write(self, pool: Tensor, pages: Tensor, offsets: Tensor, *parts: Tensor) -> None:
         """Stores each part, as float32 [token, kv head, head_dim]. A number that is too large saturates."""
+        if self.is_paired:
+            self._write_pairs(pool, pages, offsets, *parts)
+            return
         for (numbers, scales), given in zip(self._parts(pool), parts, strict=True):
             if scales is None:
                 largest = torch.finfo(self.dtype).max
@@ -66,6 +80,8 @@ class KvLayout:
 
     def read(self, pool: Tensor, pages: Tensor, offsets: Tensor) -> list[Tensor]:
         """Keys and values, as [token, kv head, dimension]."""
+        if self.is_paired:
+            return self._read_pairs(pool, pages, offsets)
         keys, *values = (
             numbers[pages, offsets].float()
             if scales is None
@@ -83,5 +99,32 @@ class KvLayout:
             parts.append(torch.unflatten(pool[..., size : 2 * size], 2, (-1, self.head_dim)).transpose(1, 2))
         if not self.scaled:
             return [(part, None) for part in parts]
-        scales = pool[..., self.parts * size :].view(torch.float32).transpose(1, 2).chunk(self.parts, 1)
-        return list(zip(parts, scales, strict=True))
+        return list(zip(parts, self._scales(pool), strict=True))
+
+    def _scales(self, pool: Tensor) -> tuple[Tensor, ...]:
+        """Each part's, as [page, token, kv head]."""
+        scales = pool[..., self.parts * self.page_tokens * self.head_dim :].view(torch.float32)
+        return scales.transpose(1, 2).chunk(self.parts, 1)
+
+    def _pairs(self, pool: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys as [page, token, kv head, pair, 2], and values as [page, pair, 2, kv head, head_dim]."""
+        size = self.page_tokens * self.head_dim
+        keys = torch.unflatten(pool[..., :size], 2, (-1, self.page_tokens, 2)).permute(0, 3, 1, 2, 4)
+        return keys, torch.unflatten(pool[..., size : 2 * size], 2, (-1, self.head_dim, 2)).permute(0, 2, 4, 1, 3)
+
+    def _write_pairs(self, pool: Tensor, pages: Tensor, offsets: Tensor, *parts: Tensor) -> None:
+        sizes = parts[0].norm(dim=-1) / MAX_KEY_NORM, parts[1].abs().amax(-1) / MAX_VALUE_SIZE
+        integers = []
+        for given, size, scales in zip(parts, sizes, self._scales(pool), strict=True):
+            scales[pages, offsets] = scale = size.clamp(min=torch.finfo(torch.float32).tiny)
+            integers.append((given / scale[..., None]).round().to(torch.int16))
+        keys, values = self._pairs(pool)
+        keys[pages, offsets] = torch.unflatten(integers[0], -1, (-1, 2))
+        values[pages, offsets // 2, offsets % 2] = integers[1]
+
+    def _read_pairs(self, pool: Tensor, pages: Tensor, offsets: Tensor) -> list[Tensor]:
+        keys, values = self._pairs(pool)
+        integers = keys[pages, offsets].flatten(-2), values[pages, offsets // 2, offsets % 2]
+        return [
+            each * scales[pages, offsets, :, None] for each, scales in zip(integers, self._scales(pool), strict=True)
+        ]

@@ -94,7 +94,7 @@ class SlotStore:
 
 
 def _open(adapter: Adapter) -> Any:
-    return safe_open(adapter.path, "pt")
+    return safe_open(adapter.path, "pt", backend="pread")  # with mmap, each tensor that is read leaks 64 bytes
 
 
 def _read_factors(file: Any, source: Source) -> Factors:

@@ -13,7 +13,7 @@ from fairlane.config import Settings
 from fairlane.engine.backends import fp8
 from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.distributed.torchrun import local_ranks
-from fairlane.engine.kv_cache.spec import PagedSpec
+from fairlane.engine.kv_cache.spec import LatentSpec, PagedSpec
 from fairlane.engine.layers.quantization import registry as quantization
 from fairlane.engine.machine import usable_cores
 from fairlane.engine.models.config import ModelConfig
@@ -117,7 +117,12 @@ def fill_defaults(settings: Settings, config: ModelConfig, checkpoint_dtype: tor
         if "bfloat16" in (dtype, kv_dtype):
             raise StartupError("Triton's interpreter does not support bfloat16; use float32 or float16")
         chosen["dtype"] = "float32" if chosen["dtype"] == "bfloat16" else chosen["dtype"]
-    if kv_dtype == "auto":
+    obstacle = _why_no_int16_cache(settings, config)
+    if kv_dtype == "int16" and obstacle:
+        raise StartupError(f"--kv-cache-dtype int16 needs {obstacle}; use float16")
+    if kv_dtype == "auto" and not obstacle and chosen["dtype"] != "float32" and _multiplies_integers(settings):
+        chosen["kv_cache_dtype"] = "int16"
+    elif kv_dtype == "auto":
         chosen["kv_cache_dtype"] = "bfloat16" if on_gpu and chosen["dtype"] == "bfloat16" else "float16"
     if settings.gpu_memory_utilization and not on_gpu:
         logger.warning("--gpu-memory-utilization is ignored on the CPU, where --kv-cache-memory sizes the pool")
@@ -130,6 +135,25 @@ def fill_defaults(settings: Settings, config: ModelConfig, checkpoint_dtype: tor
         max_num_seqs=settings.max_num_seqs or _DEFAULT_MAX_NUM_SEQS[settings.device],
         **chosen,
     )
+
+
+def _why_no_int16_cache(settings: Settings, config: ModelConfig) -> str | None:
+    if settings.backend == "triton":
+        return "the CPU backend"
+    if settings.block_size % 2:
+        return "an even --block-size"
+    specs = [spec for spec in config.cache_specs() if isinstance(spec, PagedSpec)]
+    if any(isinstance(spec, LatentSpec) or spec.head_dim % 2 for spec in specs):
+        return "a model with an even head_dim and no latent attention"
+    return None
+
+
+def _multiplies_integers(settings: Settings) -> bool:
+    if settings.backend != "cpu" or settings.cpu_activations == "float32":
+        return False
+    from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS
+
+    return HAS_INT16_PAIRS
 
 
 def kv_cache_dtype(settings: Settings) -> torch.dtype:

@@ -1,5 +1,6 @@
 """The CPU backend against the reference, and against itself in other batches."""
 
+import math
 import os
 import random
 import sys
@@ -15,6 +16,7 @@ from fairlane.engine.backends.base import AttentionParams, Projection
 from fairlane.engine.backends.cpu import thread_pool
 from fairlane.engine.backends.cpu.attention_tasks import COMMON, COUNT, GROUP_SIZE, TASK_SIZE, TOKENS, group_tokens
 from fairlane.engine.backends.cpu.backend import CpuBackend
+from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS
 from fairlane.engine.backends.cpu.program import Program
 from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.backends.reference import ReferenceBackend
@@ -24,6 +26,7 @@ from fairlane.engine.layers.rope import RopeConfig, cos_sin_cache
 from fairlane.engine.runner.input_batch import InputBatch
 from fairlane.engine.step_plan import Chunk, NewRequestData, StepPlan, run_plan
 from fairlane.engine_api import SamplingParams
+from fairlane.errors import StartupError
 from tests.support.fake_runner import make_request
 from tests.support.families import FAMILY_CASES
 from tests.support.fp8_cases import EVERY_CODE, EVERY_VALUE, HARD_NUMBERS
@@ -47,7 +50,7 @@ def folder(request, tmp_path_factory):
 def poison(runner):
     """Fills every page with NaN, which must not reach a result from any slot that is not in use."""
     for pool in runner.model.cache.pools:
-        pool.fill_(0xFF if pool.dtype == fp8.CODES else torch.nan)
+        pool.view(torch.uint8).fill_(0xFF)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +61,9 @@ def poison(runner):
         ("float32", 1, 5e-5),
         ("float16", 40, 5e-3),
         ("bfloat16", 16, 3e-2),
+        ("int16", 16, 5e-3),
+        ("int16", 6, 5e-3),
+        ("int16", 40, 5e-3),
         ("fp8", 16, 5e-2),
         ("fp8", 5, 5e-2),
     ],
@@ -74,7 +80,7 @@ def test_logits_match_the_reference_on_shuffled_pages(folder, kv_dtype, block_si
 
 
 def test_logits_match_the_reference_with_the_default_kv_cache_and_activations(folder):
-    tokens, ends = random_tokens(150), [15, 16, 17, 48, 49, 149, 150]
+    tokens, ends = random_tokens(150, seed=3), [15, 16, 17, 48, 49, 149, 150]  # for which no router is near a tie
     runners = (build(folder, backend=backend, kv_cache_dtype="auto").runner for backend in ("cpu", "reference"))
     torch.testing.assert_close(*(logits_at(runner, tokens, ends) for runner in runners), atol=5e-3, rtol=0)
 
@@ -126,6 +132,48 @@ def test_every_fp8_code_is_read_as_torch_reads_it():
     torch.testing.assert_close(attend.output.read()[0], EVERY_VALUE, atol=0, rtol=2e-7, equal_nan=True)
 
 
+@pytest.mark.parametrize("size", [1e-12, 3, -1e12])
+@pytest.mark.parametrize("head_dim", [2, 40, 256])
+def test_int16_attention_cannot_overflow_on_equal_numbers(size, head_dim):
+    backend, layout = CpuBackend(2), KvLayout(16, 1, head_dim, torch.int16)
+    angles = cos_sin_cache(RopeConfig("default", 1), head_dim, 1).repeat(300, 1, 1)  # so that nothing is rotated
+    pages = backend.allocate_cache(layout.shape(19), layout.dtype)
+    layer = AttentionParams(1, 0.1, None, angles, None, None, layout, pages)
+    batch = InputBatch(max_tokens=300, max_rows=1, max_pages=19, page_tokens=16)
+    rows = torch.tensor([[1.0] * 2 * head_dim + [size] * head_dim, [-1.0] * 2 * head_dim + [0] * head_dim])
+    table = backend.pack([(Projection(rows),)], Unquantized(torch.float32))
+    batch.fill(StepPlan([Chunk(0, 0, [0] * 299 + [1], range(19), True)]))
+    program = backend.capture(
+        batch,
+        lambda: backend.attend(batch, backend.rope_and_cache(batch, backend.embed(batch, table, 1), layer), layer),
+    )
+    program.run()
+    last = 299 / (299 + math.exp(0.2 * head_dim))
+    expected = torch.tensor([size] * 299 + [size * last])[:, None].expand(-1, head_dim)
+    torch.testing.assert_close(program.output.read(), expected, atol=1e-4 * abs(size), rtol=1e-3)
+
+
+def test_int16_pages_are_nearer_to_float32_than_float16_ones(folder):
+    tokens, ends = random_tokens(150, seed=3), list(range(10, 151, 10))
+    exact, integers, halves = (
+        logits_at(build(folder, kv_cache_dtype=dtype, cpu_activations="float32").runner, tokens, ends)
+        for dtype in ("float32", "int16", "float16")
+    )
+    assert (integers - exact).abs().median() < (halves - exact).abs().median() / 2
+
+
+@pytest.mark.skipif(not HAS_INT16_PAIRS, reason="needs AVX2")
+def test_the_kv_cache_is_int16_by_default_wherever_it_can_be(tmp_path):
+    save_tiny(llama := tmp_path / "llama", "Llama", dtype=torch.bfloat16)
+    save_tiny(latent := tmp_path / "latent", FAMILY_CASES["deepseek_v3"][0], **FAMILY_CASES["deepseek_v3"][1])
+    assert build(llama, kv_cache_dtype="auto").settings.kv_cache_dtype == "int16"
+    assert build(llama, kv_cache_dtype="auto", cpu_activations="float32").settings.kv_cache_dtype == "float16"
+    for folder, settings, cause in ((llama, {"block_size": 5}, "even --block-size"), (latent, {}, "no latent")):
+        assert build(folder, kv_cache_dtype="auto", dtype="bfloat16", **settings).settings.kv_cache_dtype == "float16"
+        with pytest.raises(StartupError, match=cause):
+            build(folder, kv_cache_dtype="int16", **settings)
+
+
 @pytest.mark.parametrize("head_dim", [64, 96, 128])
 def test_an_fp8_pool_holds_1_8_times_the_tokens(tmp_path, head_dim):
     save_tiny(tmp_path, "Llama", head_dim=head_dim)
@@ -134,7 +182,9 @@ def test_an_fp8_pool_holds_1_8_times_the_tokens(tmp_path, head_dim):
     assert sum(pool.nbytes for pool in small.runner.model.cache.pools) <= 4 << 20
 
 
-@pytest.mark.parametrize(("kv_dtype", "threads"), [("float16", 2), ("float32", 1), ("bfloat16", 5), ("fp8", 2)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "threads"), [("float16", 2), ("float32", 1), ("bfloat16", 5), ("fp8", 2), ("int16", 2)]
+)
 def test_a_rows_logits_are_bit_identical_in_any_batch_and_chunking(folder, kv_dtype, threads):
     sequences = [random_tokens(length, seed=length) for length in (90, 64, 33, 17, 75, 5, 48, 150, 31, 16, 2)]
     runner = build(folder, kv_cache_dtype=kv_dtype).runner
@@ -155,7 +205,9 @@ def test_a_rows_logits_are_bit_identical_in_any_batch_and_chunking(folder, kv_dt
             assert torch.equal(runner.logits(), torch.stack([alone[c.row][done[c.row] - 1] for c in chunks]))
 
 
-@pytest.mark.parametrize(("kv_dtype", "quantization"), [("float16", None), ("fp8", None), ("float32", "int8")])
+@pytest.mark.parametrize(
+    ("kv_dtype", "quantization"), [("float16", None), ("fp8", None), ("int16", None), ("float32", "int8")]
+)
 def test_rows_that_share_a_prefix_get_the_logits_that_they_get_alone(folder, kv_dtype, quantization):
     runner = build(folder, kv_cache_dtype=kv_dtype, quantization=quantization, block_size=8).runner
     for seed in range(4):

@@ -1,6 +1,7 @@
 """A real engine pages adapters in from real files."""
 
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -128,6 +129,17 @@ def test_an_adapter_that_overflows_fails_alone(parts, tmp_path):
     tokens, last = serve(parts, requests)
     assert last["0"].finish.reason == "error"
     assert serve(parts, requests[1:])[0] == {name: tokens[name] for name in "12"}
+
+
+def test_reading_an_adapter_again_and_again_leaks_nothing(parts, tmp_path):
+    adapter = save_adapter(tmp_path, random_tensors(parts.capacity.adapter_targets, 4))
+    blocks = []
+    for _ in range(2):
+        for _ in range(50):
+            parts.runner.adapter_store.read(adapter)
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    assert blocks[1] - blocks[0] < 50 * len(parts.capacity.adapter_targets)
 
 
 @pytest.mark.parametrize("ending", ["forget", "close"])

@@ -2,7 +2,8 @@
 
 Blocks begin at fixed positions, and a masked key has a probability of exactly 0. So a row's sums do not depend on the
 rows beside it. Keys are stored [head_dim][token], so one vector holds one dimension of many tokens and scores need no
-sum across lanes. FP8 scales are applied to the scores and the probabilities, which are far fewer than the codes.
+sum across lanes. FP8 and int16 scales are applied to the scores and the probabilities, which are far fewer than the
+codes. With int16 pages, a row's queries and each block of its probabilities are rounded to int16 too.
 """
 
 import math
@@ -13,6 +14,23 @@ import numpy as np
 from fairlane.engine.backends.base import AttentionParams
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu import kv_prefetch
+from fairlane.engine.backends.cpu.attention_scratch import (
+    CONTEXTS,
+    KEY_SCALES,
+    PEAKS,
+    PROB_SCALES,
+    QUERY_SCALES,
+    QUEUE,
+    ROW_TOKENS,
+    RUN_COLUMNS,
+    RUN_STARTS,
+    SCORES,
+    SUMS,
+    TOTALS,
+    VALUE_SCALES,
+    VALUE_STARTS,
+)
+from fairlane.engine.backends.cpu.attention_softmax import update_softmax
 from fairlane.engine.backends.cpu.attention_tasks import (
     COMMON,
     COUNT,
@@ -26,13 +44,13 @@ from fairlane.engine.backends.cpu.attention_tiles import (
     BLOCK_KEYS,
     COLUMNS,
     MAX_ROWS,
-    SCORE_STRIDE,
     TILE_ROWS,
     VECTORS,
     key_tile,
     value_tile,
 )
 from fairlane.engine.backends.cpu.compiler import inlined, kernel, native
+from fairlane.engine.backends.cpu.gemm_inputs import encode_int16, padded
 from fairlane.engine.backends.cpu.paged_layer import PagedLayer, keys_at, paged_arguments, scales_at
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
@@ -43,11 +61,10 @@ from fairlane.engine.backends.cpu.simd import (
     as_ints,
     as_longs,
     as_shorts,
-    exp2,
-    lane_max,
     lane_sum,
     load,
-    maximum,
+    load_ints,
+    multiply_add,
     splat,
     store,
 )
@@ -57,18 +74,15 @@ _LOG2_E: Final = math.log2(math.e)
 _LOWEST: Final = float(np.finfo(np.float32).min)
 _PIECE_KEYS: Final = 32  # values that a tile takes at a time while it prefetches, as a piece ends with its round
 
-# A thread's scratch, in floats. The queries follow the sums, and a block of latent values follows them.
-_TABLE: Final = 2 * max(SCORE_STRIDE, kv_prefetch.QUEUE_SIZE)  # an int64 for each key of a block
-_RUN_STARTS, _RUN_COLUMNS, _VALUE_STARTS, _QUEUE, _KEY_SCALES = range(0, 5 * _TABLE, _TABLE)
-_VALUE_SCALES: Final = _KEY_SCALES + SCORE_STRIDE
-_SCORES: Final = _VALUE_SCALES + SCORE_STRIDE
-_TOKENS, _CONTEXTS, _PEAKS, _TOTALS = (_SCORES + TILE_ROWS * SCORE_STRIDE + nth * MAX_ROWS for nth in range(4))
-_SUMS: Final = _TOTALS + MAX_ROWS * LANES
+
+@native
+def _spare(a: Any, scratch: Any) -> Any:
+    return scratch + (SUMS + MAX_ROWS * (a.sum_stride + a.head_dim))
 
 
 @native
 def _latent_values(a: Any, scratch: Any) -> Any:
-    return as_bytes(scratch + (_SUMS + MAX_ROWS * (a.sum_stride + a.head_dim)))
+    return as_bytes(_spare(a, scratch))
 
 
 @native
@@ -92,16 +106,16 @@ def _copy_latents(a: Any, keys: int, low: int, high: int, values: int, scratch: 
 
 @native
 def _find_block(a: Any, row: int, kv_head: int, base: int, begin: int, end: int, scratch: Any) -> None:
-    """Lists the runs of keys, the values and the FP8 scales from `begin` up to `end`, in the block at `base`."""
-    run_starts, run_columns = as_longs(scratch + _RUN_STARTS), as_longs(scratch + _RUN_COLUMNS)
+    """Lists the runs of keys, the values and any scales from `begin` up to `end`, in the block at `base`."""
+    run_starts, run_columns = as_longs(scratch + RUN_STARTS), as_longs(scratch + RUN_COLUMNS)
     runs = 0
     for page_index in range(begin // a.page_tokens, -(-end // a.page_tokens)):
         first = page_index * a.page_tokens
         keys, low, high = keys_at(a, row, page_index, kv_head), max(0, begin - first), min(a.page_tokens, end - first)
         for offset in range(low, high, LANES):
-            run_starts[runs], run_columns[runs] = keys + offset, first + offset - base
+            run_starts[runs], run_columns[runs] = keys + (offset << a.is_paired), first + offset - base
             runs += 1
-        starts, value_dim = as_longs(scratch + _VALUE_STARTS) + (first - base), a.value_dim
+        starts, value_dim = as_longs(scratch + VALUE_STARTS) + (first - base), a.value_dim
         values = keys + a.page_tokens * a.head_dim
         if a.is_latent:
             values = (first - base) * value_dim
@@ -109,83 +123,66 @@ def _find_block(a: Any, row: int, kv_head: int, base: int, begin: int, end: int,
         for offset in range(low, high):
             starts[offset] = values + offset * value_dim
         if a.scaled:
-            scales, own = scales_at(a, keys), scratch + (first - base)
-            for offset in range(low, high):
-                own[_KEY_SCALES + offset] = scales[offset] * np.float32(CODE_UNIT)
-                own[_VALUE_SCALES + offset] = scales[a.value_scales_start + offset] * np.float32(CODE_UNIT)
+            scales, own, unit = scales_at(a, keys), scratch + (first - base), splat(1 if a.is_paired else CODE_UNIT)
+            for offset in range(low, high, LANES):  # the next page's overwrite any excess
+                store(own + (KEY_SCALES + offset), load(scales + offset) * unit)
+                store(own + (VALUE_SCALES + offset), load(scales + (a.value_scales_start + offset)) * unit)
     for run in range(runs, runs + VECTORS):  # these fill the last tile, and their scores are never read
         run_starts[run], run_columns[run] = run_starts[runs - 1], BLOCK_KEYS
 
 
 @native
 def _ahead(a: Any, depth: int, scratch: Any) -> Any:
-    return kv_prefetch.take(a, as_longs(scratch + _QUEUE), depth)
+    return kv_prefetch.take(a, as_longs(scratch + QUEUE), depth)
 
 
 @native
-def _update_softmax(a: Any, r: int, scores: Any, begin: int, end: int, count: int, scratch: Any) -> None:
-    """Turns a block's `count` scores into unnormalised probabilities. Row `r` sees those from `begin` up to `end`."""
-    if a.scaled:
-        for i in range(0, count, LANES):
-            store(scores + i, load(scores + i) * load(scratch + (_KEY_SCALES + i)))
-    for i in range(min(begin, count)):
-        scores[i] = -np.inf
-    for i in range(max(end, 0), count + LANES - 1 if count % LANES or end < count else 0, LANES):
-        store(scores + i, splat(-np.inf))
-    peaks = splat(scratch[_PEAKS + r])
-    for i in range(0, count, LANES):
-        peaks = maximum(load(scores + i), peaks)
-    peak, totals = lane_max(peaks), load(scratch + (_TOTALS + r * LANES))
-    if peak > scratch[_PEAKS + r]:
-        decay, sums = exp2(splat(scratch[_PEAKS + r] - peak)), scratch + (_SUMS + r * a.sum_stride)
-        scratch[_PEAKS + r], totals = peak, totals * decay
-        for i in range(0, a.sum_stride, LANES):
-            store(sums + i, load(sums + i) * decay)
-    for i in range(0, count, LANES):
-        probs = exp2(load(scores + i) - splat(peak))
-        store(scores + i, probs)
-        totals = totals + probs
-    store(scratch + (_TOTALS + r * LANES), totals)
-    if a.scaled:
-        for i in range(0, count, LANES):
-            store(scores + i, load(scores + i) * load(scratch + (_VALUE_SCALES + i)))
+def _add_integer_sums(integers: Any, scales: Any, rows: int, stride: int, sums: Any) -> None:
+    """Leaves the integers 0."""
+    for r in range(rows):
+        for first in range(r * stride, (r + 1) * stride, COLUMNS):
+            for i in range(first, first + COLUMNS, LANES):
+                store(sums + i, multiply_add(load_ints(as_ints(integers + i)), splat(scales[r]), load(sums + i)))
+                store(integers + i, splat(0.0))
 
 
 @inlined
 def _sum_values(a: Any, first: int, height: int, begin: int, end: int, scratch: Any) -> None:
-    """Adds a block's values, times their probabilities, to a tile's sums."""
+    """Adds a block's values, times their probabilities, to a tile's sums. With pairs, `begin` is even."""
     piece, values = begin, _latent_values(a, scratch) if a.is_latent else a.pages
+    sums = _spare(a, scratch) if a.is_paired else scratch + (SUMS + first * a.sum_stride)
     while piece < end:
-        count = end - piece if kv_prefetch.is_empty(as_longs(scratch + _QUEUE)) else min(_PIECE_KEYS, end - piece)
+        count = end - piece if kv_prefetch.is_empty(as_longs(scratch + QUEUE)) else min(_PIECE_KEYS, end - piece)
+        depth = (count + a.is_paired) >> a.is_paired
         for column in range(0, a.value_dim, COLUMNS):
             value_tile(
-                height, scratch + (_SCORES + piece), count, values, a.page_format,
-                as_longs(scratch + _VALUE_STARTS) + piece, column, scratch + (_SUMS + first * a.sum_stride + column),
-                a.sum_stride, _ahead(a, count, scratch),
+                height, scratch + (SCORES + (piece >> a.is_paired)), depth, values, a.page_format,
+                as_longs(scratch + VALUE_STARTS) + piece, column, sums + column, a.sum_stride,
+                _ahead(a, depth, scratch),
             )  # fmt: skip
         piece += count
+    if a.is_paired:
+        _add_integer_sums(sums, scratch + PROB_SCALES, height, a.sum_stride, scratch + (SUMS + first * a.sum_stride))
 
 
 @inlined
 def _attend_block(a: Any, first: int, stop: int, base: int, begin: int, end: int, scratch: Any) -> None:
     """Rows `first` up to `stop`, in tiles."""
-    run_starts, run_columns = as_longs(scratch + _RUN_STARTS), as_longs(scratch + _RUN_COLUMNS)
-    contexts, queries = as_ints(scratch + _CONTEXTS), scratch + (_SUMS + MAX_ROWS * a.sum_stride)
+    run_starts, run_columns = as_longs(scratch + RUN_STARTS), as_longs(scratch + RUN_COLUMNS)
+    contexts, queries = as_ints(scratch + CONTEXTS), scratch + (SUMS + MAX_ROWS * a.sum_stride)
     for tiles_left in range(-(-(stop - first) // TILE_ROWS), 0, -1):
         height, longest = -(-(stop - first) // tiles_left), 0
         for r in range(first, first + height):
             longest = max(longest, contexts[r])
-        count, run = min(end, longest) - base, 0
+        count, run, depth = min(end, longest) - base, 0, a.head_dim >> a.is_paired
         if count > begin - base:
             while run_columns[run] < count:
                 key_tile(
-                    height, queries + first, a.head_dim, a.pages, a.page_format, run_starts + run, run_columns + run,
-                    a.page_tokens, scratch + _SCORES, _ahead(a, a.head_dim, scratch),
+                    height, queries + first, depth, a.pages, a.page_format, run_starts + run, run_columns + run,
+                    a.page_tokens, scratch + KEY_SCALES, scratch + SCORES, _ahead(a, depth, scratch),
                 )  # fmt: skip
                 run += VECTORS
-            for r in range(first, first + height):
-                scores, own_end = scratch + (_SCORES + (r - first) * SCORE_STRIDE), contexts[r] - base
-                _update_softmax(a, r, scores, own_end - a.window, min(own_end, count), count, scratch)
+            update_softmax(first, height, base, count, a.window, a.sum_stride, a.scaled, a.is_paired, scratch)
             _sum_values(a, first, height, begin - base, count, scratch)
         first += height
 
@@ -193,7 +190,7 @@ def _attend_block(a: Any, first: int, stop: int, base: int, begin: int, end: int
 @native
 def _queue_start(a: Any, task: Any, token: int, begin: int, scratch: Any) -> None:
     """Queues the first block that a token reads from `begin` on."""
-    end, queue = a.context_lens[token], as_longs(scratch + _QUEUE)
+    end, queue = a.context_lens[token], as_longs(scratch + QUEUE)
     kv_prefetch.queue_block(a, queue, a.token_rows[token], task[1], task[2], max(begin, end - a.window), end)
 
 
@@ -203,10 +200,10 @@ def _attend_keys(a: Any, task: Any, rows: int, first: int, stop: int, keys: Any,
 
     `following` is the (task, token, key) at which the thread will go on.
     """
-    row, queue = a.token_rows[as_ints(scratch + _TOKENS)[first]], as_longs(scratch + _QUEUE)
+    row, queue = a.token_rows[as_ints(scratch + ROW_TOKENS)[first]], as_longs(scratch + QUEUE)
     begin, end = keys
     for base in range(begin - begin % BLOCK_KEYS, end, BLOCK_KEYS):
-        low, high = max(begin, base), min(end, base + BLOCK_KEYS)
+        low, high = max(begin, base) >> a.is_paired << a.is_paired, min(end, base + BLOCK_KEYS)
         if high < end:
             kv_prefetch.queue_block(a, queue, row, task[1], task[2], high, end)
         else:
@@ -227,28 +224,34 @@ def _head_of(a: Any, task: Any, first: int, rows: int, r: int) -> int:
 
 @native
 def _load_queries(a: Any, task: Any, first: int, rows: int, scratch: Any) -> None:
-    group, queries = group_at(a.groups, task[0]), scratch + (_SUMS + MAX_ROWS * a.sum_stride)
+    group, queries = group_at(a.groups, task[0]), scratch + (SUMS + MAX_ROWS * a.sum_stride)
     scale = np.float32(a.scale * _LOG2_E)
     for r in range(task[2] * rows):
         token = group[TOKENS + (first + r % rows) // (a.heads // a.kv_heads)]
-        as_ints(scratch + _TOKENS)[r], as_ints(scratch + _CONTEXTS)[r] = token, a.context_lens[token]
-        scratch[_PEAKS + r] = _LOWEST
-        store(scratch + (_TOTALS + r * LANES), splat(0.0))
+        as_ints(scratch + ROW_TOKENS)[r], as_ints(scratch + CONTEXTS)[r] = token, a.context_lens[token]
+        scratch[PEAKS + r] = _LOWEST
+        store(scratch + (TOTALS + r * LANES), splat(0.0))
         for i in range(0, a.sum_stride, LANES):
-            store(scratch + (_SUMS + r * a.sum_stride + i), splat(0.0))
+            store(scratch + (SUMS + r * a.sum_stride + i), splat(0.0))
         query = a.queries + (token * a.query_stride + _head_of(a, task, first, rows, r) * a.head_dim)
+        words = _spare(a, scratch)
         for i in range(a.head_dim):
-            queries[i * MAX_ROWS + r] = query[i] * scale
+            words[i] = query[i] * scale
+        scratch[QUERY_SCALES + r] = encode_int16(words, a.head_dim) if a.is_paired else 1
+        for i in range(a.head_dim >> a.is_paired):
+            as_ints(queries)[i * MAX_ROWS + r] = as_ints(words)[i]
+    for i in range(0, TILE_ROWS * a.sum_stride * a.is_paired, LANES):
+        store(_spare(a, scratch) + i, splat(0.0))
 
 
 @native
 def _store_results(a: Any, task: Any, first: int, rows: int, scratch: Any) -> None:
     for r in range(task[2] * rows):
-        head, total = _head_of(a, task, first, rows, r), lane_sum(load(scratch + (_TOTALS + r * LANES)))
+        head, total = _head_of(a, task, first, rows, r), lane_sum(load(scratch + (TOTALS + r * LANES)))
         if a.has_sinks:
-            total += np.exp2(a.sinks[head] * np.float32(_LOG2_E) - scratch[_PEAKS + r])
-        out = a.out + (as_ints(scratch + _TOKENS)[r] * a.out_stride + head * a.value_dim)
-        sums, scale = scratch + (_SUMS + r * a.sum_stride), 1 / total
+            total += np.exp2(a.sinks[head] * np.float32(_LOG2_E) - scratch[PEAKS + r])
+        out = a.out + (as_ints(scratch + ROW_TOKENS)[r] * a.out_stride + head * a.value_dim)
+        sums, scale = scratch + (SUMS + r * a.sum_stride), 1 / total
         for i in range(a.value_dim):
             out[i] = sums[i] * np.float32(scale)
 
@@ -260,7 +263,7 @@ def _attend_rows(a: Any, task: Any, first: int, rows: int, following: Any, scrat
     All take the common prefix together. Each sequence's rows then go on over its own keys.
     """
     _load_queries(a, task, first, rows, scratch)
-    tokens, contexts = as_ints(scratch + _TOKENS), as_ints(scratch + _CONTEXTS)
+    tokens, contexts = as_ints(scratch + ROW_TOKENS), as_ints(scratch + CONTEXTS)
     common = int(group_at(a.groups, task[0])[COMMON])
     for r in range(rows):
         if contexts[r] > a.window:
@@ -292,7 +295,7 @@ def _attend(arguments: Any, index: int, scratch: Any) -> None:
     if a.is_fused and not group[IS_SPLIT]:
         for nth in range(group[COUNT]):
             for kv_head in range(task[1], task[1] + task[2]):
-                rope_and_cache_head(a, group[TOKENS + nth], kv_head, scratch + _SUMS)
+                rope_and_cache_head(a, group[TOKENS + nth], kv_head, scratch + SUMS)
     rows = group[COUNT] * (a.heads // a.kv_heads)
     for first in range(0, rows, MAX_ROWS):
         _attend_rows(a, task, first, min(MAX_ROWS, rows - first), following, scratch)
@@ -309,12 +312,14 @@ def attend(
     """Given `qkv`, it first does RoPE and the cache write for all but the split tokens."""
     out = program.buffer(layer.heads * layer.layout.value_dim, Extent.TOKENS)
     arguments = paged_arguments(program, batch, qkv, queries, layer)
-    latent_floats = BLOCK_KEYS * layer.layout.latent_dim + COLUMNS
+    spare_floats = max(
+        BLOCK_KEYS * layer.layout.latent_dim + COLUMNS, TILE_ROWS * arguments.sum_stride, padded(arguments.head_dim)
+    )
     program.launch(
         _attend,
         arguments._replace(out=out.data, out_stride=out.stride, is_fused=qkv is not None, **tasks._asdict()),
         Extent.TOKENS,
         count=tasks.tasks,
-        scratch_floats=_SUMS + MAX_ROWS * (arguments.sum_stride + arguments.head_dim) + latent_floats,
+        scratch_floats=SUMS + MAX_ROWS * (arguments.sum_stride + arguments.head_dim) + spare_floats,
     )
     return out

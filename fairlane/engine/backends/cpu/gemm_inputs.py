@@ -30,11 +30,12 @@ from fairlane.engine.backends.cpu.simd import (
     store_as,
 )
 
+INT16_UNIT: Final = 4 * LANES  # numbers that are encoded at a time
 _MIN_SCALE: Final = 1e-19  # smaller numbers' squares underflow
 
 
 @primitive(types.void(FLOATS, VECTOR))
-def _store_int16(builder: Builder, pointer: Value, vector: Value) -> None:
+def store_int16(builder: Builder, pointer: Value, vector: Value) -> None:
     # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
     bits = builder.bitcast(builder.fadd(vector, constant(1.5 * 2**23)), I32_LANES)
     store_as(builder, pointer, builder.trunc(bits, ir.VectorType(I16, LANES)))
@@ -51,7 +52,7 @@ def _store_bfloat16(builder: Builder, pointer: Value, vector: Value) -> None:
 
 
 @native
-def _int16_scale(x: Any, count: int) -> Any:
+def _int16_scale(x: Any, count: int, max_norm: float, max_size: float) -> Any:
     """NaN if any number is. Four chains hide the instructions' latency."""
     a = b = c = d = peaks = splat(0.0)
     for i in range(0, count, 4 * LANES):
@@ -59,17 +60,24 @@ def _int16_scale(x: Any, count: int) -> Any:
         a, b, c, d = multiply_add(e, e, a), multiply_add(f, f, b), multiply_add(g, g, c), multiply_add(h, h, d)
         peaks = maximum(peaks, maximum(maximum(e * e, f * f), maximum(g * g, h * h)))
     squares = lane_sum((a + b) + (c + d))
-    scale = max(np.sqrt(squares) / MAX_INPUT_NORM, np.sqrt(lane_max(peaks)) / (MAX_INT16 - 1), _MIN_SCALE)
+    scale = max(np.sqrt(squares) * (1 / max_norm), np.sqrt(lane_max(peaks)) * (1 / max_size), _MIN_SCALE)
     return np.float32(scale + 0 * squares)
 
 
 @native
-def encode_int16(x: Any, count: int, out: Any) -> Any:
-    """For a multiple of 4 * LANES numbers. `out` may be x. Returns their scale."""
-    scale = _int16_scale(x, count)
+def padded(count: int) -> int:
+    return -(-count // INT16_UNIT) * INT16_UNIT
+
+
+@native
+def encode_int16(x: Any, count: int, max_norm: float = MAX_INPUT_NORM, max_size: float = MAX_INT16 - 1) -> Any:
+    """In place, with room for `padded(count)` floats. Returns the integers' scale."""
+    for i in range(count, padded(count)):
+        x[i] = 0
+    scale = _int16_scale(x, padded(count), max_norm, max_size)
     factor = splat(np.float32(1) / scale)
-    for i in range(0, count, LANES):
-        _store_int16(out + (i >> 1), load(x + i) * factor)
+    for i in range(0, padded(count), LANES):
+        store_int16(x + (i >> 1), load(x + i) * factor)
     return scale
 
 
@@ -78,13 +86,13 @@ def _encode_block(m: Any, x: Any, out: Any) -> None:
     quarter = m.block_inputs // PLANES
     factor = splat(1.0)
     if m.is_integer:
-        scale = out[PLANES * m.quarter_words] = _int16_scale(x, m.block_inputs)
+        scale = out[PLANES * m.quarter_words] = _int16_scale(x, m.block_inputs, MAX_INPUT_NORM, MAX_INT16 - 1)
         factor = splat(np.float32(1) / scale)
     for plane in range(PLANES):
         numbers, own = x + plane * quarter, out + plane * m.quarter_words
         if m.is_integer:
             for i in range(0, quarter, LANES):
-                _store_int16(own + (i >> 1), load(numbers + i) * factor)
+                store_int16(own + (i >> 1), load(numbers + i) * factor)
         elif quarter > m.lines:
             for i in range(0, quarter, LANES):
                 _store_bfloat16(own + (i >> 1), load(numbers + i))

@@ -29,6 +29,7 @@ _CONSTANTS = (
     "backends/scoring_buffers.py",
     "backends/fp8.py",
     "backends/grouped.py",
+    "backends/kv_layout.py",
     "backends/lora.py",
 )
 _DIGEST = "[0-9a-f]" * 16

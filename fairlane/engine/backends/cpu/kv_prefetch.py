@@ -45,10 +45,10 @@ def take(a: Any, queue: Any, depth: int) -> tuple[Any, Any, int]:
     if is_empty(queue):
         return a.pages, queue + _ROUNDS, 0
     streams, offset = queue + queue[_NEXT], queue[_OFFSET]
-    left_bytes = streams[STREAMS] - offset
-    if left_bytes > depth * STEP_BYTES:
-        queue[_OFFSET] += depth * STEP_BYTES
-        return a.pages + offset, streams, STEP_BYTES
+    left_bytes, step_bytes = streams[STREAMS] - offset, STEP_BYTES << a.is_paired
+    if left_bytes > depth * step_bytes:
+        queue[_OFFSET] += depth * step_bytes
+        return a.pages + offset, streams, step_bytes
     queue[_NEXT] += _ROUND_SIZE
     queue[_OFFSET] = 0
     return a.pages + offset, streams, -(-left_bytes // depth)

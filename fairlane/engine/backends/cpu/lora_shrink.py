@@ -11,12 +11,11 @@ from numba.core import cgutils
 
 from fairlane.engine.backends.cpu import simd
 from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, Floats, Ints, Longs, kernel, native, primitive
-from fairlane.engine.backends.cpu.gemm_inputs import encode_int16
+from fairlane.engine.backends.cpu.gemm_inputs import encode_int16, padded
 from fairlane.engine.backends.cpu.lora_slots import (
     ENTRY_SIZE,
     FIRST_FACTORS,
     FORMATS,
-    INPUT_UNIT,
     QUAD_RANKS,
     RANK,
     SCALES,
@@ -106,13 +105,8 @@ class _Shrink(NamedTuple):
 
 
 @native
-def _padded(count: int) -> int:
-    return -(-count // INPUT_UNIT) * INPUT_UNIT
-
-
-@native
 def _gather_inputs(a: Any, order: Any, rows: int, scratch: Any) -> None:
-    stride = _padded(a.inputs)
+    stride = padded(a.inputs)
     for r in range(rows):
         row, own = a.x + order[r] * a.x_stride, scratch + (_INPUTS + r * stride)
         if a.norm.width:
@@ -121,7 +115,7 @@ def _gather_inputs(a: Any, order: Any, rows: int, scratch: Any) -> None:
             copy(row, own, a.inputs)
         for i in range(a.inputs, stride):
             own[i] = 0
-        scratch[_INPUT_SCALES + r] = encode_int16(own, stride, own) if a.is_compressed else 1
+        scratch[_INPUT_SCALES + r] = encode_int16(own, stride) if a.is_compressed else 1
 
 
 @native
@@ -131,9 +125,7 @@ def _store_products(a: Any, products: Any, input_scale: Any, scales: Any, rank: 
     if not a.is_compressed:
         copy(products, out, rank)
         return
-    for i in range(rank, _padded(rank)):
-        products[i] = 0
-    out[rank >> 1] = encode_int16(products, _padded(rank), products)
+    out[rank >> 1] = encode_int16(products, rank)
     copy(as_ints(products), as_ints(out), rank >> 1)
 
 
@@ -144,7 +136,7 @@ def _shrink(arguments: Any, task: int, scratch: Any) -> None:
     number, part = divmod(task, a.parts)
     segment = a.segments + number * SEGMENT_SIZE
     entry, order, rows = a.entries + segment[SLOT] * a.entry_stride, a.order + segment[FIRST], segment[COUNT]
-    rank, stride = entry[RANK], _padded(a.inputs)
+    rank, stride = entry[RANK], padded(a.inputs)
     if not rank:
         return
     scales, products = as_floats(bytes_at(entry[SCALES])) + part * rank, scratch + (_INPUTS + SEGMENT_ROWS * stride)
@@ -156,10 +148,10 @@ def _shrink(arguments: Any, task: int, scratch: Any) -> None:
         height, x = min(_TILE_ROWS, rows - row), scratch + (_INPUTS + row * stride)
         for first in range(0, rank, QUAD_RANKS):
             weights = bytes_at(entry[FIRST_FACTORS] + (part * rank + first) // QUAD_RANKS * stride * a.quad_bytes)
-            _dot_tile(a.is_compressed, height, weights, stride, x, products + first, _padded(rank))
+            _dot_tile(a.is_compressed, height, weights, stride, x, products + first, padded(rank))
         for r in range(height):
             out = a.out + (order[row + r] * a.out_stride + part * rank)
-            _store_products(a, products + r * _padded(rank), scratch[_INPUT_SCALES + row + r], scales, rank, out)
+            _store_products(a, products + r * padded(rank), scratch[_INPUT_SCALES + row + r], scales, rank, out)
 
 
 def shrink(
@@ -181,7 +173,7 @@ def shrink(
         x.extent,
         tasks_across=len(site.parts),
         count=segments.count,
-        scratch_floats=_INPUTS + SEGMENT_ROWS * _padded(site.inputs) + _TILE_ROWS * _padded(slots.max_rank),
+        scratch_floats=_INPUTS + SEGMENT_ROWS * padded(site.inputs) + _TILE_ROWS * padded(slots.max_rank),
         for_adapters=True,
     )
     return out

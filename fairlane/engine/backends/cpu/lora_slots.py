@@ -21,6 +21,7 @@ from torch import Tensor
 
 from fairlane.engine.backends.cpu.compression import MAX_COMPRESSED, compress, load_compressed_line
 from fairlane.engine.backends.cpu.encodings import MAX_WEIGHT_NORM, PANEL
+from fairlane.engine.backends.cpu.gemm_inputs import INT16_UNIT
 from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS, LANES
 from fairlane.engine.backends.cpu.simd import F32_LANES, Builder, Value, advance, load_as
 from fairlane.engine.backends.cpu.storage import allocate
@@ -28,7 +29,6 @@ from fairlane.engine.backends.lora import Factors, Site, Transfer
 
 FORMATS: Final = {0: False} | ({1: True} if HAS_INT16_PAIRS else {})  # whether they are compressed
 QUAD_RANKS: Final = 4
-INPUT_UNIT: Final = 4 * LANES  # to which a first factor's inputs are padded
 FIRST_FACTORS, SECOND_FACTORS, SCALES, RANK = range(ENTRY_SIZE := 4)  # a site's fields: three addresses and a count
 
 _STAGGER_BYTES: Final = 13 * 64
@@ -115,7 +115,7 @@ class CpuSlots:
 
     def _piece_bytes(self, site: Site, terms: int, rank: int) -> tuple[int, int, int]:
         each_bytes = rank // QUAD_RANKS * self.quad_bytes
-        first_bytes = len(site.parts) * _round_up(site.inputs, INPUT_UNIT) * each_bytes
+        first_bytes = len(site.parts) * _round_up(site.inputs, INT16_UNIT) * each_bytes
         return first_bytes, terms * PANEL * each_bytes, _round_up(4 * len(site.parts) * rank, 64)
 
     def _convert(self, factors: Factors) -> _Part:
@@ -129,7 +129,7 @@ class CpuSlots:
         return _Part(np.rint(a / a_scales[:, None]), np.rint(b / b_scales), factors.scale * a_scales * b_scales)
 
     def _first_factors(self, site: Site, rank: int, parts: dict[int, _Part]) -> NDArray[Any]:
-        padded = np.zeros((len(site.parts), rank, _round_up(site.inputs, INPUT_UNIT)), self._dtype)
+        padded = np.zeros((len(site.parts), rank, _round_up(site.inputs, INT16_UNIT)), self._dtype)
         for part, (a, _, _) in parts.items():
             padded[part, : len(a), : site.inputs] = a
         vector = LANES * self._line_numbers

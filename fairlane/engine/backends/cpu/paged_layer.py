@@ -30,6 +30,7 @@ class PagedLayer(NamedTuple):
     scales_start: int  # in an entry
     value_scales_start: int  # after the keys' first
     scaled: int
+    is_paired: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -78,8 +79,8 @@ def keys_at(a: Any, row: int, page_index: int, kv_head: int) -> int:
 
 @native
 def scales_at(a: Any, keys: int) -> Any:
-    """In FP8: the scales of an entry's keys."""
-    return as_floats(a.pages + (keys + a.scales_start))
+    """In FP8 or int16: the scales of an entry's keys."""
+    return as_floats(a.pages + (keys + a.scales_start) * a.element_bytes)
 
 
 def paged_arguments(
@@ -105,6 +106,7 @@ def paged_arguments(
         scales_start=layout.parts * layout.head_dim * layout.page_tokens,
         value_scales_start=(layout.parts - 1) * layout.page_tokens,
         scaled=layout.scaled,
+        is_paired=layout.is_paired,
         heads=layer.heads,
         kv_heads=layout.kv_heads,
         head_dim=layout.head_dim,

@@ -9,11 +9,13 @@ from fairlane.engine.backends import fp8
 from fairlane.engine.backends.base import AttentionParams
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu.compiler import kernel, native
+from fairlane.engine.backends.cpu.gemm_inputs import encode_int16, padded
 from fairlane.engine.backends.cpu.norm import rms_norm
 from fairlane.engine.backends.cpu.paged_layer import PagedLayer, entry_at, paged_arguments, scales_at
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
-from fairlane.engine.backends.cpu.simd import copy
+from fairlane.engine.backends.cpu.simd import as_bytes, as_floats, as_ints, as_shorts, copy
 from fairlane.engine.backends.cpu.storage import write_number
+from fairlane.engine.backends.kv_layout import MAX_KEY_NORM, MAX_VALUE_SIZE
 
 
 @native
@@ -44,8 +46,37 @@ def _norm_and_rotate(a: Any, head: Any, weight: Any, position: int, scratch: Any
 
 
 @native
+def _write_key(a: Any, entry: int, offset: int, key: Any) -> None:
+    if a.is_paired:
+        scales_at(a, entry)[offset] = encode_int16(key, a.head_dim, MAX_KEY_NORM, MAX_KEY_NORM)
+        pairs = as_ints(as_floats(a.pages + 2 * entry))
+        for i in range(a.head_dim >> 1):
+            pairs[i * a.page_tokens + offset] = as_ints(key)[i]
+        return
+    if a.scaled:
+        scales_at(a, entry)[offset] = _to_code_range(key, a.head_dim, key)
+    for i in range(a.head_dim):
+        write_number(a.pages, entry + i * a.page_tokens + offset, a.page_format, key[i])
+
+
+@native
+def _write_value(a: Any, entry: int, offset: int, value: Any) -> None:
+    values, scale_at = entry + a.page_tokens * a.head_dim, a.value_scales_start + offset
+    if a.is_paired:
+        scales_at(a, entry)[scale_at] = encode_int16(value, a.head_dim, np.inf, MAX_VALUE_SIZE)
+        own = as_shorts(a.pages + 2 * (values + (offset & -2) * a.head_dim + (offset & 1)))
+        for i in range(a.head_dim):
+            own[2 * i] = as_shorts(as_bytes(value))[i]
+        return
+    if a.scaled:
+        scales_at(a, entry)[scale_at] = _to_code_range(value, a.head_dim, value)
+    for i in range(a.head_dim):
+        write_number(a.pages, values + offset * a.head_dim + i, a.page_format, value[i])
+
+
+@native
 def rope_and_cache_head(a: Any, token: int, kv_head: int, scratch: Any) -> None:
-    """One KV head of one token, with its queries. It needs two heads of scratch."""
+    """One KV head of one token, with its queries. It needs two padded heads of scratch."""
     position, group, x = a.positions[token], a.heads // a.kv_heads, a.qkv + token * a.qkv_stride
     for head in range(kv_head * group, (kv_head + 1) * group):
         out = a.queries + (token * a.query_stride + head * a.head_dim)
@@ -55,21 +86,15 @@ def rope_and_cache_head(a: Any, token: int, kv_head: int, scratch: Any) -> None:
     key, value = scratch + a.head_dim, x + (a.heads + a.kv_heads + kv_head) * a.head_dim
     _norm_and_rotate(a, x + (a.heads + kv_head) * a.head_dim, a.key_weight, position, scratch, key)
     page, offset = divmod(a.slots[token], a.page_tokens)
-    keys = entry_at(a, page, kv_head)
-    if a.scaled:
-        scales_at(a, keys)[offset] = _to_code_range(key, a.head_dim, key)
-    for i in range(a.head_dim):
-        write_number(a.pages, keys + i * a.page_tokens + offset, a.page_format, key[i])
+    entry = entry_at(a, page, kv_head)
+    _write_key(a, entry, offset, key)
     if a.is_latent:
         return
     if a.norms_values:
         rms_norm(value, a.value_weight, a.eps, scratch, a.head_dim)
-        value = scratch
-    if a.scaled:
-        scales_at(a, keys)[a.value_scales_start + offset] = _to_code_range(value, a.head_dim, scratch)
-        value = scratch
-    for i in range(a.head_dim):
-        write_number(a.pages, keys + (a.page_tokens + offset) * a.head_dim + i, a.page_format, value[i])
+    else:
+        copy(value, scratch, a.head_dim)
+    _write_value(a, entry, offset, scratch)
 
 
 @kernel(PagedLayer)
@@ -95,6 +120,6 @@ def rope_and_cache(program: Program, batch: BatchLayout, rope: Rope, split_token
         Extent.TOKENS,
         tasks_across=arguments.kv_heads,
         count=split_tokens,
-        scratch_floats=2 * arguments.head_dim,
+        scratch_floats=2 * padded(arguments.head_dim),
         operation=rope,
     )

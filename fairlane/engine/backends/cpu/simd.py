@@ -91,6 +91,11 @@ def load(builder: Builder, pointer: Value) -> Value:
     return load_as(builder, pointer, F32_LANES)
 
 
+@primitive(VECTOR(INTS))
+def load_ints(builder: Builder, pointer: Value) -> Value:
+    return builder.sitofp(load_as(builder, pointer, I32_LANES), F32_LANES)
+
+
 @primitive(types.void(FLOATS, VECTOR))
 def store(builder: Builder, pointer: Value, vector: Value) -> None:
     store_as(builder, pointer, vector)

@@ -19,7 +19,8 @@ from fairlane.engine.backends.cpu.simd import F32, I8, I16, I32, Builder, Value,
 # A format reaches a kernel as its index here.
 FORMATS: Final = [torch.float32, torch.bfloat16, *([torch.float16] if HAS_FLOAT16 else [])]
 WEIGHT_FORMATS: Final = [*FORMATS, torch.int8]
-KV_FORMATS: Final = [*FORMATS, *([fp8.CODES] if HAS_FLOAT16 else [])]
+_FLOAT_KV_FORMATS: Final = [*FORMATS, *([fp8.CODES] if HAS_FLOAT16 else [])]
+KV_FORMATS: Final = [*_FLOAT_KV_FORMATS, torch.int16]
 CODE_UNIT: Final = 256  # FP8 codes widen to their value over this, which their scale makes up for
 
 _OVERREAD_BYTES: Final = 4096
@@ -155,4 +156,4 @@ def write_number(builder: Builder, numbers: Value, index: Value, format_index: V
             value = builder.trunc(builder.lshr(builder.add(bits, half_up), I32(16)), I16)
         store_as(builder, element(builder, numbers, index, dtype), value)
 
-    for_each_format(builder, KV_FORMATS, format_index, emit)
+    for_each_format(builder, _FLOAT_KV_FORMATS, format_index, emit)

@@ -1,0 +1,22 @@
+"""Where attention keeps things in a thread's scratch, in floats."""
+
+from typing import Final
+
+from fairlane.engine.backends.cpu import kv_prefetch
+from fairlane.engine.backends.cpu.attention_tiles import MAX_ROWS, SCORE_STRIDE, TILE_ROWS
+from fairlane.engine.backends.cpu.processor import LANES
+
+# For a block of keys.
+_TABLE: Final = 16 * -(-max(SCORE_STRIDE, kv_prefetch.QUEUE_SIZE) // 8)  # an int64 for each key, in whole cache lines
+RUN_STARTS, RUN_COLUMNS, VALUE_STARTS, QUEUE, KEY_SCALES = range(0, 5 * _TABLE, _TABLE)
+VALUE_SCALES: Final = KEY_SCALES + SCORE_STRIDE
+
+# For each row of a tile.
+SCORES: Final = VALUE_SCALES + SCORE_STRIDE
+BLOCK_PEAKS: Final = SCORES + TILE_ROWS * SCORE_STRIDE
+PROB_SCALES: Final = BLOCK_PEAKS + 16
+PROB_FACTORS: Final = PROB_SCALES + 16
+
+# For each row of a task. The queries follow the sums, and then comes a block of latent values, or a tile's int32 sums.
+ROW_TOKENS, CONTEXTS, PEAKS, QUERY_SCALES, TOTALS = range(PROB_FACTORS + 16, PROB_FACTORS + 16 + 5 * MAX_ROWS, MAX_ROWS)
+SUMS: Final = TOTALS + MAX_ROWS * LANES
