@@ -192,6 +192,8 @@ class Offers:
         if 0 < len(names) <= _MAX_LISTED_NAMES:
             hint = f"This server serves {', '.join(map(repr, names))}."
         message = f"The model {shorten(name)!r} does not exist, or this API key may not use it. {hint}"
+        if not name:  # from `default_name`
+            message = f"This API key may use no model that serves this route. {hint}"
         return GatewayError(404, message, param=param, code="model_not_found")
 
 
