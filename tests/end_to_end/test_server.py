@@ -77,8 +77,8 @@ def test_the_status_shows_the_models_commit(server, smollm_folder):
 
 def test_a_prompt_that_can_never_fit_the_pool_is_a_400(server):
     status = server.admin("GET", "/status").json
-    assert (status["backend"], status["kv_capacity_tokens"]) == ("cpu", 720)
-    assert error_of(server.post(TEXT, prompt=" the" * 720, stream=True), 400)["code"] == "context_length_exceeded"
+    assert (status["backend"], status["kv_capacity_tokens"]) == ("cpu", 704)
+    assert error_of(server.post(TEXT, prompt=" the" * 704, stream=True), 400)["code"] == "context_length_exceeded"
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")

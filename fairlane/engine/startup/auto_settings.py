@@ -120,7 +120,7 @@ def fill_defaults(settings: Settings, config: ModelConfig, checkpoint_dtype: tor
     obstacle = _why_no_int16_cache(settings, config)
     if kv_dtype == "int16" and obstacle:
         raise StartupError(f"--kv-cache-dtype int16 needs {obstacle}; use float16")
-    if kv_dtype == "auto" and not obstacle and chosen["dtype"] != "float32" and _multiplies_integers(settings):
+    if kv_dtype == "auto" and not obstacle and _multiplies_integers(replace(settings, **chosen)):
         chosen["kv_cache_dtype"] = "int16"
     elif kv_dtype == "auto":
         chosen["kv_cache_dtype"] = "bfloat16" if on_gpu and chosen["dtype"] == "bfloat16" else "float16"
@@ -149,11 +149,11 @@ def _why_no_int16_cache(settings: Settings, config: ModelConfig) -> str | None:
 
 
 def _multiplies_integers(settings: Settings) -> bool:
-    if settings.backend != "cpu" or settings.cpu_activations == "float32":
+    if settings.backend != "cpu" or settings.dtype == "float32":
         return False
-    from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS
+    from fairlane.engine.backends.cpu.instructions import choose_activations
 
-    return HAS_INT16_PAIRS
+    return choose_activations(settings) != torch.float32
 
 
 def kv_cache_dtype(settings: Settings) -> torch.dtype:

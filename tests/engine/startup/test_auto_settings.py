@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fairlane.config import Settings
+from fairlane.engine.backends.cpu.processor import HAS_INT16_PAIRS
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.auto_settings import select_device
 from fairlane.engine.startup.memory_plan import resolve_settings
@@ -31,14 +32,17 @@ def resolved(smollm_folder):
     )
 
 
+CPU_KV = "int16" if HAS_INT16_PAIRS else "float16"
+
+
 @pytest.mark.parametrize(
     ("gpu", "given", "expected"),
     [
         ({"capability": (9, 0)}, {}, ("cuda", "triton", "bfloat16", "bfloat16", 256)),
-        ({"capability": (9, 0)}, {"device": "cpu"}, ("cpu", "cpu", "bfloat16", "float16", 32)),
+        ({"capability": (9, 0)}, {"device": "cpu"}, ("cpu", "cpu", "bfloat16", CPU_KV, 32)),
         ({"capability": (9, 0)}, {"backend": "reference"}, ("cpu", "reference", "bfloat16", "float16", 32)),
-        ({"capability": (7, 5)}, {}, ("cpu", "cpu", "bfloat16", "float16", 32)),
-        ({}, {}, ("cpu", "cpu", "bfloat16", "float16", 32)),
+        ({"capability": (7, 5)}, {}, ("cpu", "cpu", "bfloat16", CPU_KV, 32)),
+        ({}, {}, ("cpu", "cpu", "bfloat16", CPU_KV, 32)),
         ({"interpreted": True}, {"backend": "triton"}, ("cpu", "triton", "float32", "float16", 32)),
     ],
 )
