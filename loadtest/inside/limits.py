@@ -126,9 +126,7 @@ def _blas_flops() -> float:
     return 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=5))
 
 
-def limit_tokens_per_s(
-    machine: Machine, config: ModelConfig, load: Workload, weight_bytes: float, gemm_ops: float
-) -> float:
+def limit_tokens_per_s(machine: Machine, config: ModelConfig, load: Workload, weight_bytes: float, ops: float) -> float:
     """The slower of the arithmetic, and of reading the weights and contexts each step (a shared context once)."""
     head = config.vocab_size * config.hidden_size
     layers = config.layer_parameters
@@ -136,12 +134,12 @@ def limit_tokens_per_s(
     own_tokens, outputs = load.input_tokens + load.output_tokens - 1, load.requests * load.output_tokens
     tokens = load.shared_tokens + load.requests * own_tokens
     positions = load.shared_tokens**2 / 2 + load.requests * own_tokens * (load.shared_tokens + own_tokens / 2)
-    gemm_s = 2 * (layers * tokens + head * outputs) / gemm_ops
+    arithmetic_s = (2 * (layers * tokens + head * outputs) + per_position * positions) / ops
     steps = outputs / load.clients
     token_bytes = sum(2 * spec.numbers for spec in config.cache_specs() if isinstance(spec, PagedSpec))
     context_tokens = load.shared_tokens + load.clients * (load.input_tokens + load.output_tokens / 2)
     read_bytes = steps * ((layers + head) * weight_bytes + context_tokens * token_bytes)
-    return outputs / max(gemm_s + per_position * positions / machine.flops, read_bytes / machine.bytes_per_s)
+    return outputs / max(arithmetic_s, read_bytes / machine.bytes_per_s)
 
 
 @click.command(context_settings={"show_default": True})
