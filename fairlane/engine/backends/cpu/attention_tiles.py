@@ -27,9 +27,7 @@ BLOCK_KEYS: Final = 128
 SCORE_STRIDE: Final = BLOCK_KEYS + 32  # with room for vectors past the end
 
 STREAMS: Final = 4  # from which a tile prefetches in turn
-_LINES: Final = (
-    2 if LANES == 16 else 1
-)  # cache lines of 16-bit numbers that a tile reads for each k, or twice that of pairs
+_LINES: Final = 2 if LANES == 16 else 1  # cache lines that a tile reads for each k; twice as many of int16 pairs
 STEP_BYTES: Final = 64 * _LINES // STREAMS  # by which the streams advance for each k
 
 _INT = types.int64
@@ -50,9 +48,9 @@ def _line_numbers(dtype: torch.dtype) -> int:
 
 
 def _load_vector(builder: Builder, pointer: Value, dtype: torch.dtype) -> Value:
-    return (
-        simd.load_as(builder, pointer, PAIRS) if dtype == torch.int16 else load_widened(builder, pointer, dtype, LANES)
-    )
+    if dtype == torch.int16:
+        return simd.load_as(builder, pointer, PAIRS)
+    return load_widened(builder, pointer, dtype, LANES)
 
 
 def _accumulate(builder: Builder, factor: Value, vector: Value, total: Value) -> Value:
