@@ -53,12 +53,6 @@ def _load_vector(builder: Builder, pointer: Value, dtype: torch.dtype) -> Value:
     return load_widened(builder, pointer, dtype, LANES)
 
 
-def _accumulate(builder: Builder, factor: Value, vector: Value, total: Value) -> Value:
-    if vector.type == PAIRS:
-        return simd.add_int16_pairs(builder, builder.bitcast(factor, PAIRS), vector, total)
-    return simd.multiply_add(builder, factor, vector, total)
-
-
 def _tile(
     builder: Builder,
     *,
@@ -95,7 +89,7 @@ def _tile(
                     factors[row] = simd.splat(builder, builder.load(factor_at(row, loop.index)))
                 if vector not in loaded:
                     loaded[vector] = _load_vector(builder, vector_at(dtype, vector, loop.index), dtype)
-                builder.store(_accumulate(builder, factors[row], loaded[vector], builder.load(total)), total)
+                builder.store(simd.accumulate(builder, factors[row], loaded[vector], builder.load(total)), total)
             latch = builder.block
         simd.forbid_unrolling(builder, latch)
         is_scaled = dtype in (torch.int16, fp8.CODES)

@@ -95,15 +95,14 @@ def _add_tile(
         zero, line_bytes = (I32_LANES(None), 3 * PANEL) if is_compressed else (F32_LANES(None), 4 * PANEL)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(height)] for _ in range(2)]
         lines = builder.lshr(rank, I64(1)) if is_compressed else rank
-        accumulate = simd.add_int16_pairs if is_compressed else simd.multiply_add
         with cgutils.for_range_slice(builder, I64(0), lines, I64(2)) as (first, _):
             pair = advance(builder, factors, builder.mul(first, I64(line_bytes)))
             for line in range(2):
                 vectors = load_factor_line(builder, pair, line, is_compressed=is_compressed)
                 for x, vector, totals in zip((left, right), vectors, sums, strict=True):
                     for row, total in enumerate(totals):
-                        across = builder.bitcast(word_across(x, row, builder.add(first, I64(line))), vector.type)
-                        builder.store(accumulate(builder, across, vector, builder.load(total)), total)
+                        across = word_across(x, row, builder.add(first, I64(line)))
+                        builder.store(simd.accumulate(builder, across, vector, builder.load(total)), total)
             latch = builder.block
         simd.forbid_unrolling(builder, latch)
         for half, (x, totals) in enumerate(zip((left, right), sums, strict=True)):

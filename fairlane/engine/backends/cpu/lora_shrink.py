@@ -29,7 +29,6 @@ from fairlane.engine.backends.cpu.simd import (
     F32_LANES,
     I32_LANES,
     I64,
-    PAIRS,
     Builder,
     Value,
     advance,
@@ -68,13 +67,12 @@ def _dot_tile(
             for offset in range(0, quad_bytes, 64):
                 simd.prefetch(builder, advance(builder, quad, _AHEAD_BYTES + offset))
             starts = [advance(builder, x, builder.add(first, builder.mul(inputs, I64(row)))) for row in range(height)]
-            vectors = [simd.load_as(builder, start, PAIRS if is_compressed else F32_LANES) for start in starts]
-            accumulate = simd.add_int16_pairs if is_compressed else simd.multiply_add
+            vectors = [simd.load(builder, start) for start in starts]
             for line in range(2):
                 factors = load_factor_line(builder, quad, line, is_compressed=is_compressed)
                 for factor, totals in zip(factors, sums[2 * line : 2 * line + 2], strict=True):
                     for vector, total in zip(vectors, totals, strict=True):
-                        builder.store(accumulate(builder, vector, factor, builder.load(total)), total)
+                        builder.store(simd.accumulate(builder, vector, factor, builder.load(total)), total)
             latch = builder.block
         simd.forbid_unrolling(builder, latch)
         for row in range(height):

@@ -141,6 +141,13 @@ def add_int16_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value
     return builder.add(total, builder.add(*(builder.shuffle_vector(products, products, half) for half in halves)))
 
 
+def accumulate(builder: Builder, words: Value, vector: Value, total: Value) -> Value:
+    """total + words * vector, for float32 lanes, or for int16 pairs if `vector` has those."""
+    if vector.type == PAIRS:
+        return add_int16_pairs(builder, builder.bitcast(words, PAIRS), vector, total)
+    return multiply_add(builder, words, vector, total)
+
+
 def add_byte_pairs(builder: Builder, unsigned: Value, signed: Value, total: Value | None) -> Value:
     """Adds the products of each word's four bytes to its two int16, in pairs; or with VNNI, to the whole int32."""
     if HAS_VNNI:
