@@ -165,7 +165,7 @@ class Planner:
         # Even with no budget left, the first in the queue may displace a decode and take its token.
         while (plan.has_room or not plan.prefills) and (sequence := self._next_to_prefill(plan, tiers, prefilling)):
             # A tenant's only request is not made to share the step of its first token with another's backlog.
-            if first_token_flow not in (None, sequence.flow) and _is_backlog(plan, sequence):
+            if first_token_flow not in (None, sequence.flow) and self._is_backlog(plan, sequence):
                 break
             if plan.room(sequence.flow.tenant) <= 0 and sequence.status is Status.WAITING:
                 self._queue.skip(sequence.flow)
@@ -196,7 +196,7 @@ class Planner:
         The last chunk of a flow's only prompt goes ahead of its turn, or a few tokens could wait for a whole step.
         """
         candidates = [sequence for sequence in prefilling if sequence.status is Status.RUNNING]
-        if finishing := [s for s in candidates if not (s.output_tokens or _is_backlog(plan, s))]:
+        if finishing := [s for s in candidates if not (s.output_tokens or self._is_backlog(plan, s))]:
             candidates = finishing
         elif flow := self._queue.next_flow(tiers):
             candidates.append(flow.waiting[0])
@@ -251,8 +251,12 @@ class Planner:
             plan.spend(tenant, max(0, plan.room(tenant)))
         return chunk.samples
 
-
-def _is_backlog(plan: PartialPlan, sequence: Sequence) -> bool:
-    """Whether its flow has other requests, or its prompt could not be finished in this step anyway."""
-    tokens = sequence.owed_tokens if sequence.has_run else sequence.prefill_estimate_tokens
-    return sequence.flow.open_requests > 1 or tokens > plan.room(sequence.flow.tenant)
+    def _is_backlog(self, plan: PartialPlan, sequence: Sequence) -> bool:
+        """Whether its flow has other requests, or its prompt could not be finished in this step anyway."""
+        if sequence.flow.open_requests > 1:
+            return True
+        tokens = sequence.owed_tokens if sequence.has_run else sequence.prefill_estimate_tokens
+        cost = self._cost_model.prefill_cost(
+            len(sequence.tokens) - tokens, tokens, tokens if sequence.is_scoring else 0
+        )
+        return cost > plan.room(sequence.flow.tenant)

@@ -168,6 +168,15 @@ def test_beside_a_stream_a_very_long_prompt_goes_on_in_under_half_of_the_steps()
     assert 30 <= len(chunks) < 50
 
 
+@pytest.mark.parametrize("left_tokens", [40, 60, 80])
+def test_a_newcomer_does_not_wait_for_the_end_of_a_long_prompt_that_takes_several_steps(left_tokens):
+    bench = AttentionBench(budget=96)
+    bench.add(plain(12_000, 1)("long"))
+    bench.steps_until(lambda: bench.runner.computed_tokens >= 12_000 - left_tokens - 15)
+    bench.add(plain(64, 1, tenant="quiet")("quiet"))
+    assert bench.steps_until(lambda: "quiet" in bench.finishes) <= 2
+
+
 def test_steps_stay_shorter_for_a_while_after_a_quiet_tenant_has_left():
     bench = AttentionBench()
     count, maker = FLOODS["prompts"]
