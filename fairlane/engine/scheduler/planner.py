@@ -3,7 +3,8 @@
 A token counts for more the longer its context is (cost_model.py), and each tenant is held to an allowance
 (tenant_pacing.py).
 
-The batch tier is planned in the same way afterwards, out of what the live tiers have left.
+The batch tier is planned in the same way afterwards, out of what the live tiers have left. With pipeline stages, a step
+has only its share of the decodes (micro_batches.py).
 """
 
 from collections.abc import Collection, Container
@@ -12,6 +13,7 @@ from typing import Final
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.fair_queue import Flow, TierQueue
 from fairlane.engine.scheduler.grammar_pacing import GrammarPacer
+from fairlane.engine.scheduler.micro_batches import surplus_decodes
 from fairlane.engine.scheduler.partial_plan import PartialPlan
 from fairlane.engine.scheduler.preemption import Preemptor
 from fairlane.engine.scheduler.sequence import Sequence, Status
@@ -32,8 +34,10 @@ class Planner:
         tenant_pacer: TenantPacer,
         grammar_pacer: GrammarPacer,
         cost_model: CostModel,
+        stages: int = 1,
     ) -> None:
         self.steps = 0
+        self._stages = stages
         self._sequences = sequences
         self._queue = sequences.queue
         self._kv_cache = sequences.kv_cache
@@ -60,12 +64,12 @@ class Planner:
         self._live = PartialPlan(self.steps, self._queue.live, budget_tokens)
         skipping = self._tenant_pacer.pace(self._live, running, self._queue.next_flow(self._queue.live))
         chunks = self._fill(self._live, running, skipping)
-        if skipping and not chunks:  # those for whom they made way could not run
+        if skipping and not chunks and not any(map(self._is_in_flight, running)):  # those they made way for cannot run
             self._live = PartialPlan(self.steps, self._queue.live, budget_tokens)
             chunks = self._fill(self._live, running, self._tenant_pacer.pace_together(self._live, running))
         if batch_tier.open_requests and (tokens := self._batch_tier_budget(self._live)):
             ready = [sequence for sequence in batch_tier.running if sequence not in held]
-            in_order = sorted(ready, key=lambda sequence: sequence.flow.virtual_time)[:tokens]
+            in_order = sorted(ready, key=lambda s: (self._is_in_flight(s), s.flow.virtual_time))[:tokens]
             self._batch = PartialPlan(self.steps, [batch_tier], tokens)
             chunks += self._fill(self._batch, in_order, self._tenant_pacer.pace_together(self._batch, in_order))
         if not chunks:
@@ -88,11 +92,12 @@ class Planner:
 
     def _fill(self, plan: PartialPlan, running: Collection[Sequence], skipping: set[Sequence]) -> list[Chunk]:
         """The pacer has spent the cost of the decodes that are not skipping."""
+        own = self._micro_batch(plan, running, skipping) if self._stages > 1 else None
         budget = plan.budget_fraction * plan.budget_tokens
         plan.max_cost = max(budget, plan.cost + _MIN_PREFILL_FRACTION * budget)
         if skipping:
             running = [sequence for sequence in running if sequence not in skipping]
-        others = self._add_simple_decodes(plan, running)
+        others = self._add_simple_decodes(plan, running if own is None else own)
         preempted = self._preemptor.allocate_running(plan, others)
         prefilling = [s for s in others if s.status is Status.RUNNING and not s.is_decoding]
         for sequence in prefilling:
@@ -110,6 +115,20 @@ class Planner:
 
         decodes = [chunk or self._sequences.next_chunk(sequence, 1) for sequence, chunk in plan.decodes.items()]
         return [*decodes, *plan.prefills.values()]
+
+    def _is_in_flight(self, sequence: Sequence) -> bool:
+        """Whether its last token has yet to leave the pipeline."""
+        return self._stages > 1 and sequence.has_placeholder
+
+    def _micro_batch(self, plan: PartialPlan, running: Collection[Sequence], skipping: set[Sequence]) -> list[Sequence]:
+        """Those that belong in this step. The pacer has seen them all, as every step delays those in flight too."""
+        in_flight = [sequence for sequence in running if sequence.has_placeholder]
+        ready = [s for s in running if s.is_decoding and not (s.has_placeholder or s in skipping)]
+        elsewhere = dict.fromkeys([*in_flight, *surplus_decodes(ready, len(in_flight), self._stages)])
+        for sequence in elsewhere:
+            if sequence not in skipping:
+                plan.spend(sequence.flow.tenant, -self._tenant_pacer.decode_cost(sequence))
+        return [sequence for sequence in running if not (sequence in elsewhere or sequence in skipping)]
 
     def _add_simple_decodes(self, plan: PartialPlan, running: Collection[Sequence]) -> list[Sequence]:
         """Most rows are owed one token and have its slot, and are looked at only here. Returns the others."""
