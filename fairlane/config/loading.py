@@ -15,7 +15,7 @@ from fairlane.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_SECRETS = ("admin_key", "metrics_key")  # variables only, so that they stay out of files and process lists
+_SECRETS = ("admin_key", "metrics_key", "peer_key")  # variables only, to stay out of files and process lists
 _CLI_VARIABLES = ("config", "url")
 
 
@@ -69,6 +69,11 @@ def _check_combinations(settings: Settings) -> None:
         raise StartupError("--ssl-keyfile needs --ssl-certfile")
     if settings.admin_port and settings.admin_port == settings.port:
         raise StartupError("--admin-port must differ from --port")
+    if settings.has_peers and not settings.redis_url:
+        given = "--peer-port" if settings.role == "mixed" else f"--role {settings.role}"
+        raise StartupError(f"{given} needs --redis-url, through which replicas find each other")
+    if settings.peer_port and settings.peer_port in (settings.port, settings.admin_port):
+        raise StartupError("--peer-port must differ from --port and --admin-port")
 
 
 def _hint(name: str, variable_prefix: str = "") -> str:

@@ -330,6 +330,40 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Count, _help("Number of pipeline-parallel stages, which each run consecutive layers.")
     ] = 1
 
+    role: Annotated[
+        Literal["mixed", "prefill", "decode"],
+        _help(
+            "This replica's part in a fleet: a decode replica hands long prompts to prefill replicas, and a mixed one "
+            "computes its own. prefill and decode need --redis-url and FAIRLANE_PEER_KEY."
+        ),
+    ] = "mixed"
+    peer_host: Annotated[
+        Address,
+        _help(
+            "Address on which this replica exchanges KV pages with others, and which it tells them. 0.0.0.0 stands "
+            "for the address of this machine's host name."
+        ),
+    ] = "127.0.0.1"
+    peer_port: Annotated[
+        Port | None,
+        _help(
+            "Port on which other replicas ask this one for KV pages; 0 picks a free one. Default: 0, or with --role "
+            "mixed no exchange of pages."
+        ),
+    ] = None
+    remote_prefill_tokens: Annotated[
+        Count,
+        _help("Number of uncached prompt tokens from which other replicas are asked for a prompt's KV pages."),
+    ] = 512
+    peer_timeout: Annotated[
+        Seconds, _help("Seconds that a prompt waits for its next KV pages from another replica, before it runs here.")
+    ] = 30.0
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether it exchanges KV pages with other replicas."""
+        return self.role != "mixed" or self.peer_port is not None
+
     @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size

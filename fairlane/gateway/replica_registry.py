@@ -35,6 +35,9 @@ _LOCAL_SETTINGS = (
     "files_dir",
     "redis_url",
     "otlp_traces_endpoint",
+    "role",
+    "peer_host",
+    "peer_port",
 )
 _MEASURED_SETTINGS = ("threads", "max_num_batched_tokens", "kv_cache_memory")
 
