@@ -64,6 +64,7 @@ class Scheduler:
         most_budget_tokens: int = 0,
         large_step_tokens: int = 0,
         context_tokens: int,
+        stages: int = 1,
         queue_depth: float = math.inf,
         max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
         slow_grammar_s: float = SLOW_S,
@@ -72,6 +73,7 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.kv_cache = kv_cache
+        self.stages = stages  # of the pipeline, which has as many steps in flight
         self.budget = StepBudget(budget_tokens, most_budget_tokens, large_step_tokens)
         self.cost_model = cost_model or CostModel()
         self._context_tokens = kv_cache.longest_sequence(context_tokens)
@@ -86,7 +88,9 @@ class Scheduler:
         self._grammar_pacer = GrammarPacer(self.cost_model)
         self._grammar_workers = GrammarWorkers(slow_grammar_s)
         tenant_pacer = TenantPacer(self.cost_model, max_slowdown)
-        self._planner = Planner(self._sequences, self._preemptor, tenant_pacer, self._grammar_pacer, self.cost_model)
+        self._planner = Planner(
+            self._sequences, self._preemptor, tenant_pacer, self._grammar_pacer, self.cost_model, stages
+        )
         self._grammar_stats = GrammarStats()
         self._prefilled_tokens = 0
         self._scheduled_at_s = 0.0
@@ -217,6 +221,10 @@ class Scheduler:
                 samples = len(sequence.tokens) == chunk.start + 1  # or else jump-forward tokens follow
                 chunks.append(replace(chunk, tokens=(sequence.tokens[chunk.start],), samples=samples))
         return StepPlan(chunks)
+
+    def sequences_in(self, plan: StepPlan) -> dict[int, Sequence]:
+        """By row, for a plan that has just been scheduled."""
+        return {chunk.row: self._running[chunk.row] for chunk in plan.chunks}
 
     def grammar_masks(self, plan: StepPlan) -> Masks:
         running = self._running
