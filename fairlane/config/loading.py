@@ -70,8 +70,9 @@ def _check_combinations(settings: Settings) -> None:
     if settings.admin_port and settings.admin_port == settings.port:
         raise StartupError("--admin-port must differ from --port")
     if settings.has_peers and not settings.redis_url:
-        given = "--peer-port" if settings.role == "mixed" else f"--role {settings.role}"
-        raise StartupError(f"{given} needs --redis-url, through which replicas find each other")
+        raise StartupError(f"{settings.peers_flag} needs --redis-url, through which replicas find each other")
+    if settings.has_peers and settings.ranks > 1:
+        raise StartupError(f"{settings.peers_flag} does not work with tensor or pipeline parallelism")
     if settings.peer_port and settings.peer_port in (settings.port, settings.admin_port):
         raise StartupError("--peer-port must differ from --port and --admin-port")
 

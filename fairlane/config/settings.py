@@ -365,6 +365,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.role != "mixed" or self.peer_port is not None
 
     @property
+    def peers_flag(self) -> str:
+        """The flag that made it so, for errors."""
+        return "--peer-port" if self.role == "mixed" else f"--role {self.role}"
+
+    @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 

@@ -80,7 +80,9 @@ class ModelConfig:
         has_offload = bool(settings.kv_host_memory or settings.kv_disk_space)
         if has_offload and self.is_recurrent:
             raise StartupError("--kv-host-memory and --kv-disk-space do not work with linear attention layers")
-        if has_offload or (settings.draft_model and None not in self.cache_groups.windows):
+        if settings.has_peers and self.is_recurrent:
+            raise StartupError(f"{settings.peers_flag} does not work with linear attention layers, as in this model")
+        if has_offload or settings.has_peers or (settings.draft_model and None not in self.cache_groups.windows):
             return replace(self, keeps_all_blocks=True)
         return self
 

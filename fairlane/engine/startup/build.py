@@ -63,6 +63,8 @@ class EngineParts:
     context_tokens: int  # the longest sequence that both the model and the pool can take
     interpreted: bool  # under Triton's interpreter, where a step may take minutes
     group: "GroupCommunicator | None"  # with tensor or pipeline parallelism
+    copier: PageCopier
+    has_long_rope: bool  # LongRoPE's long factors are in use
     resources: ExitStack
 
     def close(self) -> None:
@@ -201,7 +203,17 @@ def _assemble(
         adapter_store.targets if adapter_store else {},
     )
     return EngineParts(
-        step_loop, scheduler, runner, settings, capacity, context_tokens, interpreted, group, resources.pop_all()
+        step_loop,
+        scheduler,
+        runner,
+        settings,
+        capacity,
+        context_tokens,
+        interpreted,
+        group,
+        copier,
+        is_long,
+        resources.pop_all(),
     )
 
 
@@ -263,19 +275,19 @@ def open_offload_store(
         raise StartupError(f"--kv-host-memory {format_size(host_bytes)} exceeds the free {format_size(free_bytes)}")
     disk = None
     if disk_bytes:
-        fingerprint = _kv_fingerprint(settings, model_folder, has_long_rope=has_long_rope)
+        fingerprint = kv_fingerprint(settings, model_folder, has_long_rope=has_long_rope)
         disk = DiskStore(kv_folder(settings), fingerprint, copier.page_bytes, disk_bytes)
     return OffloadStore(copier, host_bytes, disk) if host_bytes or disk else None
 
 
-def _kv_fingerprint(settings: Settings, folder: Path, *, has_long_rope: bool) -> bytes:
+def kv_fingerprint(settings: Settings, folder: Path, *, has_long_rope: bool) -> bytes:
     """Hashes all that KV depends on besides tokens, including the weights: file names and times can be stale."""
     s = settings
     chosen = (__version__, LAYOUT, s.backend, s.dtype, s.quantization, s.kv_cache_dtype, s.block_size, s.load_format)
     identity = hashlib.sha256(repr((*chosen, s.cpu_activations)).encode())
     if has_long_rope:
         identity.update(b"long factors")
-    logger.info("Hashing the weights, so that no other model's KV pages are read from disk")
+    logger.info("Hashing the weights, so that no other model's KV pages are ever used")
     for path in [folder / "config.json", *([] if s.load_format == "dummy" else weight_files(folder))]:
         with path.open("rb") as file:
             identity.update(hashlib.file_digest(file, "sha256").digest())

@@ -68,6 +68,13 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
+
+    def on_queue_wait(self, tenant: str, seconds: float) -> None:
+        """Of a prompt that runs here for another replica's request."""
+        self._queue.labels(self._label(tenant)).observe(seconds)
+
     def on_first_token(self, stats: RequestStats) -> None:
         if not stats.is_batch:
             self._ttft.labels(self._label(stats.tenant)).observe(stats.ttft_s or 0)
