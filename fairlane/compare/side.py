@@ -66,6 +66,7 @@ def _apart(settings: Settings, folder: Path) -> Settings:
         files_dir=None,
         extra_models=(),
         redis_url=None,
+        ledger_url=None,
         request_log=False,
         otlp_traces_endpoint=None,
         kv_host_memory=None,

@@ -65,6 +65,8 @@ def _check_combinations(settings: Settings) -> None:
         raise StartupError("--speculative draft needs --draft-model")
     if settings.draft_model and settings.speculative in ("off", "ngram"):
         raise StartupError(f"--draft-model is not used with --speculative {settings.speculative}; remove one of them")
+    if settings.ledger_url and not settings.redis_url:
+        raise StartupError("--ledger-url needs --redis-url; without Redis, usage records are on disk in --data-dir")
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise StartupError("--ssl-keyfile needs --ssl-certfile")
     if settings.admin_port and settings.admin_port == settings.port:

@@ -76,6 +76,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "Lost usage is never billed, and a revoked key may work again."
         ),
     ] = False
+    ledger_url: Annotated[
+        Url | None,
+        _help(
+            "Move usage records from Redis to this PostgreSQL database, as postgresql://USER:PASSWORD@HOST/DATABASE. "
+            "Default: they stay in Redis's memory."
+        ),
+    ] = None
+    ledger_max_backlog: Annotated[
+        Limit, _help("Usage records that may wait in Redis for --ledger-url before new requests are refused.")
+    ] = 1_000_000
+    ledger_accept_data_loss: Annotated[
+        bool,
+        _help(
+            "Use a --ledger-url that lacks usage records which have left Redis. Exports, backups and reports of parts "
+            "of an hour then lack them."
+        ),
+    ] = False
     served_model_name: Annotated[
         Name | None, _help("Model name that the API uses. Default: the model's hub name or folder, as given.")
     ] = None
@@ -390,5 +407,5 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def redacted(self) -> "Settings":
         """Fit to be shown: without the URLs, which may hold a password or a token."""
-        hidden = {name: "(set)" for name in ("redis_url", "otlp_traces_endpoint") if getattr(self, name)}
+        hidden = {name: "(set)" for name in ("redis_url", "ledger_url", "otlp_traces_endpoint") if getattr(self, name)}
         return msgspec.structs.replace(self, **hidden)

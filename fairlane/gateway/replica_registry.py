@@ -34,6 +34,7 @@ _LOCAL_SETTINGS = (
     "data_dir",
     "files_dir",
     "redis_url",
+    "ledger_url",
     "otlp_traces_endpoint",
     "role",
     "peer_host",

@@ -42,7 +42,9 @@ class RankLauncher:
             self.group = GroupCommunicator(shard, on_gpu=settings.device == "cuda", store=store)
             if self._children:
                 settings = replace(settings, model=str(folder.absolute()), revision=None)
-            self.group.broadcast(msgspec.json.encode(replace(settings, redis_url=None, otlp_traces_endpoint=None)))
+            self.group.broadcast(
+                msgspec.json.encode(replace(settings, redis_url=None, ledger_url=None, otlp_traces_endpoint=None))
+            )
         except BaseException:
             self._stop_children(0)
             self._rendezvous.cleanup()

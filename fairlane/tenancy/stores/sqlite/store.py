@@ -50,6 +50,7 @@ class SqliteStore:
             self.ledger = SqliteLedger(self.database, self.directory, self.meter)
             self.outbox = SqliteOutbox(self.database)
             self.locks = SingleServerLocks()
+            self.keeper = None  # the ledger is on disk
             if not beside_server:
                 self._recover(is_logged=is_logged)
             self._resources = resources.pop_all()
