@@ -228,6 +228,14 @@ class SpecDecodeStats:
 
 
 @dataclass(frozen=True, slots=True)
+class QueueWait:
+    """Totals over the live tiers' queue."""
+
+    seconds: float = 0.0  # including those of the requests that are still waiting
+    departures: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class EngineStats:
     """The engine's state between two steps."""
 
@@ -246,6 +254,7 @@ class EngineStats:
     kv_bytes: int = field(default=0, compare=False)  # of that memory, in use or not
     restored_tokens: int = 0  # from host memory or disk
     prefilled_tokens: int = field(default=0, compare=False)  # in chunks of more than one
+    queue_wait: QueueWait = field(default_factory=QueueWait, compare=False)
     grammar_stats: GrammarStats = field(default_factory=GrammarStats, compare=False)
     speculation: SpecDecodeStats = field(default_factory=SpecDecodeStats, compare=False)
     phases_s: Mapping[Phase, float] = field(default_factory=dict, compare=False)  # totals
@@ -259,6 +268,22 @@ class Capacity:
     kv_bytes_per_token: float = 0
     weight_bytes: int = 0
     adapter_targets: AdapterTargets = field(default_factory=dict)  # empty if the model takes no adapters
+
+
+class FlowId(NamedTuple):
+    """One tenant's work for one model, in one tier."""
+
+    model: str
+    tier: Tier
+    tenant: str
+
+
+class FlowReport(NamedTuple):
+    """What a flow has had since the last report."""
+
+    service: float
+    weight: float  # the tenant's
+    is_backlogged: bool  # it has had a request in the queue for all that time
 
 
 Deliver = Callable[[list[Delta]], object]
@@ -301,6 +326,12 @@ class EnginePort(Protocol):
 
     def set_weight(self, tenant: str, weight: float) -> None:
         """For work that is already open. A new request brings its tenant's weight with it."""
+
+    def report_flows(self) -> Future[dict[FlowId, FlowReport]]:
+        """Of the flows that have had a request open since the last call. It runs between two steps."""
+
+    def discount_flows(self, discounts: Mapping[FlowId, float]) -> None:
+        """Divides these flows' weights in the fair queue, and restores all others'."""
 
     def forget(self, tenant: str) -> None:
         """Aborts a tenant's requests, and drops every cached page that it computed."""

@@ -15,7 +15,17 @@ from fairlane.engine import stats_total
 from fairlane.engine.device_queue import DeviceQueue
 from fairlane.engine.model_loop import Demand, ModelLoop
 from fairlane.engine.step_plan import RunnerLost
-from fairlane.engine_api import DEFAULT_MAX_SLOWDOWN, Deliver, Delta, EngineStats, Finish, Submission, Usage
+from fairlane.engine_api import (
+    DEFAULT_MAX_SLOWDOWN,
+    Deliver,
+    Delta,
+    EngineStats,
+    Finish,
+    FlowId,
+    FlowReport,
+    Submission,
+    Usage,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -166,6 +176,21 @@ class Engine:
     def set_weight(self, tenant: str, weight: float) -> None:
         for loop in self._models.values():
             self._inbox.put(partial(loop.set_weight, tenant, weight))
+
+    def report_flows(self) -> Future[dict[FlowId, FlowReport]]:
+        reports: Future[dict[FlowId, FlowReport]] = Future()
+        reports.set_running_or_notify_cancel()
+
+        def report() -> None:
+            each_model = (loop.fair_queue.report(name).items() for name, loop in self._models.items())
+            reports.set_result({flow: report for items in each_model for flow, report in items})
+
+        self._inbox.put(report)
+        return reports
+
+    def discount_flows(self, discounts: Mapping[FlowId, float]) -> None:
+        for name, loop in self._models.items():
+            self._inbox.put(partial(loop.fair_queue.discount, name, discounts))
 
     def forget(self, tenant: str) -> None:
         self._inbox.put(lambda: [delta for loop in self._models.values() for delta in loop.forget(tenant)])

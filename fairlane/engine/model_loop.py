@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+from fairlane.engine.scheduler.fair_queue import FairQueue
 from fairlane.engine.step_timer import StepTimer
 from fairlane.engine_api import Delta, EngineStats, Tier
 
@@ -19,6 +20,9 @@ class ModelLoop(Protocol):
 
     @property
     def timer(self) -> StepTimer: ...
+
+    @property
+    def fair_queue(self) -> FairQueue[Any]: ...
 
     @property
     def has_work(self) -> bool: ...

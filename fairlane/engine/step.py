@@ -37,6 +37,7 @@ class StepLoop:
         self.retried_steps = 0
         self.is_blocked = False  # the last step had nothing to launch or to commit
         self.last_step_s = 0.0
+        self.fair_queue = scheduler.fair_queue
         self.add = scheduler.add
         self.grant = scheduler.grant
         self.abort = scheduler.abort

@@ -11,6 +11,7 @@ from functools import partial
 from fairlane.gateway.app import Gateway
 from fairlane.gateway.audit_follower import AuditFollower
 from fairlane.gateway.batch.supervisor import BatchSupervisor
+from fairlane.gateway.fleet_shares import FleetShares
 from fairlane.gateway.http.server import HttpServer
 from fairlane.gateway.supervision import keep_running, watch_store
 from fairlane.gateway.tasks import background
@@ -42,6 +43,8 @@ async def serve_until_stopped(gateway: Gateway, http: HttpServer) -> None:
             "models": gateway.models.run,
             "shadow_traffic": gateway.pipeline.shadow_traffic.run,
         }
+        if settings.redis_url:
+            extras["fleet_shares"] = FleetShares(gateway.engine_client.engine, gateway.store.locks).run
         beside = (keep_running(name, run, gateway.state, needed_to_serve=False) for name, run in extras.items())
         async with background(*beside), background(http.serve(), batches) as tasks:
             await _poll(lambda: gateway.state.stopping, math.inf, _IDLE_POLL_S)

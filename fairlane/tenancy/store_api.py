@@ -4,7 +4,7 @@ A request's tokens pass through three calls: `MeterStore.admit` reserves them, `
 `LedgerStore.settle` bills those that were used.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Final, Literal, NamedTuple, Protocol
 
 from fairlane.engine_api import Usage
@@ -169,7 +169,7 @@ class OutboxStore(Protocol):
 
 
 class LockStore(Protocol):
-    """What replicas hold for a limited time: locks on batch jobs, and their entries in the replica registry."""
+    """What replicas hold for a limited time: locks on batch jobs, entries in the registry, and counts of service."""
 
     async def claim(self, name: str, holder: str, seconds: float) -> bool:
         """Takes or extends a lock, unless another holder has it. Zero seconds releases it."""
@@ -179,6 +179,12 @@ class LockStore(Protocol):
 
     async def replicas(self) -> list[str]:
         """The last heartbeat's body from each live replica."""
+
+    async def add_service(self, replica: str, call: int, service: Mapping[str, int], seconds: float) -> list[int]:
+        """Adds to each flow's total over all replicas, and returns the totals. One that is left this long is dropped.
+
+        A replica numbers its calls in rising order, so that one which is repeated adds nothing.
+        """
 
 
 class Store(Protocol):

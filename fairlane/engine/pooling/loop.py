@@ -13,6 +13,7 @@ from fairlane.engine.pooling.piece import Piece, PoolingRunner
 from fairlane.engine.pooling.planner import PoolingPlanner, StepLimits
 from fairlane.engine.pooling.pooler import Array, Pooler
 from fairlane.engine.scheduler.cost_model import CostModel
+from fairlane.engine.scheduler.fair_queue import FairQueue
 from fairlane.engine.step_plan import Chunk, StepPlan
 from fairlane.engine.step_timer import StepTimer
 from fairlane.engine_api import Delta, EngineStats, Finish, FinishReason, PoolingRequest, Tier, Usage
@@ -53,6 +54,10 @@ class PoolingLoop:
         self._active_at_s = 0.0
 
     @property
+    def fair_queue(self) -> FairQueue[Job]:
+        return self._queue
+
+    @property
     def has_work(self) -> bool:
         return bool(self._jobs.by_id)
 
@@ -69,6 +74,7 @@ class PoolingLoop:
             waiting=len(waiting) - waiting.count("batch"),
             batch_waiting=waiting.count("batch"),
             prefilled_tokens=self._jobs.planned_tokens,
+            queue_wait=self._queue.wait_totals(),
             phases_s=self.timer.totals_s,
         )
 

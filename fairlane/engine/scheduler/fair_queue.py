@@ -3,17 +3,20 @@
 Each node's virtual time is the service that it has had, over its weight, and the node with the least goes next (virtual
 token counters, arXiv 2401.00588). A node that becomes backlogged is lifted to its level's clock, the least virtual time
 of those that were backlogged already. So being idle earns nothing, and using idle capacity costs nothing later.
+
+In a fleet, a flow that is served well by other replicas has its weight here discounted (gateway/fleet_shares.py).
 """
 
 import bisect
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Final, Generic, Protocol, TypeVar
 
 from fairlane.engine.kv_cache.pool import PageOwner
-from fairlane.engine_api import SERVICE_TIERS, TIERS, Tier
+from fairlane.engine_api import SERVICE_TIERS, TIERS, FlowId, FlowReport, QueueWait, Tier
 
 TIER_WEIGHTS: Final[dict[Tier, float]] = {"priority": 64, "default": 8, "flex": 1, "batch": 1}
 OUTPUT_COST: Final = 2  # an output token's service before attention, as it holds a row; a prompt token's is 1
@@ -86,12 +89,17 @@ class Flow(Node[S]):
         self.waiting_tokens = 0  # their `prefill_estimate_tokens`
         self.paging: dict[S, None] = {}  # waiting for their adapters, so the flow is not backlogged by them
         self.in_heap = False
+        self.discount = 1.0  # by which its tenant's weight is divided
+        # Since its last report.
+        self.service = 0.0
+        self.has_drained = True
 
     def schedule_key(self) -> tuple[float, int, float]:
         """The flow with the least goes first."""
         return self.tier.virtual_time, self.tier.index, self.virtual_time
 
     def charge(self, service: float) -> None:
+        self.service += service
         for node in (self, self.tier):
             node.virtual_time += service / node.weight
             if node.virtual_time > node.clock.peak:
@@ -112,7 +120,8 @@ class Flow(Node[S]):
         self.tier.pages += pages
         self._update_page_load()
 
-    def set_weight(self, weight: float) -> None:
+    def update_weight(self) -> None:
+        weight = self.tenant.weight / self.discount
         if self.open_requests:
             self.tier.flows_weight += weight - self.weight
         self.weight = weight
@@ -153,7 +162,7 @@ class TenantState(PageOwner, Generic[S]):
     def set_weight(self, weight: float) -> None:
         self.weight = weight
         for flow in self.flows:
-            flow.set_weight(weight)
+            flow.update_weight()
 
 
 class FairQueue(Generic[S]):
@@ -166,6 +175,11 @@ class FairQueue(Generic[S]):
         self.tiers = [*self.live, self.batch]
         self.tenants: dict[str, TenantState[S]] = {}
         self._pushes = itertools.count()
+        self._closed: dict[Flow[S], None] | None = None  # since the last report, if reports are made at all
+        self._discounted: list[Flow[S]] = []
+        self._waited_s = 0.0
+        self._waited_until_s = 0.0
+        self._departures = 0
 
     def __len__(self) -> int:
         return sum(tier.waiting + tier.paging for tier in self.tiers)
@@ -189,7 +203,7 @@ class FairQueue(Generic[S]):
         flow = state.flows[TIERS.index(tier)]
         if not flow.open_requests:
             flow.tier.flows[flow] = None
-            flow.tier.flows_weight += weight
+            flow.tier.flows_weight += flow.weight
         flow.open_requests += 1
         flow.tier.open_requests += 1
         return flow
@@ -200,6 +214,8 @@ class FairQueue(Generic[S]):
         if not flow.open_requests:
             del flow.tier.flows[flow]
             flow.tier.flows_weight = flow.tier.flows_weight - flow.weight if flow.tier.flows else 0
+            if self._closed is not None:
+                self._closed[flow] = None
 
     def push(self, flow: Flow[S], sequence: S) -> None:
         if not flow.waiting:
@@ -215,6 +231,8 @@ class FairQueue(Generic[S]):
         del flow.waiting[bisect.bisect_left(flow.waiting, sequence.queue_key, key=_QUEUE_KEY)]
         flow.waiting_tokens -= sequence.prefill_estimate_tokens
         self._count_waiting(flow, -1)
+        if not flow.waiting:
+            flow.has_drained = True
 
     def add_paging(self, flow: Flow[S], sequence: S) -> None:
         flow.paging[sequence] = None
@@ -259,10 +277,45 @@ class FairQueue(Generic[S]):
         waiting = (s for flow in flows for s in itertools.chain(reversed(flow.paging), reversed(flow.waiting)))
         return next((sequence for sequence in waiting if sequence.may_be_shed), None)
 
+    def report(self, model: str) -> dict[FlowId, FlowReport]:
+        """Of the flows that have had a request open since the last call."""
+        flows = dict.fromkeys(itertools.chain(self._closed or (), *(tier.flows for tier in self.tiers)))
+        self._closed = {}
+        reports = {}
+        for flow in flows:
+            name = FlowId(model, TIERS[flow.tier.index], flow.tenant.tenant)
+            reports[name] = FlowReport(flow.service, flow.tenant.weight, is_backlogged=not flow.has_drained)
+            flow.service = 0.0
+            flow.has_drained = not flow.waiting
+        return reports
+
+    def discount(self, model: str, discounts: Mapping[FlowId, float]) -> None:
+        """Replaces all earlier discounts with those that are this model's."""
+        given = {
+            self.tenants[name.tenant].flows[TIERS.index(name.tier)]: discount
+            for name, discount in discounts.items()
+            if name.model == model and name.tenant in self.tenants
+        }
+        for flow, discount in (dict.fromkeys(self._discounted, 1.0) | given).items():
+            flow.discount = discount
+            flow.update_weight()
+        self._discounted = list(given)
+
+    def wait_totals(self) -> QueueWait:
+        self._count_wait()
+        return QueueWait(self._waited_s, self._departures)
+
+    def _count_wait(self) -> None:
+        now_s = time.monotonic()
+        self._waited_s += self.live_waiting * (now_s - self._waited_until_s)
+        self._waited_until_s = now_s
+
     def _count_waiting(self, flow: Flow[S], change: int) -> None:
-        flow.tier.waiting += change
         if flow.tier is not self.batch:
+            self._count_wait()
+            self._departures += max(0, -change)
             flow.tenant.live_waiting += change
+        flow.tier.waiting += change
 
     def _heads(self, tiers: Iterable[TierQueue[S]]) -> Iterator[Flow[S]]:
         """Each tier's backlogged flow with the least virtual time."""

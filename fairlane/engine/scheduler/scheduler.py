@@ -13,6 +13,7 @@ from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.scheduler.adapter_pager import AdapterPager
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_queue_time_s
+from fairlane.engine.scheduler.fair_queue import FairQueue
 from fairlane.engine.scheduler.grammar_pacing import GrammarPacer
 from fairlane.engine.scheduler.grammar_workers import SLOW_S, Advance, GrammarWorkers
 from fairlane.engine.scheduler.planner import Planner
@@ -97,6 +98,10 @@ class Scheduler:
         self._active_at_s = 0.0  # of the latest commit, or of a later arrival at an idle engine
 
     @property
+    def fair_queue(self) -> FairQueue[Sequence]:
+        return self._queue
+
+    @property
     def has_work(self) -> bool:
         return bool(self._running or self._queue)
 
@@ -118,6 +123,7 @@ class Scheduler:
             kv_bytes=self.kv_cache.share.held_bytes if self.kv_cache.share else 0,
             restored_tokens=self.kv_cache.restored_tokens,
             prefilled_tokens=self._prefilled_tokens,
+            queue_wait=self._queue.wait_totals(),
             grammar_stats=self._grammar_stats,
         )
 

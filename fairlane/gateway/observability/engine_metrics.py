@@ -42,6 +42,8 @@ class EngineMetrics(Collector):
         lengths = stats.speculation.accepted_lengths
         accepted_tokens = sum(length * drafts for length, drafts in enumerate(lengths))
         for name, text, value in (
+            ("queue_wait_seconds", "Time in the queue, so far, of all live choices.", stats.queue_wait.seconds),
+            ("queue_departures", "Live choices that have left the queue.", stats.queue_wait.departures),
             ("steps", "Engine steps scheduled.", stats.steps),
             ("step_retries", "Engine steps that were run again because the model runner failed.", stats.retried_steps),
             ("num_preemptions", "Sequences that lost their KV pages, not counting batch lines.", stats.preemptions),

@@ -1,7 +1,9 @@
--- Locks and the replica registry.
+-- Locks, the replica registry, and the service that the fleet has done for each flow.
 --
 --   claim:NAME   "TIME_MS TTL_MS HOLDER" of the lock's last claim, with an expiry
 --   replicas     hash of a replica's id to "EXPIRY_MS BODY"
+--   service:FLOW      a flow's service on all replicas, with an expiry
+--   service-call:ID   the number of a replica's last call that added to those, with an expiry
 
 local MAX_HEARTBEAT_MS = 10 * MINUTE_MS  -- an entry that would last longer was written before the clock was set back
 
@@ -40,4 +42,22 @@ function operations.heartbeat(id, body, ttl_ms)
   redis.call('HSET', PREFIX .. 'replicas', id, text(now + ttl_ms) .. ' ' .. body)
   operations.replicas()
   return true
+end
+
+-- After the time to live come a flow and its service, by turns.
+function operations.add_service(replica, call, ttl_ms, ...)
+  local given, totals = {...}, {}
+  local call_key = PREFIX .. 'service-call:' .. replica
+  local is_new = tonumber(call) > (tonumber(redis.call('GET', call_key)) or 0)
+  if is_new then redis.call('SET', call_key, call, 'PX', ttl_ms) end
+  for index = 1, #given, 2 do
+    local key = PREFIX .. 'service:' .. given[index]
+    local total = tonumber(redis.call('GET', key)) or 0
+    if is_new and given[index + 1] ~= '0' then
+      total = total + given[index + 1]
+      redis.call('SET', key, text(total), 'PX', ttl_ms)
+    end
+    table.insert(totals, total)
+  end
+  return totals
 end

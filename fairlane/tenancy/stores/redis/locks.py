@@ -1,4 +1,7 @@
-"""Locks and the replica registry in Redis, by way of locks.lua."""
+"""Locks, the replica registry and the counts of service in Redis, by way of locks.lua."""
+
+from collections.abc import Mapping
+from itertools import chain
 
 from fairlane.tenancy.stores.redis.connection import Connection
 
@@ -15,3 +18,7 @@ class RedisLocks:
 
     async def replicas(self) -> list[str]:
         return list(await self._connection.call("replicas"))
+
+    async def add_service(self, replica: str, call: int, service: Mapping[str, int], seconds: float) -> list[int]:
+        pairs = chain.from_iterable(service.items())
+        return list(await self._connection.call("add_service", replica, call, int(1000 * seconds), *pairs))

@@ -1,5 +1,7 @@
 """Locks for a server that has no replicas: the data folder's lock keeps out any other."""
 
+from collections.abc import Mapping
+
 
 class SingleServerLocks:
     async def claim(self, name: str, holder: str, seconds: float) -> bool:
@@ -10,3 +12,6 @@ class SingleServerLocks:
 
     async def replicas(self) -> list[str]:
         return []
+
+    async def add_service(self, replica: str, call: int, service: Mapping[str, int], seconds: float) -> list[int]:
+        return list(service.values())
