@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from fairlane.config import Settings, settings_for
 from fairlane.engine.core import Engine
+from fairlane.engine.kv_cache.event_publisher import KVEventPublisher
 from fairlane.engine.machine import usable_cores
 from fairlane.engine.model_loop import ModelLoop
 from fairlane.engine.models.config import ModelConfig, require_even_split
@@ -108,6 +109,9 @@ class ModelLoader:
         formats = detect_formats(encoder.template, settings.tool_call_parser, settings.reasoning_parser)
         settings = replace(settings, revision=commit_of(settings.model, folder))
         parts = resources.enter_context(closing(build_engine(settings, folder, config, self._shared)))
+        if (events := settings.kv_events_config) and events.is_enabled:
+            publisher = resources.enter_context(closing(KVEventPublisher(events, settings.block_size)))
+            parts.step_loop.scheduler.kv_cache.report_to(publisher.queue)
         if parts.interpreted:
             self._engine.stuck_after_s = math.inf
         served = describe_model(

@@ -49,8 +49,9 @@ def parse_model(table: Mapping[str, object], source: str) -> dict[str, Any]:
 
 
 def settings_for(server: Settings, model: Mapping[str, Any]) -> Settings:
-    """The settings that a further model is loaded with. KV offload serves only the first model."""
-    values = {name: FIELDS[name].default for name in (*_OWN, "kv_host_memory", "kv_disk_space", "extra_models")}
+    """The settings that a further model is loaded with. KV offload and KV events serve only the first model."""
+    first_only = ("kv_host_memory", "kv_disk_space", "kv_events_config", "extra_models")
+    values = {name: FIELDS[name].default for name in (*_OWN, *first_only)}
     if server.speculative == "draft" or "draft_model" in model:
         values["speculative"] = "auto"
     return replace(server, **values | as_settings(model))

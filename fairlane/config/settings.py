@@ -7,6 +7,7 @@ import msgspec
 import platformdirs
 from msgspec import Meta
 
+from fairlane.config.kv_events import KVEventsConfig
 from fairlane.engine_api import DEFAULT_MAX_SLOWDOWN, Tier
 from fairlane.prices import Price
 
@@ -296,6 +297,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0)],
         _help("Maximum number of tenants with their own label in metrics; the rest share one."),
     ] = 100
+    picker_metrics: Annotated[
+        bool,
+        _help(
+            "Serve vLLM's gauges of load at /metrics/vllm on --port, with no key, for the endpoint picker of a "
+            "Kubernetes inference gateway."
+        ),
+    ] = False
+    kv_events_config: Annotated[
+        Annotated[KVEventsConfig, Meta(title="JSON")] | None,
+        _help(
+            'Publish the prefix cache\'s changes over ZeroMQ as vLLM does, with {"enable_kv_cache_events": true} and '
+            "optionally endpoint and topic. The events hold tenants' tokens. Default: off."
+        ),
+    ] = None
     slo_ttft_ms: Annotated[
         Milliseconds,
         _help("Time to first token, in milliseconds, that a request must meet to count in the goodput metric."),

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.inspect import BoolType, FloatType, IntType, LiteralType, StrType, Type
 
 from fairlane.config.fields import FIELDS, declared, valid_values
+from fairlane.config.kv_events import parse_kv_events
 from fairlane.errors import StartupError
 from fairlane.numbers import parse_number, parse_whole
 
@@ -25,6 +26,8 @@ def parse_value(name: str, value: object, source: str) -> object:
     kind, notes = declared(name)
     if name == "allowed_origins":
         return _parse_origins(value, source)
+    if name == "kv_events_config":
+        return parse_kv_events(value, source)
     if name == "otlp_traces_endpoint":
         return _parse_http_url(value, source)
     try:

@@ -52,6 +52,7 @@ from fairlane.gateway.observability.recorder import RequestRecorder
 from fairlane.gateway.observability.refusals import Refusals
 from fairlane.gateway.observability.request_log import RequestLog
 from fairlane.gateway.observability.server_metrics import ServerMetrics
+from fairlane.gateway.observability.vllm_metrics import VllmMetrics
 from fairlane.gateway.openai.adapter.errors import error_response
 from fairlane.gateway.openai.responses.call import ResponsesAdapter
 from fairlane.gateway.openai.responses.items import RESPONSE_PREFIX
@@ -70,7 +71,7 @@ from fairlane.gateway.pipeline.pipeline import Pipeline
 from fairlane.gateway.pipeline.revocations import Revocations
 from fairlane.gateway.pipeline.router import Router as ModelRouter
 from fairlane.gateway.pipeline.shadow import ShadowTraffic
-from fairlane.gateway.probes import health_routes, metrics_route
+from fairlane.gateway.probes import health_routes, metrics_route, picker_route
 from fairlane.gateway.replica_registry import ReplicaRegistry, shared_settings
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.stored_objects import StoredObjects
@@ -131,8 +132,12 @@ class Gateway:
         self.throttle = Throttle(_gateway_share(settings))
         self._bodies = BodyReader(settings.max_body_size, settings.body_timeout)
         self._request_log = RequestLog(enabled=settings.request_log)
+        self._vllm_metrics = VllmMetrics(settings, engine, models[0].capacity.kv_tokens)
         self.metrics = Metrics(
-            settings, EngineMetrics(engine, self._request_log, self.models.statuses), ServerMetrics(self.state)
+            settings,
+            EngineMetrics(engine, self._request_log, self.models.statuses),
+            ServerMetrics(self.state),
+            self._vllm_metrics,
         )
         self.history = History(self.metrics.totals, engine)
         self.notifier = Notifier(store)
@@ -196,6 +201,8 @@ class Gateway:
         tenant_routes = self._tenant_routes(bodies, batches)
         tenant_routes += description_routes(tuple(tenant_routes))
         tenant_routes += portal_routes()
+        if self.settings.picker_metrics:
+            tenant_routes.append(picker_route(self._vllm_metrics))
         admin_routes = self._admin_routes(bodies, batches)
         if admin_port is None:
             return self._mount([*tenant_routes, *admin_routes])

@@ -9,6 +9,7 @@ from fairlane.gateway.errors import GatewayError, engine_unavailable, store_unav
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route
 from fairlane.gateway.observability.metrics import Metrics
+from fairlane.gateway.observability.vllm_metrics import VllmMetrics
 from fairlane.gateway.state import ServerState
 
 
@@ -37,3 +38,12 @@ def metrics_route(metrics: Metrics, guard: Guard) -> Route:
         return Response(metrics.render(), headers={"content-type": CONTENT_TYPE_LATEST})
 
     return guarded_route(guard, "/metrics", None, GET=scrape)
+
+
+def picker_route(metrics: VllmMetrics) -> Route:
+    """It takes no key, as endpoint pickers cannot send one."""
+
+    async def scrape(request: Request) -> Response:
+        return Response(metrics.render(), headers={"content-type": CONTENT_TYPE_LATEST})
+
+    return Route("/metrics/vllm", scrape)

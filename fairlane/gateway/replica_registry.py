@@ -36,6 +36,7 @@ _LOCAL_SETTINGS = (
     "redis_url",
     "ledger_url",
     "otlp_traces_endpoint",
+    "kv_events_config",
     "role",
     "peer_host",
     "peer_port",

@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 from itertools import takewhile
 
 from fairlane.engine.kv_cache.arena import ArenaShare, Claim
+from fairlane.engine.kv_cache.events import KVEventQueue
 from fairlane.engine.kv_cache.groups import ONE_GROUP, CacheGroups
 from fairlane.engine.kv_cache.offload.restorer import Restorer
 from fairlane.engine.kv_cache.offload.store import OffloadStore
@@ -36,6 +37,7 @@ class KVCacheManager:
         self.offload = offload
         self.groups = groups
         self.states = StateCache(state_slots, pool.page_tokens) if state_slots else None
+        self._events: KVEventQueue | None = None
         self._page_tokens = pool.page_tokens
         self._step_tokens = step_tokens
         self._windows = {group: window for group, window in enumerate(groups.windows) if window}
@@ -149,6 +151,8 @@ class KVCacheManager:
         first = before // self._page_tokens
         if first < tokens // self._page_tokens:
             for block, block_hash in enumerate(table.block_hashes(first, tokens // self._page_tokens), first):
+                if self._events and block_hash not in self.pool:
+                    self._events.stored(table, block)
                 for group in range(groups):
                     self.pool.cache(table.pages[block * groups + group], page_hash(block_hash, group))
         table.computed_tokens = tokens
@@ -217,6 +221,11 @@ class KVCacheManager:
             self._restorer.wait(tables)
 
     # Upkeep.
+
+    def report_to(self, events: KVEventQueue) -> None:
+        """From now on, of the blocks that enter and leave the first cache group's prefix cache."""
+        self._events = events
+        self.pool.on_uncached = events.removed
 
     def forget(self, tenant: str, owner: PageOwner | None) -> None:
         """Drops all of a tenant's cached pages. One that has not run since a restart may still have some on disk."""

@@ -27,6 +27,7 @@ class PageTable:
     def __init__(self, owner: PageOwner, namespace: Iterable[str], tokens: Sequence[int], page_tokens: int) -> None:
         """`tokens` is the sequence's own list, which grows."""
         self.owner = owner
+        self.namespace = tuple(namespace)
         self.tokens = tokens
         # Block by block, a page for each cache group. To grow it is replaced, as planned steps refer to it.
         self.pages = array("i")
@@ -42,7 +43,7 @@ class PageTable:
         self.state_tokens = 0  # that the state covers, at most
         self.snapshot_tokens = 0  # of its latest snapshot
         self._page_tokens = page_tokens
-        self._namespace_hash = hash_namespace(namespace)
+        self._namespace_hash = hash_namespace(self.namespace)
         self._block_hashes: list[bytes] = []
 
     @property

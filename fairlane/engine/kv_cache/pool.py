@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
 from fairlane.engine.kv_cache.eviction import EvictionQueue, Retention, lru
@@ -44,6 +44,7 @@ class PagePool:
         """It begins with `pages`, or else with every number below `page_count`."""
         pages = range(page_count) if pages is None else pages
         self.evicted_to: EvictionSink | None = None
+        self.on_uncached: Callable[[list[bytes]], None] | None = None  # told the block hashes that leave the cache
         self.page_count = page_count
         self.page_tokens = page_tokens
         self.capacity = len(pages)  # the others are another model's memory
@@ -169,9 +170,7 @@ class PagePool:
 
     def forget(self, owner: PageOwner) -> None:
         """Takes all of an owner's pages out of the prefix cache."""
-        for page in [page for page in self._page_by_hash.values() if self._owners[page] is owner]:
-            del self._page_by_hash[self._block_hashes[page]]
-            self._block_hashes[page] = b""
+        self._uncache([page for page in self._page_by_hash.values() if self._owners[page] is owner])
         for page in owner.cached.pop(self.page_count):
             self._make_empty(page)
 
@@ -231,9 +230,15 @@ class PagePool:
     def _drop_cached(self, owner: PageOwner, pages: list[int]) -> None:
         if self.evicted_to:
             self.evicted_to.save(owner.tenant, pages, [self._block_hashes[page] for page in pages])
+        self._uncache(pages)
         for page in pages:
-            del self._page_by_hash[self._block_hashes[page]]
-            self._block_hashes[page] = b""
             self._owners[page] = _NOBODY
         owner.pages -= len(pages)
         self._empty += pages
+
+    def _uncache(self, pages: list[int]) -> None:
+        if self.on_uncached:
+            self.on_uncached([self._block_hashes[page] for page in pages])
+        for page in pages:
+            del self._page_by_hash[self._block_hashes[page]]
+            self._block_hashes[page] = b""

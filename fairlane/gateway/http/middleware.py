@@ -18,7 +18,7 @@ from fairlane.gateway.state import ServerState
 from fairlane.throttle import Account, Metered, Tab, Throttle, open_tab
 
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for it
-_PROBES = ("/health", "/ready", "/metrics")  # recorded only when they fail
+_PROBES = ("/health", "/ready", "/metrics", "/metrics/vllm")  # recorded only when they fail
 _MAX_PROBE_DELAY_S = 0.5  # within the timeouts of load balancers' checks
 _MAX_TRACE_HEADER_CHARS = 512  # what W3C Trace Context asks a server to keep
 

@@ -78,13 +78,15 @@ class ResponseCall:
                 fixed_fields, items = await self._compute(context, partial(self._encode, entries, context, selection))
             if body.store:
                 await self._store.require_room(tenant_id, len(fixed_fields) + sum(map(len, items.values())))
-            skipped = ", ".join(self._tools.skipped)
+            headers = {"x-fairlane-response-id": self._id}  # for a router, which does not read the body
+            if skipped := ", ".join(self._tools.skipped):
+                headers["x-fairlane-skipped-tools"] = skipped
             return request, ResponseReply(
                 fixed_fields=fixed_fields,
                 output=OutputBuilder(self._id, self._tools.identities, reasons_in_summary=bool(body.summary)),
                 input_items=items,
                 stream=body.stream,
-                headers={"x-fairlane-skipped-tools": skipped} if skipped else {},
+                headers=headers,
                 compute=partial(self._compute, context),
                 save=partial(self._store.put, tenant_id, self._id) if body.store else None,
                 resources=resources.pop_all(),
