@@ -25,6 +25,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 DEFAULT_MAX_SLOWDOWN = 1.6
 MAX_TOP_LOGPROBS = 20
 MAX_DRAFT_TOKENS = 16  # for one request in one step
+MAX_RUN_BYTES = 32 << 20  # of KV pages that travel between replicas together
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,45 @@ class Adapter:
     rank: int  # the highest of any module
 
 
+@dataclass(frozen=True, slots=True)
+class KVFormat:
+    """Replicas whose models have one `identity` can use each other's KV pages."""
+
+    identity: bytes  # a hash of the weights, and of every setting that keys and values depend on
+    page_tokens: int
+    page_bytes: int
+    run_pages: int  # that travel together, and that one step copies in
+
+
+Page = bytes | memoryview
+
+
+class PageRun(NamedTuple):
+    pages: Sequence[Page]
+    was_cached: bool  # on the other replica. If not, it computed them for this request
+
+
+class PageStream(Protocol):
+    """A sequence's next KV pages, on their way from other replicas. The engine's thread uses it, and never waits."""
+
+    @property
+    def has_ended(self) -> bool:
+        """All that arrived has been taken, and no more will come. What is still missing is to be computed."""
+
+    def take(self) -> PageRun | None:
+        """The next pages in order, if any have arrived."""
+
+    def close(self) -> None:
+        """Cancels the other replica's work."""
+
+
+class KVSource(Protocol):
+    """Other replicas, as a source of one prompt's KV pages."""
+
+    def open(self, tokens: Sequence[int], block_hashes: Sequence[bytes]) -> PageStream | None:
+        """For the pages with these hashes, which are the last of `tokens`. None if they are better computed here."""
+
+
 class Submission(Protocol):
     """What the engine reads of a request of any kind."""
 
@@ -115,6 +155,7 @@ class EngineRequest:
     matcher: GrammarMatcher | None = None
     model: str = ""  # as `Engine.add_model` was told
     adapter: Adapter | None = None
+    kv_source: KVSource | None = None
 
 
 class PoolingInput(NamedTuple):
@@ -317,6 +358,15 @@ class EnginePort(Protocol):
         """Add to a request's credit, and wake it if it was parked."""
 
     def abort(self, request_id: str) -> None: ...
+
+    def cached_pages(self, model: str, block_hashes: Sequence[bytes]) -> int:
+        """How many of them, from the first, it could export at about this moment."""
+
+    def export_pages(self, model: str, block_hashes: Sequence[bytes], producer: str = "") -> Future[list[Page]]:
+        """Copies of those pages, up to the first that is not cached.
+
+        While the request `producer` is open, it waits until there is at least one. It may be cancelled.
+        """
 
     def audit(self) -> Future[str | None]:
         """Checks the KV cache's reference counts between two steps. The result describes the fault, if any."""

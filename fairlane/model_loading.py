@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from fairlane.config import Settings, settings_for
 from fairlane.engine.core import Engine
 from fairlane.engine.kv_cache.event_publisher import KVEventPublisher
+from fairlane.engine.kv_cache.exporter import PageExporter
 from fairlane.engine.machine import usable_cores
 from fairlane.engine.model_loop import ModelLoop
 from fairlane.engine.models.config import ModelConfig, require_even_split
@@ -20,6 +21,7 @@ from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.build import EngineParts, build_engine
 from fairlane.engine.startup.further_models import promised_bytes
 from fairlane.engine.startup.memory_plan import FURTHER_MODEL_BYTES
+from fairlane.engine.startup.peers import share_pages
 from fairlane.engine.startup.pooling import build_pooling
 from fairlane.engine.startup.pooling_plan import read_backbone
 from fairlane.engine.startup.shared_device import SharedDevice
@@ -44,6 +46,7 @@ class Built(NamedTuple):
     settings: Settings  # with what was chosen or measured
     parts: EngineParts | None = None  # of a model that generates
     buffer_bytes: int = FURTHER_MODEL_BYTES
+    exporter: PageExporter | None = None  # if other replicas may have its KV pages
 
 
 class _Loaded(NamedTuple):
@@ -99,8 +102,10 @@ class ModelLoader:
         )
         self._shared.others_bytes = sum(self._promised_bytes.values()) + sum(loaded_bytes)
         with ExitStack() as resources:
-            built = _build_pooling(settings, self._shared, resources) or self._build_generative(settings, resources)
-            self._engine.add_model(built.model.name, built.loop)
+            is_only_model = settings is self._settings and not settings.extra_models
+            pooling = _build_pooling(settings, self._shared, resources, is_only_model=is_only_model)
+            built = pooling or self._build_generative(settings, resources)
+            self._engine.add_model(built.model.name, built.loop, built.exporter)
             self._loaded[built.model.name] = _Loaded(built, resources.pop_all())
         return built
 
@@ -128,18 +133,24 @@ class ModelLoader:
                 encoder.tokenizer, encoder.vocabulary, served.vocab_size, served.end_tokens, served.marker_tokens
             )
             resources.callback(grammar_runtime.close)
-        model = GenerativeModel(served, parts.settings, parts.capacity, grammar_runtime)
-        return Built(model, parts.step_loop, parts.settings, parts)
+        kv_format, exporter = share_pages(parts, folder) if settings.has_peers else (None, None)
+        model = GenerativeModel(served, parts.settings, parts.capacity, grammar_runtime, kv_format)
+        return Built(model, parts.step_loop, parts.settings, parts, exporter=exporter)
 
 
-def _build_pooling(settings: Settings, shared: SharedDevice, resources: ExitStack) -> Built | None:
+def _build_pooling(
+    settings: Settings, shared: SharedDevice, resources: ExitStack, *, is_only_model: bool
+) -> Built | None:
     """None for a model that generates. The configuration may refuse the model before its weights are downloaded."""
     folder = find_model(settings.model, settings.revision, weights=False)
     if not (config := read_pooling_config(folder)):
         return None
+    if settings.has_peers and is_only_model:
+        raise StartupError(f"{settings.peers_flag} is for models that generate text, and {settings.model} does not")
     read_backbone(folder)
     if settings.load_format != "dummy" and find_model(settings.model, settings.revision, weights=True) != folder:
-        return _build_pooling(settings, shared, resources)  # the hub had the weights only at a newer commit
+        # The hub had the weights only at a newer commit.
+        return _build_pooling(settings, shared, resources, is_only_model=is_only_model)
     is_reranker = config.task == "rerank"
     threads = settings.threads or usable_cores()
     encoder = load_input_encoder(folder, threads, is_for_pairs=is_reranker, lowercases=config.lowercases)

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from fairlane.engine import stats_total
 from fairlane.engine.device_queue import DeviceQueue
+from fairlane.engine.kv_cache.exporter import PageExporter
 from fairlane.engine.model_loop import Demand, ModelLoop
 from fairlane.engine.step_plan import RunnerLost
 from fairlane.engine_api import (
@@ -23,6 +24,7 @@ from fairlane.engine_api import (
     Finish,
     FlowId,
     FlowReport,
+    Page,
     Submission,
     Usage,
 )
@@ -48,6 +50,7 @@ class Engine:
     ) -> None:
         self.stuck_after_s = stuck_after_s
         self._models = dict(models or {})  # replaced and never changed, as other threads read it
+        self._exporters: dict[str, PageExporter] = {}  # likewise; of the models whose pages other replicas may have
         self._stats: dict[str | None, EngineStats] = {None: EngineStats()}  # None has the models that have gone
         self._queue = DeviceQueue(max_slowdown)
         self._latest: str | None = None  # the model that took the last step
@@ -109,11 +112,13 @@ class Engine:
             self._inbox.put(run)
         return outcome.result()  # type: ignore[return-value]
 
-    def add_model(self, name: str, loop: ModelLoop) -> None:
+    def add_model(self, name: str, loop: ModelLoop, exporter: PageExporter | None = None) -> None:
         """Blocks, as `call` does."""
 
         def add() -> None:
             self._models = self._models | {name: loop}
+            if exporter:
+                self._exporters = self._exporters | {name: exporter}
 
         self.call(add)
 
@@ -123,6 +128,7 @@ class Engine:
         def remove() -> None:
             gone = stats_total.total(self._stats[None], stats_total.counters_of(self._models[name].stats()))
             self._stats = {other: stats for other, stats in self._stats.items() if other != name} | {None: gone}
+            self._exporters = {other: exporter for other, exporter in self._exporters.items() if other != name}
             with self._lock:
                 self._models = {other: loop for other, loop in self._models.items() if other != name}
                 if left := [request_id for request_id, model in self._open_ids.items() if model == name]:
@@ -150,6 +156,14 @@ class Engine:
     def abort(self, request_id: str) -> None:
         if loop := self._loop_of(request_id):
             self._inbox.put(partial(loop.abort, request_id))
+
+    def cached_pages(self, model: str, block_hashes: Sequence[bytes]) -> int:
+        return self._exporters[model].cached_pages(block_hashes)
+
+    def export_pages(self, model: str, block_hashes: Sequence[bytes], producer: str = "") -> Future[list[Page]]:
+        pages: Future[list[Page]] = Future()
+        self._inbox.put(partial(self._exporters[model].add, block_hashes, producer, pages))
+        return pages
 
     def audit(self) -> Future[str | None]:
         verdict: Future[str | None] = Future()
@@ -239,6 +253,9 @@ class Engine:
                     if delta.finish:
                         self._open_ids.pop(delta.request_id, None)
                 self._deliver(deltas)
+        for exporter in self._exporters.values():
+            if exporter.serve(self._open_ids):
+                self._inbox.put(lambda: None)  # so that an idle engine does not wait with exports left
         if self._latest in ready:
             ready[self._latest].timer.lap("deliver")
 

@@ -8,18 +8,20 @@ from fairlane.engine.kv_cache.arena import ArenaShare, Claim
 from fairlane.engine.kv_cache.events import KVEventQueue
 from fairlane.engine.kv_cache.groups import ONE_GROUP, CacheGroups
 from fairlane.engine.kv_cache.offload.restorer import Restorer
-from fairlane.engine.kv_cache.offload.store import OffloadStore
+from fairlane.engine.kv_cache.offload.store import OffloadStore, PageCopier
 from fairlane.engine.kv_cache.page_table import PageTable
 from fairlane.engine.kv_cache.pool import PageOwner, PagePool
 from fairlane.engine.kv_cache.prefix import NO_HIT, PrefixHit, find_prefix, first_block, page_hash
 from fairlane.engine.kv_cache.states import MAX_IN_PLACE_TOKENS, PROMPT_TAIL_TOKENS, StateCache
 from fairlane.engine.step_plan import NO_PAGE, StateSlots
+from fairlane.engine_api import KVSource, Page, PageStream
 
 
 class KVCacheManager:
     """A **checkpoint** is a place from which another request is likely to go on: a prompt's end, or a branch.
 
-    Windows and states are cached for checkpoints and for a sequence's end. Offload needs one group that keeps all.
+    Windows and states are cached for checkpoints and for a sequence's end. Offload, and pages from other replicas,
+    need one group that keeps all.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class KVCacheManager:
         self.pool = pool
         self.share: ArenaShare | None = None  # if other models may have some of the pool's memory
         self.offload = offload
+        self.peer_copier: PageCopier | None = None  # if pages may come from other replicas
         self.groups = groups
         self.states = StateCache(state_slots, pool.page_tokens) if state_slots else None
         self._events: KVEventQueue | None = None
@@ -219,6 +222,27 @@ class KVCacheManager:
         """Briefly, for a step that has nothing to compute."""
         if self._restorer:
             self._restorer.wait(tables)
+
+    # Other replicas.
+
+    def ask(self, source: KVSource, table: PageTable) -> PageStream | None:
+        """For all the full pages that the table has yet to compute, and that may come from a cache."""
+        end = table.reusable_pages
+        hashes = table.block_hashes(table.computed_tokens // self._page_tokens, end)
+        return source.open(table.tokens[: end * self._page_tokens], hashes) if hashes else None
+
+    def next_block_hashes(self, table: PageTable) -> list[bytes]:
+        """Of the first full page that is not computed, if there is one."""
+        first = table.computed_tokens // self._page_tokens
+        return table.block_hashes(first, min(first + 1, table.reusable_pages))
+
+    def load(self, table: PageTable, contents: Sequence[Page]) -> None:
+        """Copies in the table's next pages."""
+        assert self.peer_copier
+        first = table.computed_tokens // self._page_tokens
+        end = first + len(contents)
+        self.peer_copier.load(table.pages[first:end], contents)
+        self.set_computed(table, end * self._page_tokens)
 
     # Upkeep.
 

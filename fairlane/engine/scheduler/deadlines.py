@@ -22,7 +22,7 @@ def min_queue_time_s(cost_model: CostModel, sequence: Sequence, rows: int) -> fl
     # The choices of one prompt compute it once.
     ahead = [other for other in flow.waiting if other.queue_key < sequence.queue_key]
     prompts = {id(other.request.prompt): other.prefill_estimate_tokens for other in ahead}
-    prompts |= {id(other.request.prompt): other.owed_tokens - 1 for other in flow.running}
+    prompts |= {id(other.request.prompt): other.owed_tokens - 1 for other in flow.running if not other.is_receiving}
     prompts.pop(id(sequence.request.prompt), None)
     own_tokens = sum(prompts.values())
     tokens = float(own_tokens)

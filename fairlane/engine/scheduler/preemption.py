@@ -50,7 +50,9 @@ class Preemptor:
         return preempted
 
     def admit(self, plan: PartialPlan, sequence: Sequence, hit: PrefixHit, row_victim: Sequence | None) -> bool:
-        """Gives a waiting sequence pages and a row. False if it cannot have the pages."""
+        """Gives a waiting sequence pages and a row. False if it cannot have the pages, or will soon share them."""
+        if self._sequences.is_arriving(sequence, hit):
+            return False
         while not self._allocate(plan, sequence, hit):
             lacks_state = self._kv_cache.lacks_state(sequence.kv, hit)
             if (victim := self._state_victim(sequence) if lacks_state else self._page_victim(plan, sequence)) is None:
@@ -171,7 +173,8 @@ def _victim_over_fair_share(
         largest = _flow_with_most_pages(tier)
         other = largest if tier is flow.tier else tier
         if _page_load(other) > share and _lead(other, own) >= 0:
-            victim = next((s for s in _page_holders(largest, plan.prefills) if s.tokens_since_admission), None)
+            holders = _page_holders(largest, plan.prefills)
+            victim = next((s for s in holders if s.tokens_since_admission or s.is_receiving), None)
             # A tenant's only sequence keeps its pages for its time slice, or a long one would be recomputed each token.
             if victim and (tier is not flow.tier or victim.kv.held_pages < largest.pages):
                 return victim

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from typing import Final, NamedTuple
 
@@ -200,7 +200,8 @@ class Scheduler:
 
     def schedule(self, *, may_be_large: bool = True) -> StepPlan:
         self._scheduled_at_s = self._clock()
-        budget, held = self.budget, self._grammar_workers.pending
+        budget = self.budget
+        held = self._receive_pages()
         budget.advance(self.cost_model)
         if not (may_be_large and budget.is_large(self._running.values(), self._sequences.by_id.values())):
             return self._planner.plan(budget.tokens, held)
@@ -301,6 +302,14 @@ class Scheduler:
                 if (new := sequence.tokens[chunk.end :]) and new == drafts[: len(new)]:
                     chunks.append(Chunk(chunk.row, chunk.end, drafts, chunk.pages, True, None, len(drafts) - len(new)))
         return StepPlan(chunks, verifies_drafts=True)
+
+    def _receive_pages(self) -> Container[Sequence]:
+        """Returns the running sequences that get no chunk, as they wait for more pages or for a grammar matcher."""
+        pending = self._grammar_workers.pending
+        if not (receiving := self._sequences.receiving):
+            return pending
+        self._sequences.receive()
+        return {*pending, *receiving}
 
     def _fits(self, request: EngineRequest) -> bool:
         if request.adapter and not self.adapter_pager:

@@ -42,6 +42,8 @@ class Sequence:
     length_at_admission: int = 0
     max_decode_tokens: int = 1  # that it may be owed and still be decoding: the sampled one, and any jump-forward
     blocked_at_step: int | None = None  # since when it has been first in the queue, but short of pages
+    may_ask_peers: bool = False  # for the pages that it lacks. It does so once
+    is_receiving: bool = False  # it waits for those, and gets no chunk meanwhile
 
     # For usage and fairness. Recomputing after preemption is never billed.
     scheduled_at_s: float | None = None

@@ -17,7 +17,7 @@ from fairlane.engine.scheduler.deadlines import min_latency_s
 from fairlane.engine.scheduler.fair_queue import OUTPUT_COST, FairQueue
 from fairlane.engine.scheduler.sequence import Sequence, Status
 from fairlane.engine.step_plan import PLACEHOLDER, Chunk, NewRequestData, Scoring
-from fairlane.engine_api import EngineRequest, PromptLogprobs, Token
+from fairlane.engine_api import EngineRequest, PageStream, PromptLogprobs, Token
 
 
 class SequenceTable:
@@ -30,6 +30,7 @@ class SequenceTable:
         self.running: dict[int, Sequence] = {}  # by row, in order of admission
         self.idle_with_pages: dict[Sequence, None] = {}  # waiting, paging or parked
         self.parked_with_pages: dict[Sequence, None] = {}  # or paging
+        self.receiving: dict[Sequence, PageStream] = {}  # running, and waiting for other replicas' pages; in turn
         self._cost_model = cost_model
         self._free_rows = list(reversed(range(rows)))
         self._arrivals = itertools.count()
@@ -86,6 +87,7 @@ class SequenceTable:
         sequence.needs_row_setup = True
         sequence.length_at_admission = len(sequence.tokens)
         sequence.blocked_at_step = None
+        sequence.may_ask_peers = True
         if not sequence.has_run:
             sequence.cached_tokens = sequence.kv.computed_tokens
             sequence.scheduled_at_s = time.monotonic()
@@ -120,6 +122,7 @@ class SequenceTable:
                 self.queue.remove(flow, sequence)
             case Status.RUNNING:
                 assert sequence.row is not None
+                self._stop_receiving(sequence)
                 del self.running[sequence.row]
                 flow.remove_running(sequence)
                 self._free_rows.append(sequence.row)
@@ -170,12 +173,50 @@ class SequenceTable:
         sequence.blocked_at_step = sequence.blocked_at_step or step
 
     def restore(self, sequence: Sequence) -> list[bytes]:
-        """As `KVCacheManager.restore`. Pages that come back before anything is computed count as cached tokens."""
-        all_cached = sequence.cached_tokens == sequence.kv.computed_tokens and not sequence.charged_prompt_tokens
+        """As `KVCacheManager.restore`. Pages that come back before anything is computed count as cached tokens.
+
+        Other replicas are then asked for the rest.
+        """
+        all_cached = _is_all_cached(sequence)
         awaited = self.kv_cache.restore(sequence.kv, self._cost_model.token_s)
         if all_cached:
             sequence.cached_tokens = sequence.kv.computed_tokens
-        return awaited
+        return awaited or self._ask_peers(sequence)
+
+    def receive(self) -> None:
+        """Before a step is planned: copies in one run of pages from other replicas. Flows take turns."""
+        for sequence, stream in self.receiving.items():
+            if run := stream.take():
+                all_cached = run.was_cached and _is_all_cached(sequence)
+                self.kv_cache.load(sequence.kv, run.pages)
+                if all_cached:
+                    sequence.cached_tokens = sequence.kv.computed_tokens
+                else:  # the replica that computed them has charged the flow
+                    received_tokens = min(sequence.kv.computed_tokens, len(sequence.request.prompt))
+                    sequence.charged_prompt_tokens = max(sequence.charged_prompt_tokens, received_tokens)
+                for other in [other for other in self.receiving if other.flow is sequence.flow]:
+                    self.receiving[other] = self.receiving.pop(other)
+                break
+        for sequence in [sequence for sequence, stream in self.receiving.items() if stream.has_ended]:
+            self._stop_receiving(sequence)
+
+    def is_arriving(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Whether its flow is receiving the next page of its prefix. Another flow's may be far back in a queue."""
+        own = (other for other in self.receiving if other.flow is sequence.flow)
+        return any(each in hit.missing for other in own for each in self.kv_cache.next_block_hashes(other.kv))
+
+    def _ask_peers(self, sequence: Sequence) -> list[bytes]:
+        source = sequence.request.kv_source if sequence.may_ask_peers and not sequence.is_decoding else None
+        sequence.may_ask_peers = False
+        if source and (stream := self.kv_cache.ask(source, sequence.kv)):
+            self.receiving[sequence] = stream
+            sequence.is_receiving = True
+        return self.kv_cache.next_block_hashes(sequence.kv) if sequence.is_receiving else []
+
+    def _stop_receiving(self, sequence: Sequence) -> None:
+        if sequence.is_receiving:
+            sequence.is_receiving = False
+            self.receiving.pop(sequence).close()
 
     def _free_pages(self, sequence: Sequence) -> None:
         self.idle_with_pages.pop(sequence, None)
@@ -271,6 +312,11 @@ class SequenceTable:
 def _cache_namespace(request: EngineRequest) -> tuple[str, ...]:
     """An adapter changes keys and values, so its content is part of their identity."""
     return (*request.cache_namespace, request.adapter.content_hash) if request.adapter else request.cache_namespace
+
+
+def _is_all_cached(sequence: Sequence) -> bool:
+    """Nothing has been computed for it, here or on another replica."""
+    return sequence.cached_tokens == sequence.kv.computed_tokens and not sequence.charged_prompt_tokens
 
 
 def _scoring(sequence: Sequence, start: int, end: int) -> Scoring | None:

@@ -32,6 +32,10 @@ _FIELDS = (
     "client_request_id",
     "retry_count",
     "retry_of",
+    "peer",
+    "remote_prefill_tokens",
+    "remote_cached_tokens",
+    "peer_fallback",
 )
 _DURATIONS = ("duration", "queue", "ttft", "tpot", "gateway", "ledger", "throttled")
 

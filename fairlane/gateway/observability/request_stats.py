@@ -54,6 +54,10 @@ class RequestStats:
     retry_count: int | None = None  # as its client says
     retry_of: str | None = None
     response_id: str | None = None
+    peer: str | None = None  # the replica that was last asked for its KV pages
+    remote_prefill_tokens: int | None = None  # that arrived, computed for it there
+    remote_cached_tokens: int | None = None  # that arrived from another replica's cache
+    peer_fallback: str | None = None  # why some did not
     trace: TraceNotes | None = None
 
     arrived_at: float = field(default_factory=time.time)

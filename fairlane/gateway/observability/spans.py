@@ -80,6 +80,10 @@ def _result_attributes(stats: RequestStats) -> _Attributes:
         "fairlane.outcome": stats.outcome,
         "fairlane.limit": stats.limit,
         "fairlane.throttled_s": stats.throttled_s,
+        "fairlane.peer.id": stats.peer,
+        "fairlane.peer.prefill_tokens": stats.remote_prefill_tokens,
+        "fairlane.peer.cached_tokens": stats.remote_cached_tokens,
+        "fairlane.peer.fallback": stats.peer_fallback,
     }
     if stats.usage:
         attributes |= {

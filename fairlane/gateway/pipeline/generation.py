@@ -14,6 +14,7 @@ from fairlane.gateway.pipeline.engine_client import EngineClient
 from fairlane.gateway.pipeline.engine_run import EngineRun
 from fairlane.gateway.pipeline.events import ChoiceDelta
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
+from fairlane.gateway.pipeline.kv_sources import KVSources
 from fairlane.gateway.pipeline.output_processor import Choice
 from fairlane.gateway.pipeline.preprocess import PreparedRequest
 from fairlane.gateway.pipeline.prompt_logprobs import PromptLogprobReporter
@@ -36,6 +37,7 @@ class Generation(EngineRun):
         engine_client: EngineClient,
         selection: Selection[GenerativeModel],
         metrics: Metrics,
+        kv_sources: KVSources | None,
     ) -> None:
         super().__init__(context, credit, engine_client, prepared.request.param("deadline_ms"))
         self._request = prepared.request
@@ -45,6 +47,7 @@ class Generation(EngineRun):
         self._selection = selection
         self._structured_output = selection.model.structured_output
         self._metrics = metrics
+        self._kv_sources = kv_sources
         self._unfinished = len(choices)  # choices whose last output has not been handed on
         self._pending: dict[Choice, ChoiceDelta] = {}
         self._being_sent: dict[Choice, int] = {}  # with each one's output tokens at the time
@@ -87,7 +90,16 @@ class Generation(EngineRun):
         return pending
 
     def _submissions(self) -> list[EngineRequest]:
-        return [self._engine_request(choice) for choice in self._choices.values()]
+        choices = self._choices.values()
+        requests = {choice: self._engine_request(choice) for choice in choices}
+        if not self._kv_sources:
+            return list(requests.values())
+        sources = {
+            choice.prompt_index: self._kv_sources.source_for(self._selection.model, requests[choice], self._stats)
+            for choice in choices
+            if not choice.sample_index
+        }
+        return [replace(requests[choice], kv_source=sources[choice.prompt_index]) for choice in choices]
 
     def _engine_request(self, choice: Choice) -> EngineRequest:
         context = self._context

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fairlane.config import Settings
-from fairlane.engine_api import Capacity
+from fairlane.engine_api import Capacity, KVFormat
 from fairlane.gateway.pipeline.catalogue import HostedModel
 from fairlane.gateway.pipeline.preprocess import Preprocessor
 from fairlane.gateway.pipeline.request import GenerationRequest
@@ -17,7 +17,12 @@ class GenerativeModel(HostedModel):
     task = "generate"
 
     def __init__(
-        self, served: ServedModel, settings: Settings, capacity: Capacity, grammar_runtime: GrammarRuntime | None = None
+        self,
+        served: ServedModel,
+        settings: Settings,
+        capacity: Capacity,
+        grammar_runtime: GrammarRuntime | None = None,
+        kv_format: KVFormat | None = None,
     ) -> None:
         super().__init__(
             name=served.name, context_tokens=served.context_tokens, capacity=capacity, created_at=served.created_at
@@ -31,6 +36,7 @@ class GenerativeModel(HostedModel):
                 cores=settings.threads,
             )
         self.served = served
+        self.kv_format = kv_format  # if its KV pages are exchanged with other replicas
         self.structured_output = StructuredOutput(grammars)
         self.preprocessor = Preprocessor(served, self.structured_output, settings)
 

@@ -16,6 +16,7 @@ from fairlane.gateway.pipeline.engine_client import EngineClient
 from fairlane.gateway.pipeline.events import ChoiceDelta, Event, Finished, Output, Started
 from fairlane.gateway.pipeline.generation import Generation
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
+from fairlane.gateway.pipeline.kv_sources import KVSources
 from fairlane.gateway.pipeline.offers import Offers
 from fairlane.gateway.pipeline.output_processor import Choice, create_choices
 from fairlane.gateway.pipeline.pooling import PoolingPipeline
@@ -47,6 +48,7 @@ class Pipeline:
     recent_prompts: RecentPrompts
     revocations: Revocations
     shadow_traffic: ShadowTraffic
+    kv_sources: KVSources | None = None
 
     @property
     def offers(self) -> Offers:
@@ -92,7 +94,15 @@ class Pipeline:
             engine = self.engine_client.engine
             credit = CreditManager(lease, choices, grant.tokens, self.meter, engine, self.park_timeout_s, context.stats)
             generation = Generation(
-                prepared, context, choices, credit, reporter, self.engine_client, selection, self.metrics
+                prepared,
+                context,
+                choices,
+                credit,
+                reporter,
+                self.engine_client,
+                selection,
+                self.metrics,
+                self.kv_sources,
             )
             self.recent_prompts.add(context.tenant.id, prepared.prompts[0].tokens, request.cache_salt)
             sample = self.shadow_traffic.sample(selection.offer.alias, prepared, context)
@@ -153,6 +163,8 @@ class Pipeline:
             self.engine_client.engine.forget(each)
             for model in self.offers.catalogue.models.values():
                 model.forget(each)
+        if self.kv_sources:
+            self.kv_sources.forget(tenant_id)
         self.shadow_traffic.forget(tenant_id)
         self.metrics.forget(tenant_id)
         self.recent_prompts.forget(tenant_id)

@@ -159,8 +159,11 @@ class RequestContext(Struct, frozen=True, kw_only=True):
         return f"{self.tenant.id}/batch" if self.stats.is_batch else self.tenant.id
 
     def cache_namespace(self, salt: str) -> tuple[str, ...]:
-        group = self.tenant.cache_group
-        return ("group", group, salt) if group else ("tenant", self.tenant.id, salt)
+        return cache_namespace(self.tenant, salt)
+
+
+def cache_namespace(tenant: Tenant, salt: str) -> tuple[str, ...]:
+    return ("group", tenant.cache_group, salt) if tenant.cache_group else ("tenant", tenant.id, salt)
 
 
 def may_use_model(tenant: Tenant, key: Key | None, name: str) -> bool:

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from fairlane.engine.kv_cache.offload.disk import DiskStore
 from fairlane.engine.kv_cache.offload.lru import Entry, TenantLRU
+from fairlane.engine_api import Page as Page
 
-Page = bytes | memoryview
 _SMOOTHING = 0.3
 
 

@@ -1,0 +1,1 @@
+"""KV pages from other replicas: remote prefill, and prefixes that another replica has cached."""
