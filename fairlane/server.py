@@ -26,6 +26,7 @@ from fairlane.errors import StartupError
 from fairlane.gateway.app import Gateway
 from fairlane.gateway.http.listeners import Listeners, open_listeners
 from fairlane.gateway.lifecycle import serve_until_stopped
+from fairlane.gateway.peers.link import PeerLink, open_peer_link
 from fairlane.gateway.tasks import has_daemon_work
 from fairlane.grammar.pool import SERVER_STACK_BYTES
 from fairlane.model_loading import ModelLoader
@@ -44,12 +45,13 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 }
 
 
-def serve(settings: Settings, admin_key: str | None, metrics_key: str | None) -> None:
+def serve(settings: Settings, admin_key: str | None, metrics_key: str | None, peer_key: str | None) -> None:
     """Runs until SIGINT or SIGTERM."""
     follow_unless_rank_zero(settings)
     with ExitStack() as resources:
         listeners = open_listeners(settings, resources)
-        loop, gateway = open_gateway(settings, resources, admin_key, metrics_key)[:2]  # the parts may be unloaded
+        link = open_peer_link(settings, peer_key, resources)
+        loop, gateway = open_gateway(settings, resources, admin_key, metrics_key, link)[:2]  # the parts may be unloaded
         loop.run(run(gateway, listeners))
     if has_daemon_work():  # a model is being loaded, and Python's own exit would abort inside torch
         sys.stdout.flush()
@@ -65,7 +67,11 @@ def follow_unless_rank_zero(settings: Settings) -> None:
 
 
 def open_gateway(
-    settings: Settings, resources: ExitStack, admin_key: str | None = None, metrics_key: str | None = None
+    settings: Settings,
+    resources: ExitStack,
+    admin_key: str | None = None,
+    metrics_key: str | None = None,
+    peer_link: PeerLink | None = None,
 ) -> tuple[asyncio.Runner, Gateway, EngineParts | None]:
     """Builds everything but the HTTP server. The quick checks come before the weights are downloaded."""
     threading.stack_size(SERVER_STACK_BYTES)
@@ -94,6 +100,7 @@ def open_gateway(
         metrics_key=metrics_key,
         loader=loader,
         given_settings=settings,
+        peer_link=peer_link,
     )
     tune_process()
     return loop, gateway, first.parts

@@ -22,10 +22,11 @@ def serve(settings: Settings) -> None:
     """Serve MODEL, a Hugging Face hub name or a folder. The default is HuggingFaceTB/SmolLM2-360M-Instruct."""
     admin_key = _secret("FAIRLANE_ADMIN_KEY")
     metrics_key = _secret("FAIRLANE_METRICS_KEY")
+    peer_key = _secret("FAIRLANE_PEER_KEY")
     require_room_to_start()
     from fairlane import server  # torch takes seconds to import, and --help or a mistake should not wait for it
 
-    server.serve(settings, admin_key, metrics_key)
+    server.serve(settings, admin_key, metrics_key, peer_key)
 
 
 def _secret(variable: str) -> str | None:

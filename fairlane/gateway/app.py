@@ -62,6 +62,8 @@ from fairlane.gateway.openai.routes import OpenAIRoutes
 from fairlane.gateway.openai.tokenizer_routes import TokenizerRoutes
 from fairlane.gateway.openapi import description_routes
 from fairlane.gateway.pages.routes import console_routes, portal_routes
+from fairlane.gateway.peers.link import PeerLink
+from fairlane.gateway.peers.service import Peers
 from fairlane.gateway.pipeline.admission import Admission, TenantQueues
 from fairlane.gateway.pipeline.billing import Billing
 from fairlane.gateway.pipeline.catalogue import Catalogue, HostedModel
@@ -110,6 +112,7 @@ class Gateway:
         metrics_key: str | None = None,
         loader: Loader | None = None,
         given_settings: Settings | None = None,
+        peer_link: PeerLink | None = None,
     ) -> None:
         """`given_settings` are the settings as they were before the engine measured some of them."""
         self.settings = settings
@@ -146,6 +149,9 @@ class Gateway:
         self._traces = _trace_export(settings)
         tracing = [self._traces.add] if self._traces else []
         self.recorder = RequestRecorder(*observers, *tracing, is_tracing=bool(tracing))
+        self.peers = None
+        if peer_link:
+            self.peers = Peers(peer_link, settings, store, self._offers, self.engine_client, self.state, self.metrics)
         self.pipeline = self._build_pipeline()
         self._statements = Statements(store, self._offers)
         self._tenant_keys = KeyManager(self._bodies, self.directory, store.ledger, self.pipeline.revocations)
@@ -162,6 +168,8 @@ class Gateway:
         self.registry = ReplicaRegistry(
             store.locks, self._storage, self.state, shared, self.auth.fixed_admin_hash, refusals
         )
+        if self.peers:
+            self.registry.announcements["peer"] = self.peers.announcement
         attempts = Attempts(store.locks, self.pipeline.billing, self.registry.all_share_files)
         self._keyed = KeyedRequests(self._storage, attempts, self.directory, self.pipeline.revocations, self.state)
 
@@ -192,6 +200,7 @@ class Gateway:
             recent_prompts=RecentPrompts(),
             revocations=Revocations(self.directory),
             shadow_traffic=ShadowTraffic(self.catalogue, self.engine_client),
+            kv_sources=self.peers,
         )
 
     def _app(self, admin_port: int | None) -> ASGIApp:

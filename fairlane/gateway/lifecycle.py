@@ -45,6 +45,8 @@ async def serve_until_stopped(gateway: Gateway, http: HttpServer) -> None:
         }
         if settings.redis_url:
             extras["fleet_shares"] = FleetShares(gateway.engine_client.engine, gateway.store.locks).run
+        if gateway.peers:
+            extras["peers"] = gateway.peers.run
         beside = (keep_running(name, run, gateway.state, needed_to_serve=False) for name, run in extras.items())
         async with background(*beside), background(http.serve(), batches) as tasks:
             await _poll(lambda: gateway.state.stopping, math.inf, _IDLE_POLL_S)

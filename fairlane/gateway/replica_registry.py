@@ -5,7 +5,7 @@ import hashlib
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -67,6 +67,7 @@ class ReplicaRegistry:
         self._state = state
         self._refusals = refusals
         self.id = secrets.token_hex(6)
+        self.announcements: dict[str, Callable[[], object]] = {}  # further fields of its entry, which may change
         self._entry: dict[str, Any] = {
             "id": self.id,
             "host": socket.gethostname(),
@@ -136,7 +137,8 @@ class ReplicaRegistry:
         with suppress(StoreUnavailable, TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_EVERY_S):
                 self._entry["files"] = await self._storage.run("/registry", self._storage.folder.identity)
-        return self._entry | {"ready": self._state.ready}
+        announced = {name: msgspec.to_builtins(read()) for name, read in self.announcements.items()}
+        return self._entry | announced | {"ready": self._state.ready}
 
     async def _send_heartbeats(self) -> None:
         while True:
