@@ -11,6 +11,7 @@ from fairlane.backup.report import Report
 from fairlane.cli.options import with_settings
 from fairlane.config import Settings
 from fairlane.tenancy import sqlite_to_redis
+from fairlane.tenancy.store_factory import ledger_options
 from fairlane.tenancy.stores.sqlite.data_folder import noted_files_folder
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -18,7 +19,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 @click.command()
 @click.argument("file", type=_FILE)
-@with_settings("data_dir", "files_dir", "redis_url")
+@with_settings("data_dir", "files_dir", "redis_url", "ledger_url")
 def backup(settings: Settings, file: Path) -> None:
     """Copy tenants, keys, usage, files and batches to FILE. The server may be running."""
     settings = _with_servers_files(settings)
@@ -28,7 +29,8 @@ def backup(settings: Settings, file: Path) -> None:
         redis_store.backup(settings.redis_url, settings, file)
     else:
         sqlite_folder.backup(settings.data_folder, settings.files_folder, file)
-    store = "Redis" if settings.redis_url else settings.data_folder
+    shared = "Redis and PostgreSQL" if settings.ledger_url else "Redis"
+    store = shared if settings.redis_url else settings.data_folder
     files = "the files in" if settings.files_folder.is_dir() else "no files, as there is no folder"
     click.echo(f"Wrote {file}, with the store in {store} and {files} {settings.files_folder}")
 
@@ -36,7 +38,7 @@ def backup(settings: Settings, file: Path) -> None:
 @click.command()
 @click.argument("file", type=_FILE)
 @click.option("--yes", is_flag=True, help="Go ahead without asking, even if something would be lost.")
-@with_settings("data_dir", "files_dir", "redis_url", "redis_accept_data_loss")
+@with_settings("data_dir", "files_dir", "redis_url", "redis_accept_data_loss", "ledger_url")
 def restore(settings: Settings, file: Path, yes: bool) -> None:
     """Restore the backup FILE, keeping newer bills, revocations, tenants and files. Stop the server first."""
 
@@ -70,19 +72,23 @@ def repair(settings: Settings) -> None:
 
 
 @click.command()
-@with_settings("data_dir", "redis_url", "redis_accept_data_loss")
+@with_settings("data_dir", "redis_url", "redis_accept_data_loss", "ledger_url")
 def move_to_redis(settings: Settings) -> None:
     """Copy tenants, keys, the audit log and usage from --data-dir into an empty Redis. Stop the server first."""
     if not settings.redis_url:
         raise click.UsageError("give the Redis to move to, with --redis-url")
     move = sqlite_to_redis.move(
-        settings.data_folder, settings.redis_url, accept_data_loss=settings.redis_accept_data_loss
+        settings.data_folder,
+        settings.redis_url,
+        accept_data_loss=settings.redis_accept_data_loss,
+        ledger=ledger_options(settings),
     )
     moved = asyncio.run(move)
     click.echo(f"Moved {moved.tenants} tenants and {moved.records} ledger records; usage totals match the originals")
     if moved.last_cursor:
         click.echo(f"Ledger cursors have changed: resume an up-to-date export with --after {moved.last_cursor}")
-    click.echo(f"Start every replica with --redis-url, and with a --files-dir that shares {settings.files_folder}")
+    urls = "--redis-url and --ledger-url" if settings.ledger_url else "--redis-url"
+    click.echo(f"Start every replica with {urls}, and with a --files-dir that shares {settings.files_folder}")
 
 
 def _with_servers_files(settings: Settings) -> Settings:

@@ -4,7 +4,7 @@ import asyncio
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -27,7 +27,7 @@ from fairlane.gateway.pipeline.generation_config import read_defaults
 from fairlane.model_folder import commit_of, find_config, find_model, find_pooling_config
 from fairlane.parsers.registry import detect_formats
 from fairlane.pooling_config import PoolingConfig, read_pooling_config
-from fairlane.tenancy.store_api import StoreUnavailable
+from fairlane.tenancy.store_api import LedgerStatus, StoreUnavailable
 from fairlane.tenancy.store_factory import open_store
 from fairlane.tenancy.stores.sqlite.data_folder import require_finished, require_not_moved
 from fairlane.tenancy.stores.sqlite.file_system import require_shared_locks
@@ -40,6 +40,7 @@ Verdict = Literal["ok", "warn", "FAIL", "skip"]
 Result = tuple[Verdict, str]
 
 _LOW_DISK_BYTES = 1 << 30
+_REDIS_WARNING_SHARE = 0.5  # as the alert FairlaneRedisFilling
 
 
 class Finding(NamedTuple):
@@ -54,6 +55,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         "model": _model,
         "kernels": _kernels,
         "store": _store,
+        **({"ledger": _ledger} if settings.redis_url else {}),
         "files": _files,
         **({"tls": _tls} if settings.ssl_certfile else {}),
     }
@@ -61,6 +63,9 @@ def examine(settings: Settings) -> Iterator[Finding]:
     for subject, check in checks.items():
         if subject in ("model", "kernels") and failed:
             yield Finding("skip", subject, f"the {' and '.join(sorted(failed))} check must pass first")
+            continue
+        if subject == "ledger" and "store" in failed:
+            yield Finding("skip", subject, "the store check must pass first")
             continue
         try:
             verdict, text = check(settings)
@@ -173,6 +178,29 @@ def _store(settings: Settings) -> Result:
         if settings.redis_url
         else _disk_space(folder, f"{folder / FILE_NAME} passes its integrity check")
     )
+
+
+def _ledger(settings: Settings) -> Result:
+    async def check() -> tuple[list[str], LedgerStatus]:
+        async with aclosing(open_store(settings, beside_server=True)) as store:
+            assert store.keeper
+            risks = await store.keeper.start()
+            await store.probe()
+            return risks, store.keeper.status
+
+    risks, status = asyncio.run(check())
+    if status.fault:
+        return "FAIL", status.fault
+    text = f"Redis holds {status.records_in_redis:,} usage records"
+    if (used_bytes := status.redis_used_bytes) and (max_bytes := status.redis_max_bytes):
+        text += f", and uses {format_size(used_bytes)} of {format_size(max_bytes)}"
+        if used_bytes > _REDIS_WARNING_SHARE * max_bytes:
+            risks.append("Redis is filling up")
+    if settings.ledger_url:
+        text += "; the database at --ledger-url has all that have left it"
+    else:
+        text += "; without --ledger-url it keeps each for ever"
+    return "warn" if risks else "ok", "; ".join([*risks, text])
 
 
 def _files(settings: Settings) -> Result:

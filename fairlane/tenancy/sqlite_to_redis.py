@@ -13,11 +13,11 @@ from fairlane.tenancy import reports
 from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.documents import audit_entry
 from fairlane.tenancy.records import Tenant
-from fairlane.tenancy.store_api import TENANT, Store, StoreUnavailable
+from fairlane.tenancy.store_api import TENANT, Selection, Store, StoreUnavailable
 from fairlane.tenancy.stores.redis.address import blocking_client
 from fairlane.tenancy.stores.redis.directory import TENANT_IDS_KEY, documents_key
-from fairlane.tenancy.stores.redis.schema import FORMAT_KEY, MOVING_KEY, PREFIX
-from fairlane.tenancy.stores.redis.store import RedisStore
+from fairlane.tenancy.stores.redis.schema import FORMAT_KEY, MOVES_KEY, MOVING_KEY, PREFIX
+from fairlane.tenancy.stores.redis.store import LEDGER_IN_REDIS, LedgerOptions, RedisStore
 from fairlane.tenancy.stores.sqlite.data_folder import mark_moved, require_not_moved
 from fairlane.tenancy.stores.sqlite.database import RECORD_COLUMNS
 from fairlane.tenancy.stores.sqlite.integrity import has_store
@@ -36,7 +36,9 @@ class Moved(NamedTuple):
     last_cursor: str | None
 
 
-async def move(folder: Path, url: str, *, accept_data_loss: bool = False) -> Moved:
+async def move(
+    folder: Path, url: str, *, accept_data_loss: bool = False, ledger: LedgerOptions = LEDGER_IN_REDIS
+) -> Moved:
     """The folder keeps its data, marked as moved. Opening it locks servers out, and settles a crash's leases."""
     if not has_store(folder):
         raise StartupError(f"{folder / FILE_NAME} does not exist; check --data-dir")
@@ -44,7 +46,7 @@ async def move(folder: Path, url: str, *, accept_data_loss: bool = False) -> Mov
         async with AsyncExitStack() as resources:
             source = await resources.enter_async_context(aclosing(SqliteStore(folder, moving=True)))
             target = await resources.enter_async_context(
-                aclosing(RedisStore(url, moving=True, accept_data_loss=accept_data_loss))
+                aclosing(RedisStore(url, moving=True, accept_data_loss=accept_data_loss, ledger=ledger))
             )
             connection = resources.enter_context(closing(sqlite3.connect(folder / FILE_NAME)))
             client: Any = resources.enter_context(blocking_client(url, decode_responses=True))
@@ -52,16 +54,18 @@ async def move(folder: Path, url: str, *, accept_data_loss: bool = False) -> Mov
                 _require_empty(client)
                 require_not_moved(folder)
             _begin(client)
+            if target.mover:
+                await target.mover.align()
             _copy_directory(connection, client)
-            await _copy_ledger(connection, target)
+            records = await _copy_ledger(connection, target)
             await _copy_outbox(source, target)
             tenants = await Directory(source.directory).tenants()
             for tenant in tenants:
                 await _verify(tenant, source, target)
+            last = await target.ledger.records(None, None, 1, Selection(newest_first=True))
             mark_moved(folder)
             client.delete(MOVING_KEY)
-            last = client.xrevrange(PREFIX + "ledger", count=1)
-            return Moved(len(tenants), client.xlen(PREFIX + "ledger"), last[0][0] if last else None)
+            return Moved(len(tenants), records, last[0].cursor if last else None)
     except (StoreUnavailable, redis.RedisError, sqlite3.Error) as error:
         raise StartupError(f"the move failed, and can be run again: {error}") from error
 
@@ -76,9 +80,10 @@ def _require_empty(client: Any) -> None:
 
 
 def _begin(client: Any) -> None:
-    """Sets the marker, and deletes what an unfinished move left."""
-    found = _data_keys(client)
+    """Sets the marker, and deletes what an unfinished move left, but for the id by which PostgreSQL knows it."""
+    found = [key for key in _data_keys(client) if key != MOVES_KEY]
     client.set(MOVING_KEY, _MOVING)
+    client.hdel(MOVES_KEY, "offered", "moved")
     for first in range(0, len(found), _ITEMS_PER_CALL):
         client.delete(*found[first : first + _ITEMS_PER_CALL])
 
@@ -95,10 +100,18 @@ def _copy_directory(connection: sqlite3.Connection, client: Any) -> None:
     pipeline.execute()
 
 
-async def _copy_ledger(connection: sqlite3.Connection, target: RedisStore) -> None:
+async def _copy_ledger(connection: sqlite3.Connection, target: RedisStore) -> int:
+    """With a --ledger-url the records only pass through Redis. Returns their number."""
     rows = connection.execute(f"SELECT position, {RECORD_COLUMNS} FROM ledger ORDER BY finished_ms, position")
+    count = 0
     while some_rows := rows.fetchmany(_ITEMS_PER_CALL):
         await target.ledger.import_records(list(map(parse_record, some_rows)))
+        count += len(some_rows)
+        if target.mover:
+            await target.mover.drain()
+    if target.mover:
+        await target.mover.finish()
+    return count
 
 
 async def _copy_outbox(source: Store, target: Store) -> None:

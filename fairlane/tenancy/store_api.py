@@ -7,6 +7,8 @@ A request's tokens pass through three calls: `MeterStore.admit` reserves them, `
 from collections.abc import Mapping, Sequence
 from typing import Final, Literal, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from fairlane.engine_api import Usage
 from fairlane.money import Money
 from fairlane.tenancy.meter import Grant, LimitStatus
@@ -25,6 +27,10 @@ PRICING: Final = "pricing"  # there is one, with no name
 
 class StoreUnavailable(Exception):
     """The store did not confirm the call. The call may still have taken effect."""
+
+
+class LedgerUnavailable(StoreUnavailable):
+    """The call needed records that have moved to PostgreSQL, and cannot have them. The rest of the store works."""
 
 
 class BadCursor(Exception):
@@ -62,6 +68,17 @@ class Selection(NamedTuple):
 
 
 EVERY_RECORD = Selection()
+
+
+class LedgerStatus(Struct, frozen=True):
+    """How much of Redis the ledger takes, at the last probe. None is unknown, or does not apply."""
+
+    records_in_redis: int | None = None
+    backlog: int | None = None  # of records that wait for PostgreSQL
+    max_backlog: int | None = None  # at which new requests are refused; None without a --ledger-url
+    fault: str | None = None  # why this replica cannot use PostgreSQL
+    redis_used_bytes: int | None = None
+    redis_max_bytes: int | None = None  # its maxmemory, or else its machine's memory
 
 
 class DirectoryStore(Protocol):
@@ -187,6 +204,19 @@ class LockStore(Protocol):
         """
 
 
+class LedgerKeeper(Protocol):
+    """Keeps the ledger from filling a store that lives in memory."""
+
+    @property
+    def status(self) -> LedgerStatus: ...
+
+    async def start(self) -> list[str]:
+        """Raises StartupError if this server could not read the whole ledger. Returns warnings, which it has logged."""
+
+    async def run(self) -> None:
+        """Moves records to PostgreSQL until it is cancelled. Without a --ledger-url it returns."""
+
+
 class Store(Protocol):
     """Each call on a part is atomic, and any may raise StoreUnavailable."""
 
@@ -204,6 +234,9 @@ class Store(Protocol):
 
     @property
     def locks(self) -> LockStore: ...
+
+    @property
+    def keeper(self) -> LedgerKeeper | None: ...
 
     async def probe(self) -> None:
         """Raises StoreUnavailable unless a new request could be admitted. Cheap enough to call every second."""

@@ -9,7 +9,7 @@ from fairlane.tenancy.directory import DEFAULT_TENANT, Directory
 from fairlane.tenancy.pricing import PriceList
 from fairlane.tenancy.records import Limits, Tenant
 from fairlane.tenancy.store_api import Store
-from fairlane.tenancy.stores.redis.store import RedisStore
+from fairlane.tenancy.stores.redis.store import LedgerOptions, RedisStore
 from fairlane.tenancy.stores.sqlite.store import SqliteStore
 
 
@@ -23,9 +23,16 @@ class InitialKeys(NamedTuple):
 def open_store(settings: Settings, *, beside_server: bool = False) -> Store:
     if settings.redis_url:
         return RedisStore(
-            settings.redis_url, accept_data_loss=settings.redis_accept_data_loss, watermark_folder=settings.files_folder
+            settings.redis_url,
+            accept_data_loss=settings.redis_accept_data_loss,
+            watermark_folder=settings.files_folder,
+            ledger=ledger_options(settings),
         )
     return SqliteStore(settings.data_folder, beside_server=beside_server)
+
+
+def ledger_options(settings: Settings) -> LedgerOptions:
+    return LedgerOptions(settings.ledger_url, settings.ledger_max_backlog, settings.ledger_accept_data_loss)
 
 
 def new_tenant(tenant_id: str, settings: Settings) -> Tenant:

@@ -83,7 +83,7 @@ def test_the_doctor_passes_beside_a_running_server(redis_url, live):
     verdicts = [text.split()[:2] for text in result.stdout.splitlines()]
     assert (result.exit_code, verdicts) == (
         0,
-        [["ok", name] for name in ("device", "model", "kernels", "store", "files")],
+        [["ok", name] for name in ("device", "model", "kernels", "store", *(["ledger"] if redis_url else []), "files")],
     )
 
 

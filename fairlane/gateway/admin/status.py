@@ -24,6 +24,7 @@ from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.replica_registry import ReplicaRegistry
 from fairlane.gateway.state import ServerState
 from fairlane.tenancy.directory import Directory
+from fairlane.tenancy.store_api import LedgerKeeper
 
 _AUDIT_TIMEOUT_S = 10
 
@@ -38,6 +39,7 @@ class StatusRoutes:
     directory: Directory
     recent_prompts: RecentPrompts
     history: History
+    keeper: LedgerKeeper | None = None
 
     def routes(self, guard: Guard) -> list[Route]:
         route = partial(guarded_route, guard)
@@ -73,6 +75,7 @@ class StatusRoutes:
                     "forced_share": grammar_stats.jump_tokens / max(1, grammar_stats.tokens),
                     "invalid_documents": sum(model.structured_output.invalid_documents for model in generative),
                 },
+                "ledger": self.keeper and self.keeper.status,
                 "settings": settings,
                 "settings_hash": self.registry.settings_hash,
                 **await self.registry.report(),

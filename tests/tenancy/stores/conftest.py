@@ -1,13 +1,39 @@
 import asyncio
+import os
+from contextlib import closing
 
 import pytest
 
+from loadtest.inside.postgres_server import PostgresServer, find_programs
+from tests.support.postgres import LedgerDatabase, MovingHarness
 from tests.support.stores import Harness
 
 
+@pytest.fixture(scope="session")
+def postgres_server():
+    if not (programs := find_programs()):
+        (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)("PostgreSQL is not installed")
+    with closing(PostgresServer(programs)) as server:
+        yield server
+
+
 @pytest.fixture
-def harness(tmp_path, redis_url):
+def database(postgres_server):
+    return LedgerDatabase(postgres_server)
+
+
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
+def redis_url(request):
+    """None stands for SQLite. With `postgres`, a harness's records move from Redis as the test goes."""
+    return None if request.param == "sqlite" else request.getfixturevalue("redis_server").url
+
+
+@pytest.fixture
+def harness(request, tmp_path, redis_url):
     with asyncio.Runner() as runner:
-        harness = Harness(runner, tmp_path, redis_url)
+        if request.node.callspec.params["redis_url"] == "postgres":
+            harness = MovingHarness(runner, tmp_path, redis_url, request.getfixturevalue("database").url)
+        else:
+            harness = Harness(runner, tmp_path, redis_url)
         yield harness
         runner.run(harness.store.aclose())

@@ -1,4 +1,7 @@
-"""What every store must do. Each test runs on SQLite and on a real Redis, with a clock that the test moves."""
+"""What every store must do, with a clock that the test moves.
+
+Each test runs on SQLite, on a real Redis, and on a Redis whose records are moving to a real PostgreSQL meanwhile.
+"""
 
 import asyncio
 import random

@@ -17,6 +17,7 @@ COMMANDS = (
     *("EVALSHA 0 1 k", "SCRIPT LOAD 0"),
 )
 _MOVE_COMMANDS = ("SCAN 0", "XLEN k")
+TRIM_COMMANDS = ("XTRIM k MINID 0", "MGET k")  # with --ledger-url
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 
@@ -43,9 +44,9 @@ def require_version(client: Any) -> None:
         raise StartupError(f"--redis-url is Redis {release}; Fairlane needs 7.0 or later")
 
 
-def require_permissions(client: Any, *, moving: bool) -> None:
+def require_permissions(client: Any, *, moving: bool, trimming: bool) -> None:
     """Redis does not roll back a script that is denied a command halfway, so this must precede the first write."""
-    commands = (*COMMANDS, *_MOVE_COMMANDS) if moving else COMMANDS
+    commands = (*COMMANDS, *(_MOVE_COMMANDS if moving else ()), *(TRIM_COMMANDS if trimming else ()))
     try:
         missing = [f"+{name.decode().lower()}" for name in client.eval(_DENIED_COMMANDS, 1, PREFIX, *commands)]
     except redis.exceptions.NoPermissionError:

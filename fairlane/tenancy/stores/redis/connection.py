@@ -39,6 +39,7 @@ _LUA_FILES = (
     "ledger.lua",
     "outbox.lua",
     "locks.lua",
+    "moves.lua",
 )
 _DISPATCH = "local reply = operations[ARGV[1]](unpack(ARGV, 5)) or false\nreturn {text(commits), reply}"
 SCRIPT = Template(

@@ -28,32 +28,46 @@ local function append_record(account, id, record, finished_ms)
   count_commit()
 end
 
--- For a record that had no lease here.
-local function add_record(record, finished_ms)
-  local account = load_for(record.tenant, record.labels)
-  append_record(account, cjson.decode(record.lease).request_id, record, finished_ms)
-  save_meters(account)
+local function is_after(cursor, other)
+  local ms, number = string.match(cursor, '(%d+)-(%d+)')
+  local other_ms, other_number = string.match(other, '(%d+)-(%d+)')
+  return ms == other_ms and tonumber(number) > tonumber(other_number) or tonumber(ms) > tonumber(other_ms)
 end
 
--- The cursor and body of a request's record.
+local function day_of_request(id) return tonumber(string.match(id, '^req_00000(%x%x%x%x%x)') or '', 16) end
+
+-- The cursor and body of a request's record, or 'moved' if only PostgreSQL can tell. moves.lua lists the keys.
 function operations.find_record(id)
   local cursor = redis.call('GET', PREFIX .. 'settled:' .. id)
-  return cursor and {cursor, redis.call('XRANGE', PREFIX .. 'ledger', cursor, cursor)[1][2][2]}
+  if cursor then return {cursor, redis.call('XRANGE', PREFIX .. 'ledger', cursor, cursor)[1][2][2]} end
+  local is_recent = (day_of_request(id) or 0) >= math.floor(now / DAY_MS) - 1
+  if is_recent then return redis.call('GET', PREFIX .. 'moved:' .. id) and 'moved' end
+  return redis.call('HGET', PREFIX .. 'moves', 'moved') and 'moved'
+end
+
+-- Replaces a record, which may have been copied or moved to PostgreSQL, with one that costs nothing.
+local function refund(id, cursor, record, finished_ms)
+  local account = load_for(record.tenant, record.labels)
+  redis.call('XDEL', PREFIX .. 'ledger', cursor)
+  redis.call('XDEL', PREFIX .. 'ledger:' .. account.tenant, cursor)
+  count_record(account, record, finished_ms, -1)
+  record.outcome, record.prompt, record.cached, record.completion = 'failed', '0', '0', '0'
+  append_record(account, id, record, now)
+  save_meters(account)
+  if not is_after(cursor, redis.call('HGET', PREFIX .. 'moves', 'offered') or '0-0') then
+    redis.call('HSET', PREFIX .. 'refunded', cursor, redis.call('GET', PREFIX .. 'settled:' .. id))
+    redis.call('HINCRBY', PREFIX .. 'moves', 'refunds', 1)
+  end
 end
 
 -- For a lease that is released already. Only 'failed' changes anything: it refunds the earlier record.
 local function settle_again(id, outcome)
   local found = operations.find_record(id)
+  if found == 'moved' then return found end
   if not found then return outcome == '' or outcome == 'failed' end
   local cursor, record = found[1], cjson.decode(found[2])
   if outcome ~= 'failed' or record.outcome == 'failed' then return outcome == record.outcome end
-  local account = load_for(record.tenant, record.labels)
-  redis.call('XDEL', PREFIX .. 'ledger', cursor)
-  redis.call('XDEL', PREFIX .. 'ledger:' .. account.tenant, cursor)
-  count_record(account, record, finished_ms_of(cursor, record), -1)
-  record.outcome, record.prompt, record.cached, record.completion = 'failed', '0', '0', '0'
-  append_record(account, id, record, now)
-  save_meters(account)
+  refund(id, cursor, record, finished_ms_of(cursor, record))
   return true
 end
 
@@ -75,7 +89,12 @@ function operations.post(token, changes, audit_entry, tenant, debit, record)
   if was_swapped(token) then return 'done' end
   if free_balance(load_account(tenant, '')) < money(debit) then return 'insufficient' end
   if not operations.swap(token, changes, audit_entry) then return 'conflict' end
-  if record then add_record(cjson.decode(record), now) end
+  if record then
+    record = cjson.decode(record)
+    local account = load_for(tenant, record.labels)
+    append_record(account, cjson.decode(record.lease).request_id, record, now)
+    save_meters(account)
+  end
   return 'done'
 end
 
@@ -101,8 +120,18 @@ function operations.reap(max_leases)
   return #expired
 end
 
+-- Skips a request whose record is here, and ends one's lease. The sums may have a record that was lost already.
 function operations.import_records(rows)
-  for _, row in ipairs(cjson.decode(rows)) do add_record(unpack(row)) end
+  for _, row in ipairs(cjson.decode(rows)) do
+    local id, record, finished_ms, is_in_sums = unpack(row)
+    if not redis.call('GET', PREFIX .. 'settled:' .. id) then
+      operations.settle(id, '', 0, 0, 0)
+      local account = load_for(record.tenant, record.labels)
+      append_record(account, id, record, finished_ms)
+      if is_in_sums then count_record(account, record, finished_ms, -1) end
+      save_meters(account)
+    end
+  end
   return true
 end
 

@@ -65,7 +65,7 @@ def test_each_documented_permission_is_needed_and_is_named_at_start_if_it_is_mis
 
 def test_every_command_of_the_script_is_among_those_checked_at_start():
     called = set(re.findall(r"redis\.call\('(\w+)'", SCRIPT))
-    assert set() < called <= {call.split()[0] for call in checks.COMMANDS}
+    assert set() < called <= {call.split()[0] for call in (*checks.COMMANDS, *checks.TRIM_COMMANDS)}
 
 
 @pytest.mark.parametrize(
