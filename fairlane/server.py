@@ -80,6 +80,8 @@ def open_gateway(
     check_usable(settings.files_folder)
     store = open_store(settings)
     resources.callback(lambda: loop.run(store.aclose()))
+    if store.keeper:
+        loop.run(store.keeper.start())
     if not settings.redis_url:
         note_files_folder(settings.data_folder, settings.files_folder if settings.files_dir else None)
     if not settings.kv_disk_space:

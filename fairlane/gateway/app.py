@@ -46,6 +46,7 @@ from fairlane.gateway.inference.idempotency.keyed_requests import KeyedRequests
 from fairlane.gateway.model_keeper import Loader, ModelKeeper
 from fairlane.gateway.observability.engine_metrics import EngineMetrics
 from fairlane.gateway.observability.history import History
+from fairlane.gateway.observability.ledger_metrics import LedgerMetrics
 from fairlane.gateway.observability.metrics import Metrics
 from fairlane.gateway.observability.prefix_divergence import RecentPrompts
 from fairlane.gateway.observability.recorder import RequestRecorder
@@ -140,6 +141,7 @@ class Gateway:
             settings,
             EngineMetrics(engine, self._request_log, self.models.statuses),
             ServerMetrics(self.state),
+            LedgerMetrics(store.keeper),
             self._vllm_metrics,
         )
         self.history = History(self.metrics.totals, engine)
@@ -261,6 +263,7 @@ class Gateway:
             directory=self.directory,
             recent_prompts=self.pipeline.recent_prompts,
             history=self.history,
+            keeper=store.keeper,
         )
         tenants = TenantRoutes(
             settings=self.settings,

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterable, Mapping
 
 from fairlane.tenancy.meter import LimitStatus
-from fairlane.tenancy.store_api import StoreUnavailable
+from fairlane.tenancy.store_api import LedgerUnavailable, StoreUnavailable
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def as_gateway_error(error: Exception, request_id: str) -> GatewayError:
         return error
     if isinstance(error, StoreUnavailable):
         logger.error("The store failed during request %s: %s", request_id, error)
-        return store_unavailable()
+        return ledger_unavailable() if isinstance(error, LedgerUnavailable) else store_unavailable()
     logger.error("Request %s failed", request_id, exc_info=error)
     message = f"The server had an internal error. If you report it, quote the request id {request_id}."
     return GatewayError(500, message, code="internal_error")
@@ -80,6 +80,11 @@ def unsupported(param: str, remedy: str = "Leave it out.") -> GatewayError:
 
 def store_unavailable() -> GatewayError:
     message = "The server cannot reach its storage. Try again shortly."
+    return GatewayError(503, message, code="store_unavailable", headers={"retry-after": "1"})
+
+
+def ledger_unavailable() -> GatewayError:
+    message = "The server cannot use its database of usage records, which this request needs. Try again shortly."
     return GatewayError(503, message, code="store_unavailable", headers={"retry-after": "1"})
 
 

@@ -47,6 +47,8 @@ async def serve_until_stopped(gateway: Gateway, http: HttpServer) -> None:
             extras["fleet_shares"] = FleetShares(gateway.engine_client.engine, gateway.store.locks).run
         if gateway.peers:
             extras["peers"] = gateway.peers.run
+        if keeper := gateway.store.keeper:
+            extras["ledger_mover"] = keeper.run
         beside = (keep_running(name, run, gateway.state, needed_to_serve=False) for name, run in extras.items())
         async with background(*beside), background(http.serve(), batches) as tasks:
             await _poll(lambda: gateway.state.stopping, math.inf, _IDLE_POLL_S)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from fairlane.engine_api import Usage
 from fairlane.tenancy.records import Lease, Outcome
-from fairlane.tenancy.store_api import LedgerStore, StoreUnavailable
+from fairlane.tenancy.store_api import LedgerStore, LedgerUnavailable, StoreUnavailable
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,11 @@ class LedgerWriter:
     async def settle_deferred(self, request_id: str) -> None:
         """Settles a lease now, if it was left for later. Raises StoreUnavailable."""
         if deferred := self._deferred.get(request_id):
-            await self._store.settle(*deferred)
+            try:
+                await self._store.settle(*deferred)
+            except LedgerUnavailable:  # so the lease is gone, and only a refund could still change anything
+                if deferred[1] == "failed":
+                    raise
             self._deferred.pop(request_id, None)
 
     async def run(self) -> None:
@@ -66,7 +70,8 @@ class LedgerWriter:
         """Settles the deferred leases, and then the expired ones, such as those of a replica that has died."""
         with suppress(StoreUnavailable):
             for request_id in list(self._deferred):
-                await self.settle_deferred(request_id)
+                with suppress(LedgerUnavailable):  # the other leases need only Redis
+                    await self.settle_deferred(request_id)
             await self._store.reap()
 
     def _start_attempt(self, lease: Lease, outcome: Outcome | None, used: Usage) -> asyncio.Task[bool]:

@@ -23,7 +23,7 @@ from fairlane.tenancy.ledger_writer import LedgerWriter
 from fairlane.tenancy.meter import Grant
 from fairlane.tenancy.pricing import Account, label_for
 from fairlane.tenancy.records import NO_LIMITS, Key, Labels, Lease
-from fairlane.tenancy.store_api import MeterStore, StoreUnavailable
+from fairlane.tenancy.store_api import LedgerUnavailable, MeterStore, StoreUnavailable
 
 MAX_OPEN_SCORINGS = 4  # times the prompt logprobs of the largest request, that a tenant's open requests may have
 
@@ -111,6 +111,8 @@ class Admission:
         try:
             # A grant of 0 is a refusal, so a request that generates nothing takes one token, and returns it.
             grant = await self._meter.admit(lease, prompt_tokens, max(1, wanted_tokens))
+        except LedgerUnavailable:  # its backlog is full, so no lease was opened
+            raise
         except StoreUnavailable:
             self._ledger_writer.settle_later(lease, None, Usage())  # the store may have opened the lease after all
             raise

@@ -5,7 +5,6 @@ has been billed, whatever has happened to --files-dir.
 """
 
 import asyncio
-import hashlib
 import logging
 import secrets
 import time
@@ -18,6 +17,7 @@ from fairlane.gateway.errors import GatewayError
 from fairlane.gateway.pipeline.billing import Billing
 from fairlane.gateway.pipeline.request import RequestContext
 from fairlane.tenancy.records import Lease, LedgerRecord
+from fairlane.tenancy.request_ids import dated_request_id
 from fairlane.tenancy.store_api import LockStore, StoreUnavailable
 from fairlane.tenancy.stores.lanes import Lanes
 
@@ -70,7 +70,7 @@ class Attempts:
     async def _close_attempts(self, name: str, day: int, lease: Lease, now: float) -> str | None:
         """Returns the day's first request id that has no record."""
         for number in range(MAX_ATTEMPTS):
-            request_id = f"req_{hashlib.sha256(f'{name}/{day}/{number}'.encode()).hexdigest()[:32]}"
+            request_id = dated_request_id(day, f"{name}/{day}/{number}")
             if not (record := await self._billing.close_abandoned(replace(lease, request_id=request_id))):
                 return request_id
             if record.counts.total_tokens and record.lease.started_ms / 1000 + KEY_LIFETIME_S > now:
