@@ -15,6 +15,9 @@ class BilledMeter:
     async def limit_status(self, tenant: str, key_id: str = "") -> LimitStatus:
         return await self._meter.limit_status(tenant, key_id)
 
+    def recent_status(self, tenant: str, key_id: str) -> None:
+        return None
+
     async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
         return Grant(wanted_tokens, await self.limit_status(lease.tenant))
 

@@ -86,6 +86,8 @@ class SqliteDirectory:
     async def get_many(self, documents: Sequence[tuple[str, str]]) -> list[str | None]:
         return [await self.get(kind, name) for kind, name in documents]
 
+    get_recent = get_many
+
     async def tenant_page(self, after: str, limit: int) -> list[str]:
         query = f"{_SCAN} AND name > ? ORDER BY name LIMIT ?"
         return await self._database.read_for("/tenants", lambda row: str(row[1]), query, TENANT, after, limit)

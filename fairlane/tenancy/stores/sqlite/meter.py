@@ -49,6 +49,9 @@ class SqliteMeter:
         _, status = await self.current(tenant, key_id)
         return _snapshot(status)
 
+    def recent_status(self, tenant: str, key_id: str) -> None:
+        return None
+
     async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
         status = await self._status_for(lease)
         if not status.active or status.exceeded(prompt_tokens):
