@@ -43,6 +43,7 @@ def true_step_s(plan, costs=TRUE_COSTS):
 
 class Bench:
     runner_class = FakeRunner
+    stages = 1
     slow_grammar_s = math.inf  # so that no thread makes a run differ from the last
     costs = MappingProxyType({"token_s": TOKEN_S, "step_s": STEP_S})
 
@@ -70,6 +71,7 @@ class Bench:
             most_budget_tokens=most_budget,
             large_step_tokens=large_step,
             context_tokens=10**6,
+            stages=self.stages,
             queue_depth=queue_depth,
             max_slowdown=max_slowdown,
             slow_grammar_s=self.slow_grammar_s,
