@@ -8,7 +8,7 @@ RUN apt-get update \
 
 COPY pyproject.toml constraints.txt README.md /source/
 COPY fairlane /source/fairlane
-RUN pip install --no-cache-dir --constraint /source/constraints.txt /source \
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[nixl]" \
     && useradd --uid 1000 --create-home fairlane \
     && install --directory --owner fairlane /data /files /home/fairlane/.cache
 

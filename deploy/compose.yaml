@@ -1,4 +1,5 @@
 # Three replicas behind HAProxy, on one machine: FAIRLANE_ADMIN_KEY=... docker compose -f deploy/compose.yaml up
+# compose.roles.yaml adds a prefill replica. FAIRLANE_LEDGER_URL, if set, names a PostgreSQL database for usage records.
 # They run on the CPU. For GPUs, give each replica one under deploy.resources.reservations.devices.
 name: fairlane
 
@@ -7,6 +8,7 @@ x-replica: &replica
   command: [serve, --redis-url, "redis://redis:6379", --files-dir, /files, --shutdown-delay, "3", --shutdown-timeout, "60"]
   environment:
     FAIRLANE_ADMIN_KEY: ${FAIRLANE_ADMIN_KEY:?set it to a random text of at least 16 characters}
+    FAIRLANE_LEDGER_URL: ${FAIRLANE_LEDGER_URL:-}
     FAIRLANE_MODEL: ${FAIRLANE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
     FAIRLANE_THREADS: ${FAIRLANE_THREADS:-2}  # each; the default would have all three take every core
   volumes: ["files:/files", "cache:/home/fairlane/.cache"]

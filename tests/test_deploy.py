@@ -15,6 +15,7 @@ import kubernetes_validate
 import psutil
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from fairlane.cli.serve import serve
 from fairlane.config import Settings, load_settings
@@ -22,6 +23,7 @@ from fairlane.errors import StartupError
 from fairlane.server import open_gateway
 from tests.support import program, wait_until
 from tests.support.haproxy import DEPLOY, haproxy
+from tests.support.live import TEXT
 from tests.support.machine import bound_by_permissions
 from tests.support.process import COMMAND, clean_environment
 
@@ -34,6 +36,10 @@ def manifests():
     return [document for name in listed for document in yaml.safe_load_all((DEPLOY / name).read_text())]
 
 
+def component(name, file):
+    return list(yaml.safe_load_all((DEPLOY / "components" / name / file).read_text()))
+
+
 def assert_stops_in_time(arguments, grace_s):
     flags = serve.make_context("serve", arguments[1:]).params
     settings = load_settings(flags, {}, None)
@@ -41,7 +47,11 @@ def assert_stops_in_time(arguments, grace_s):
     assert settings.shutdown_delay + settings.shutdown_timeout + STOP_OVERHEAD_S <= grace_s
 
 
-@pytest.mark.parametrize("document", manifests(), ids=lambda each: f"{each['kind']} {each['metadata']['name']}")
+@pytest.mark.parametrize(
+    "document",
+    manifests() + component("roles", "prefill.yaml"),
+    ids=lambda each: f"{each['kind']} {each['metadata']['name']}",
+)
 def test_each_manifest_follows_the_kubernetes_schema(document):
     kubernetes_validate.validate(document, kubernetes_validate.latest_version(), strict=True)
 
@@ -54,9 +64,9 @@ def test_the_replicas_probes_exist_and_their_grace_covers_a_stop(live):
     assert [live.call("GET", path, key="").status for path in paths] == [200] * 3
 
 
-def test_the_compose_file_follows_its_schema_and_names_each_replica_to_haproxy():
-    command = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec", "compose.yaml"]
-    subprocess.run(command, cwd=DEPLOY, check=True)
+def test_the_compose_files_follow_their_schema_and_name_each_replica_to_haproxy():
+    command = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec"]
+    subprocess.run([*command, "compose.yaml", "compose.roles.yaml"], cwd=DEPLOY, check=True)
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
     for variable in re.findall(r"REPLICA_\d+", (DEPLOY / "haproxy.cfg").read_text()):
         replica = services[services["haproxy"]["environment"][variable].removesuffix(":8000")]
@@ -87,6 +97,66 @@ def test_a_replicas_pod_insists_on_its_gpu_and_takes_as_many_threads_as_it_reque
     assert variables["FAIRLANE_THREADS"] == {"resourceFieldRef": {"resource": "requests.cpu"}}
     settings = load_settings({}, variables | {"FAIRLANE_THREADS": container["resources"]["requests"]["cpu"]}, None)
     assert (settings.device, settings.threads) == ("cuda", 4)
+
+
+def test_each_component_is_offered_and_lists_its_files():
+    offered = re.findall(r"^#  - (\S+)", (DEPLOY / "kustomization.yaml").read_text(), re.MULTILINE)
+    assert sorted(DEPLOY / name for name in offered) == sorted((DEPLOY / "components").iterdir())
+    for folder in (DEPLOY / "components").iterdir():
+        (listing,) = component(folder.name, "kustomization.yaml")
+        patches = [patch["path"] for patch in listing["patches"] if "path" in patch]
+        assert {"kustomization.yaml", *listing["resources"], *patches} == {file.name for file in folder.iterdir()}
+
+
+def test_a_prefill_pod_differs_from_a_decode_pod_only_in_its_role_and_gets_no_tenants_requests(caplog):
+    prefill = component("roles", "prefill.yaml")[0]["spec"]["template"]
+    (patch,) = component("roles", "decode.yaml")[0]["spec"]["template"]["spec"]["containers"]
+    decode = pod_of("replica")
+    assert patch["name"] == decode["containers"][0]["name"]
+    decode["containers"][0]["env"] += patch["env"]
+    settings = []
+    for pod in (prefill["spec"], decode):
+        variables = {each["name"]: each.get("value", "4") for each in pod["containers"][0].pop("env")}
+        settings.append(load_settings({"redis_url": "redis://redis"}, variables, None))
+    assert prefill["spec"] == decode
+    assert (settings[0].role, replace(settings[0], role="decode"), caplog.text) == ("prefill", settings[1], "")
+
+    named = {(each["kind"], each["metadata"]["name"]): each["spec"] for each in manifests()}
+    variables = named["Deployment", "haproxy"]["template"]["spec"]["containers"][0]["env"]
+    service = {each["name"]: each["value"] for each in variables}["REPLICAS"].split(".")[0]
+    labels = named["StatefulSet", "replica"]["template"]["metadata"]["labels"]
+    assert named["Service", service]["selector"] == labels != prefill["metadata"]["labels"]
+    (allowed,) = named["NetworkPolicy", "redis"]["ingress"][0]["from"][0]["podSelector"]["matchExpressions"]
+    assert allowed["values"] == [labels["app"], prefill["metadata"]["labels"]["app"]]
+
+
+def test_compose_gives_every_replica_a_role_and_keeps_the_prefill_replica_from_haproxy(caplog):
+    services = yaml.safe_load((DEPLOY / "compose.roles.yaml").read_text())["services"]
+    given = {"redis_url": "redis://redis"}
+    roles = {name: load_settings(given, service["environment"], None).role for name, service in services.items()}
+    addresses = (value for name, value in compose_services()["haproxy"]["environment"].items() if name != "LISTEN")
+    assert roles == {address.removesuffix(":8000"): "decode" for address in addresses} | {"prefill": "prefill"}
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("name", ["autoscaling", "prefill-autoscaling"])
+def test_an_autoscalers_query_is_its_own_pods_mean_queue_wait(live, tmp_path, name):
+    scaler = component(name, "scaling.yaml")[0]["spec"]
+    query = scaler["triggers"][0]["metadata"]["query"]
+    waited, departed = re.findall(r"fairlane:\w+", query)
+    assert live.post(TEXT).status == 200
+    assert live.metric(waited.removeprefix("fairlane:")) > 0
+    assert live.metric(departed.removeprefix("fairlane:")) == 1
+    own = scaler["scaleTargetRef"]["name"]
+    steps = [(waited, own, 1, 90), (waited, own, 2, 30), (departed, own, 1, 20), (departed, own, 2, 20)]
+    series = [
+        {"series": f'{metric}{{namespace="fairlane", app="{app}", pod="{pod}"}}', "values": f"0+{step}x20"}
+        for metric, app, pod, step in [*steps, (waited, "other", 3, 999)]
+    ]
+    check = {"expr": f"round({query}, 0.5)", "eval_time": "4m", "exp_samples": [{"labels": "{}", "value": 3}]}
+    case = {"interval": "15s", "input_series": series, "promql_expr_test": [check]}
+    (file := tmp_path / "query.yml").write_text(yaml.safe_dump({"tests": [case]}))
+    subprocess.run([program("promtool"), "test", "rules", file], check=True)
 
 
 def test_containers_keep_tritons_kernels_find_gkes_driver_and_have_shared_memory_for_nccl():

@@ -13,9 +13,8 @@ spec:
           image: haproxy:3.0
           env:
             - {name: LISTEN, value: ":8000"}
-            - {name: REPLICA_1, value: "replica-0.replicas.fairlane.svc.cluster.local:8000"}
-            - {name: REPLICA_2, value: "replica-1.replicas.fairlane.svc.cluster.local:8000"}
-            - {name: REPLICA_3, value: "replica-2.replicas.fairlane.svc.cluster.local:8000"}
+            - {name: REPLICAS, value: "replicas.fairlane.svc.cluster.local:8000"}
+            - {name: MAX_REPLICAS, value: "64"}
           ports: [{name: http, containerPort: 8000}]
           resources: {requests: {cpu: 500m, memory: 512Mi}}
           readinessProbe: {tcpSocket: {port: http}}
@@ -29,4 +28,5 @@ kind: Service
 metadata: {name: fairlane}
 spec:
   selector: {app: haproxy}
+  sessionAffinity: ClientIP  # each HAProxy remembers only the conversations that it has seen
   ports: [{name: http, port: 8000}]

@@ -12,7 +12,7 @@ spec:
           image: redis:7.4
           args: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
           ports: [{containerPort: 6379}]
-          resources: {requests: {cpu: "1", memory: 4Gi}}  # it holds the whole ledger
+          resources: {requests: {cpu: "1", memory: 4Gi}}  # without FAIRLANE_LEDGER_URL it holds the whole ledger
           readinessProbe: {exec: {command: [redis-cli, -e, ping]}, periodSeconds: 1}  # -e fails while Redis loads
           volumeMounts: [{name: data, mountPath: /data}]
   volumeClaimTemplates:
@@ -33,4 +33,4 @@ metadata: {name: redis}
 spec:
   podSelector: {matchLabels: {app: redis}}
   ingress:
-    - from: [{podSelector: {matchLabels: {app: replica}}}]
+    - from: [{podSelector: {matchExpressions: [{key: app, operator: In, values: [replica, prefill]}]}}]

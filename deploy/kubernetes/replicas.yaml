@@ -1,4 +1,4 @@
-# A StatefulSet, so that each replica keeps its name, and with it its tenants.
+# A StatefulSet, so that each replica keeps its volume of weights and compiled kernels.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {name: replica}
@@ -40,6 +40,7 @@ spec:
     - metadata: {name: cache}
       spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 100Gi}}}
 ---
+# HAProxy sends tenants to every address of this name.
 apiVersion: v1
 kind: Service
 metadata: {name: replicas}

@@ -150,17 +150,28 @@ def hit_rate(front, name):
     return sum(u["prompt_tokens_details"]["cached_tokens"] for u in usages) / sum(u["prompt_tokens"] for u in usages)
 
 
-def test_haproxy_keeps_a_tenant_with_its_cache_where_round_robin_does_not(replicas, tmp_path):
+def test_haproxy_keeps_a_conversation_with_its_cache_where_round_robin_does_not(replicas, tmp_path):
     alone = hit_rate(replicas[0], "alone")
     with haproxy(replicas) as front:
         assert hit_rate(front, "hashed") >= 0.9 * alone
     assert all(replica.metric("requests_total") for replica in replicas)
-    lines = (DEPLOY / "haproxy.cfg").read_text().splitlines()
+    lines = [line for line in (DEPLOY / "haproxy.cfg").read_text().splitlines() if "use-server" not in line]
     (plain := tmp_path / "plain.cfg").write_text(
         "".join("balance roundrobin\n" if "balance hash" in t else f"{t}\n" for t in lines)
     )
     with haproxy(replicas, plain) as front:
         assert hit_rate(front, "turns") < 0.85 * alone
+
+
+def test_haproxy_keeps_a_chain_of_stored_responses_with_its_cache(replicas):
+    with haproxy(replicas) as front, front.sdk() as client:
+        for number in range(8):
+            earlier = client.responses.create(model=front.model, input=" ".join(WORDS[number : number + 48]))
+            for _ in range(2):
+                reply = client.responses.create(model=front.model, input="Go on. " * 9, previous_response_id=earlier.id)
+                assert reply.usage.input_tokens_details.cached_tokens > earlier.usage.input_tokens - 16
+                earlier = reply
+    assert sum(1 for replica in replicas if replica.metric("requests_total")) > 1
 
 
 def test_haproxy_spreads_a_flood_passes_each_token_on_at_once_and_passes_on_a_disconnect(replicas):
@@ -175,7 +186,7 @@ def test_haproxy_spreads_a_flood_passes_each_token_on_at_once_and_passes_on_a_di
         for _ in range(11):
             connections.enter_context(front.connect(front.raw_request(TEXT)))
         wait_until(lambda: sum(len(replica.engine._open_ids) for replica in replicas) == 12)
-        assert len(home.engine._open_ids) == 8  # twice the mean
+        assert len(home.engine._open_ids) == 8  # the first, and then 1.25 times the mean and two more
         connections.close()
         time.sleep(0.5)
         for replica in replicas:

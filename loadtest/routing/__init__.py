@@ -1,0 +1,1 @@
+"""Measures routing and shares over three replicas, behind HAProxy and on one Redis."""
