@@ -23,6 +23,40 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot write to its store"
 
+      # Every replica reports the same Redis. Rewriting its append-only file can take as much memory again.
+      - alert: FairlaneRedisFilling
+        expr: |
+          max by (job) (fairlane:redis_memory_used_bytes / fairlane:redis_memory_max_bytes) > 0.5
+          or max by (job) (
+            predict_linear(fairlane:redis_memory_used_bytes[6h], 7 * 86400) / fairlane:redis_memory_max_bytes
+            and fairlane:redis_memory_used_bytes > 0.05 * fairlane:redis_memory_max_bytes
+          ) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis is half full, or will be full within a week; move its usage records with --ledger-url"
+
+      # For a Redis that hides its memory, or whose container has less than its machine.
+      - alert: FairlaneLedgerInMemory
+        expr: max by (job) (fairlane:ledger_redis_records unless fairlane:ledger_max_backlog_records) > 500000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis holds over 500,000 usage records, and keeps each for ever; move them with --ledger-url"
+
+      - alert: FairlaneLedgerDatabaseDown
+        expr: avg_over_time(fairlane:ledger_database_up[2m]) < 0.5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the database at --ledger-url; its log says why"
+
+      - alert: FairlaneLedgerBacklog
+        expr: max by (job) (fairlane:ledger_backlog_records / fairlane:ledger_max_backlog_records) > 0.25
+        labels: {severity: critical}
+        annotations:
+          summary: "Usage records waiting for PostgreSQL fill over 25% of --ledger-max-backlog, at which serving stops"
+
       - alert: FairlaneTaskFailing
         expr: increase(fairlane:task_failures_total[10m]) > 0
         labels: {severity: warning}

@@ -119,3 +119,52 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, tenant: bad}
             exp_annotations: {summary: "Over 5% of the requests of bad miss the SLO"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:redis_memory_used_bytes{job="bad", instance="a"}', values: 600x30}
+      - {series: 'fairlane:redis_memory_max_bytes{job="bad", instance="a"}', values: 1000x30}
+      - {series: 'fairlane:redis_memory_used_bytes{job="growing", instance="a"}', values: 100+1x30}
+      - {series: 'fairlane:redis_memory_max_bytes{job="growing", instance="a"}', values: 1000x30}
+      - {series: 'fairlane:redis_memory_used_bytes{job="good", instance="a"}', values: 400x30}
+      - {series: 'fairlane:redis_memory_max_bytes{job="good", instance="a"}', values: 1000x30}
+      - {series: 'fairlane:redis_memory_used_bytes{job="new", instance="a"}', values: 1+1x30}
+      - {series: 'fairlane:redis_memory_max_bytes{job="new", instance="a"}', values: 1000x30}
+      - {series: 'fairlane:ledger_redis_records{job="bad", instance="a"}', values: 600000x30}
+      - {series: 'fairlane:ledger_redis_records{job="good", instance="a"}', values: 400000x30}
+      - {series: 'fairlane:ledger_redis_records{job="draining", instance="a"}', values: 600000x30}
+      - {series: 'fairlane:ledger_max_backlog_records{job="draining", instance="a"}', values: 1000000x30}
+    alert_rule_test:
+      - alertname: FairlaneRedisFilling
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad}
+            exp_annotations: &filling
+              summary: "Redis is half full, or will be full within a week; move its usage records with --ledger-url"
+          - exp_labels: {severity: warning, job: growing}
+            exp_annotations: *filling
+      - alertname: FairlaneLedgerInMemory
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad}
+            exp_annotations:
+              summary: "Redis holds over 500,000 usage records, and keeps each for ever; move them with --ledger-url"
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:ledger_database_up{instance="bad"}', values: 1 1 0x5}
+      - {series: 'fairlane:ledger_database_up{instance="good"}', values: 1x4 0 1}
+      - {series: 'fairlane:ledger_backlog_records{job="bad"}', values: 0+60x6}
+      - {series: 'fairlane:ledger_max_backlog_records{job="bad"}', values: 1000x6}
+      - {series: 'fairlane:ledger_backlog_records{job="good"}', values: 100x6}
+      - {series: 'fairlane:ledger_max_backlog_records{job="good"}', values: 1000x6}
+    alert_rule_test:
+      - alertname: FairlaneLedgerDatabaseDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "bad cannot use the database at --ledger-url; its log says why"}
+      - alertname: FairlaneLedgerBacklog
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bad}
+            exp_annotations:
+              summary: "Usage records waiting for PostgreSQL fill over 25% of --ledger-max-backlog, at which serving stops"

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from fairlane.backup.report import counted
 from fairlane.batches.folder import check_usable
 from fairlane.cli.plan_pooling import size_pooling
 from fairlane.config import Settings
@@ -191,7 +192,7 @@ def _ledger(settings: Settings) -> Result:
     risks, status = asyncio.run(check())
     if status.fault:
         return "FAIL", status.fault
-    text = f"Redis holds {status.records_in_redis:,} usage records"
+    text = f"Redis holds {counted(status.records_in_redis or 0, 'usage record')}"
     if (used_bytes := status.redis_used_bytes) and (max_bytes := status.redis_max_bytes):
         text += f", and uses {format_size(used_bytes)} of {format_size(max_bytes)}"
         if used_bytes > _REDIS_WARNING_SHARE * max_bytes:

@@ -39,7 +39,7 @@ class StatusRoutes:
     directory: Directory
     recent_prompts: RecentPrompts
     history: History
-    keeper: LedgerKeeper | None = None
+    keeper: LedgerKeeper | None
 
     def routes(self, guard: Guard) -> list[Route]:
         route = partial(guarded_route, guard)

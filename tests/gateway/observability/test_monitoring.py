@@ -4,8 +4,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+from fairlane.gateway.observability.ledger_metrics import LedgerMetrics
 from fairlane.gateway.observability.request_stats import RequestStats
+from fairlane.tenancy.store_api import LedgerStatus
 from tests.support import program, wait_until
 from tests.support.batches import ended, line, submit
 from tests.support.contract import error_of
@@ -185,6 +188,9 @@ def test_the_dashboard_and_the_alerts_are_valid_and_name_only_metrics_that_exist
     live.post(TEXT)
     live.post(TEXT, n=0)
     served = set(re.findall(r"^fairlane:\w+", live.call("GET", "/metrics", key=METRICS_KEY).text, re.MULTILINE))
+    served |= {
+        metric.name for metric in LedgerMetrics(SimpleNamespace(status=LedgerStatus(1, 1, 1, None, 1, 1))).collect()
+    }
     assert set(re.findall(r"fairlane:\w+", dashboard + (MONITORING / "alerts.yml").read_text())) <= served
 
 
