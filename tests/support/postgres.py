@@ -3,13 +3,20 @@
 import itertools
 import random
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 from fairlane.tenancy.stores.redis import mover
 from fairlane.tenancy.stores.redis.store import LedgerOptions, RedisStore
-from tests.support import stores
+from loadtest.inside.postgres_server import find_programs
+from tests.support import program, stores
 
 _numbers = itertools.count()
+
+
+def postgres_programs():
+    """Their folder. Without them the test is skipped, except in CI."""
+    return find_programs() or Path(program("initdb")).parent
 
 
 class LedgerDatabase:
@@ -27,8 +34,11 @@ class LedgerDatabase:
     def request_ids(self):
         return [each for (each,) in self.query("SELECT request_id FROM fairlane_ledger ORDER BY cursor_number")]
 
-    def copy(self):
+    def disconnect_all(self):
         self.server.query(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{self.name}'")
+
+    def copy(self):
+        self.disconnect_all()
         return LedgerDatabase(self.server, f"TEMPLATE {self.name}")
 
 
@@ -57,8 +67,8 @@ async def die():
 class LedgerHarness(stores.Harness):
     """Records move when the test says so."""
 
-    def __init__(self, runner, folder, url, ledger_url, **options):
-        self.ledger_options = LedgerOptions(ledger_url)
+    def __init__(self, runner, folder, url, ledger_url, *, accepts_ledger_loss=False, **options):
+        self.ledger_options = LedgerOptions(ledger_url, accept_data_loss=accepts_ledger_loss)
         self.options = options
         super().__init__(runner, folder, url)
 

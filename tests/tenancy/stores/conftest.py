@@ -1,25 +1,31 @@
 import asyncio
-import os
 from contextlib import closing
 
 import pytest
 
-from loadtest.inside.postgres_server import PostgresServer, find_programs
-from tests.support.postgres import LedgerDatabase, MovingHarness
+from loadtest.inside.postgres_server import PostgresServer
+from tests.support.postgres import LedgerDatabase, MovingHarness, postgres_programs
 from tests.support.stores import Harness
 
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    if not (programs := find_programs()):
-        (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)("PostgreSQL is not installed")
-    with closing(PostgresServer(programs)) as server:
+    with closing(PostgresServer(postgres_programs())) as server:
         yield server
 
 
-@pytest.fixture
-def database(postgres_server):
+@pytest.fixture(scope="session")
+def shared_database(postgres_server):
     return LedgerDatabase(postgres_server)
+
+
+@pytest.fixture
+def database(shared_database):
+    """An empty one. Emptying is quicker than creating."""
+    shared_database.disconnect_all()
+    shared_database.query("DROP SCHEMA public CASCADE")
+    shared_database.query("CREATE SCHEMA public")
+    return shared_database
 
 
 @pytest.fixture(params=["sqlite", "redis", "postgres"])
