@@ -14,6 +14,7 @@ _COMMANDS = (
     "growth",
     "head",
     "kernels",
+    "ledger",
     "limits",
     "linearity",
     "resume",
