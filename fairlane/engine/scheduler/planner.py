@@ -140,7 +140,7 @@ class Planner:
             if sequence.row is None or (last_token == PLACEHOLDER and sequence.allowed_tokens <= 1):
                 continue  # the token that is being sampled will finish or park it
             if kv.computed_tokens + 1 == len(sequence.tokens) <= kv.slots and not (
-                sequence.request.matcher or has_states
+                sequence.request.matcher or has_states or sequence.needs_row_setup  # as when all its pages have arrived
             ):
                 plan.decodes[sequence] = Chunk(sequence.row, kv.computed_tokens, (last_token,), kv.pages, True)
             else:
