@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 import uvloop
@@ -43,8 +44,9 @@ def main() -> None:
 @click.option("--system-tokens", type=click.IntRange(min=0), default=256, help="Tokens of the shared system prompt.")
 @click.option("--input-tokens", type=_COUNT, default=48, help="Tokens of each user message.")
 @click.option("--output-tokens", type=click.IntRange(min=16), default=16, help="Most tokens of each reply.")
+@click.option("--think-seconds", type=click.FloatRange(0, 1e6), default=1.0, help="Mean pause before each turn.")
 @click.option("--seed", default="0", help="Seed for the prompts.")
-def measure_conversations(command: str, configurations: Sequence[Path], seed: str, **sizes: int) -> None:
+def measure_conversations(command: str, configurations: Sequence[Path], seed: str, **sizes: Any) -> None:
     """Compare one tenant's prefix cache hits behind HAProxy with those on one server."""
     traffic = conversations.Traffic(**sizes)
 

@@ -22,6 +22,7 @@ class Traffic:
     system_tokens: int  # of a system prompt that all conversations share
     input_tokens: int
     output_tokens: int
+    think_seconds: float  # the mean pause before a turn. With none, it would take the place that the last has just left
 
 
 class Counts(NamedTuple):
@@ -48,6 +49,7 @@ async def run(fleet: Fleet, front: Target, traffic: Traffic, seed: str) -> list[
             texts: list[str] = []
             reply: dict[str, Any] = {}
             for _ in range(traffic.turns):
+                await asyncio.sleep(rng.expovariate(1) * traffic.think_seconds)
                 texts.append(some_words(rng, traffic.input_tokens))
                 body = _body(route, system, texts, reply.get("id"), traffic.output_tokens)
                 reply = await _post(fleet, front, route, body)

@@ -33,6 +33,13 @@ def measure(tmp_path, smollm_folder):
 
 
 def test_conversations_in_every_api_keep_their_cache_behind_haproxy(measure):
-    alone, routed = measure("conversations", "--conversations", "24", "--clients", "3", "--system-tokens", "0")
+    sizes = ["--conversations", "24", "--clients", "3", "--system-tokens", "0", "--think-seconds", "0.01"]
+    alone, routed = measure("conversations", *sizes)
     assert alone[0] > 50
     assert routed[1] >= 90
+
+
+def test_both_tenants_shares_are_reported(measure):
+    everywhere, on_two = measure("shares", "--clients", "4", "--weights", "3", "2", "--warm-up", "8", "--seconds", "5")
+    assert everywhere[0] + on_two[0] == pytest.approx(100, abs=0.11)
+    assert on_two[1] == pytest.approx(on_two[0] / 0.4, abs=0.2)
