@@ -257,7 +257,8 @@ class Scheduler:
         if step.plan.chunks and not step.plan.verifies_drafts:
             began_s = max(step.scheduled_at_s, self._active_at_s)
             self._active_at_s = self._clock()
-            self.cost_model.observe(step.plan, self._active_at_s - began_s)
+            if self.stages == 1:  # a pipeline's loop knows which of its steps are worth timing
+                self.cost_model.observe(step.plan, self._active_at_s - began_s)
         self._grammar_stats.pruned_rows += result.pruned_rows
         deltas = []
         for row, sequence in (step.scoring | step.sampling).items():
@@ -318,7 +319,8 @@ class Scheduler:
 
     def _would_miss_deadline(self, sequence: Sequence) -> bool:
         latest_start_s, _ = sequence.queue_key
-        return self._clock() + min_queue_time_s(self.cost_model, sequence, self._sequences.rows) > latest_start_s
+        queue_s = min_queue_time_s(self.cost_model, sequence, self._sequences.rows) / self.stages
+        return self._clock() + queue_s > latest_start_s
 
     def _commit_tokens(self, sequence: Sequence, sampled: list[Token]) -> Delta | None:
         if not sequence.request.sampling.max_tokens:
