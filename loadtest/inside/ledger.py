@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, closing, suppress
@@ -26,6 +27,9 @@ _TENANTS = 20
 _USERS = 50  # of each tenant
 _CLIENTS = 32
 _SAMPLES = 10
+_SUMS = 2000
+_MODEL = "meta-llama/Llama-3.1-8B-Instruct"
+_PRICES = "0.15/0.015/0.6"
 _USED = Usage(500, 128, 256)
 _DETAILS = Details(finish_reason="stop", prepare_ms=2, queue_ms=11, prefill_ms=180, decode_ms=2400)
 _MAX_BACKLOG = 1_000_000
@@ -63,7 +67,7 @@ class _Traffic:
         rng = self._rng
         while True:
             tenant, key_id = rng.choice(self._keys)
-            labels = Labels(key_id, "meta-llama/Llama-3.1-8B-Instruct", "default", "0.15/0.015/0.6")
+            labels = Labels(key_id, _MODEL, "default", _PRICES)
             user = f"user-{rng.randrange(_USERS)}"
             yield Lease(f"req_{rng.getrandbits(128):032x}", tenant, labels, int(1000 * time.time()), user)
 
@@ -122,6 +126,27 @@ async def _measure_memory(store: RedisStore, traffic: _Traffic, client: Any, req
     await asyncio.wait([moving])
 
 
+async def _measure_sums(url: str, client: Any, postgres: PostgresServer) -> None:
+    """What stays in Redis grows with hours and end users. The store's clock is set to see that."""
+    now_s = time.time()
+    async with aclosing(RedisStore(url, lambda: now_s, ledger=LedgerOptions(postgres.url()))) as store:
+        assert store.mover
+        await Directory(store.directory).add_tenant(Tenant("sums", 0))
+        for what, step_s, user in (("hour in which a key is used", 3600, ""), ("end user's day", 0, "user-{}")):
+            before_bytes = client.info("memory")["used_memory"]
+            for number in range(_SUMS):
+                now_s += step_s
+                labels = Labels("key_0123456789abcdef", _MODEL, "default", _PRICES)
+                await store.meter.admit(
+                    lease := Lease(secrets.token_hex(), "sums", labels, 0, user.format(number)), 1, 1
+                )
+                await store.ledger.settle(lease, "completed", _USED)
+            await store.mover.drain()
+            click.echo(
+                f"Redis keeps {(client.info('memory')['used_memory'] - before_bytes) / _SUMS:.0f} bytes for each {what}"
+            )
+
+
 async def _measure(url: str, client: Any, postgres: PostgresServer, requests: int, drained: int) -> int:
     """Returns the number of requests in Redis's sums."""
     async with aclosing(RedisStore(url, ledger=LedgerOptions(postgres.url(), _MAX_BACKLOG))) as store:
@@ -150,6 +175,8 @@ def ledger(requests: int, drained: int) -> None:
             "SELECT count(*), count(DISTINCT request_id), pg_table_size('fairlane_ledger'), "
             "pg_indexes_size('fairlane_ledger') FROM fairlane_ledger"
         )
+        if drained:
+            asyncio.run(_measure_sums(f"redis://127.0.0.1:{port}", client, postgres))
     if not sent == billed == rows == request_ids:
         raise click.ClickException(f"{sent} requests left {billed} in the sums, and {rows} rows with {request_ids} ids")
     click.echo(f"PostgreSQL has each of the {sent:,} requests once")

@@ -90,6 +90,8 @@ class Database:
         )
         try:
             return await self._pool.acquire()
+        except OSError:  # a refused certificate is a ValueError too
+            raise
         except (ValueError, IndexError, OverflowError):  # the parser's message quotes a part of the URL
             raise LedgerUnavailable(_URL_FORM) from None
 

@@ -22,7 +22,7 @@ from fairlane.tenancy.stores.redis.mover import LedgerMover
 
 logger = logging.getLogger(__name__)
 
-ROUND_S = 2.0  # a record stays in Redis for at least this long, in which its retries, refunds and webhooks come
+ROUND_S = 2.0  # a record stays in Redis for about this long or more, in which its retries, refunds and webhooks come
 _CLAIM = "ledger_mover"
 
 
@@ -65,7 +65,6 @@ class RedisLedgerKeeper:
             next_round_s = time.monotonic() + ROUND_S
             with suppress(StoreUnavailable):  # the probe reports Redis's own faults
                 last = await self._mover.last_cursor()
-                next_round_s = time.monotonic() + ROUND_S
                 await self._run_round(self._mover, due)
                 due = last
             await asyncio.sleep(next_round_s - time.monotonic())

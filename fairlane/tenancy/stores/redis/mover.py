@@ -140,6 +140,8 @@ class LedgerMover:
             if state.ledger_id != ledger_id:
                 await transaction.set_state(ledger_id, START)
             return moved._replace(ledger_id=ledger_id), Cursor.parse(offer[0]), parse_refunds(offer[1])
+        elif await self._ledger.unmoved_records(state.end.previous, state.end, 1):
+            logger.warning("Redis has forgotten a move, but none of its records; they will be copied again")
         elif self._accept_redis_loss:
             logger.error("Redis has lost usage records; those in the database at --ledger-url will be counted again")
         else:

@@ -1,7 +1,7 @@
 -- Redis's side of moving records to PostgreSQL. mover.py has the protocol. Sums stay here; records and indexes leave.
 --
 --   moves           hash of `id`, which the database also has; the cursors `offered` and `moved`; `fewest`, the fewest
---                   records that Redis has held since it got the id; and `refunds`, which counts those of offered records
+--                   records that Redis has held since the first move; and `refunds`, which counts those of offered records
 --   refunded        hash of an offered record's cursor to its refund's, until the refund has moved too
 --   moved:REQUEST   exists for a moved record while its dated request id is recent; see tenancy/request_ids.py
 
@@ -26,12 +26,13 @@ function operations.last_cursor() return last_cursor() end
 
 -- The records held, the fewest, and Redis's report of its memory if this user may have it.
 function operations.ledger_size()
-  local memory = redis.acl_check_cmd('INFO', 'memory') and redis.pcall('INFO', 'memory')
+  local exists, is_allowed = pcall(redis.acl_check_cmd, 'INFO', 'memory')
+  local memory = exists and is_allowed and redis.pcall('INFO', 'memory')
   return {records_held(), redis.call('HGET', MOVES, 'fewest'), type(memory) == 'string' and memory or ''}
 end
 
 function operations.name_ledger(id)
-  if not redis.call('HGET', MOVES, 'id') then redis.call('HSET', MOVES, 'id', id, 'fewest', text(records_held())) end
+  if not redis.call('HGET', MOVES, 'id') then redis.call('HSET', MOVES, 'id', id) end
   return redis.call('HGET', MOVES, 'id')
 end
 
@@ -40,6 +41,7 @@ end
 function operations.offer(copied, wanted)
   local offered, last = redis.call('HGET', MOVES, 'offered') or '0-0', last_cursor()
   if is_after(copied, offered) then return false end
+  if not redis.call('HGET', MOVES, 'moved') then redis.call('HSET', MOVES, 'fewest', text(records_held())) end
   if is_after(wanted, last) then wanted = last end
   if is_after(wanted, offered) then redis.call('HSET', MOVES, 'offered', wanted) end
   return {wanted, redis.call('HGETALL', REFUNDED)}

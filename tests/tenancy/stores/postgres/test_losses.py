@@ -1,19 +1,24 @@
 """A wrong URL, or lost data on either side, is never a short answer. Backups, restores and the move from SQLite."""
 
+import re
 import shutil
 import subprocess
 import sys
+import time
+from pathlib import Path
 
+import asyncpg
 import pytest
 
 from fairlane.cli import doctor_checks
 from fairlane.config import Settings
 from fairlane.engine_api import Usage
 from fairlane.errors import StartupError
-from fairlane.tenancy.store_api import LedgerUnavailable, StoreUnavailable
+from fairlane.tenancy.store_api import LedgerStatus, LedgerUnavailable, StoreUnavailable
 from fairlane.tenancy.stores.postgres import writer
 from fairlane.tenancy.stores.redis.ledger import RedisLedger
 from fairlane.tenancy.stores.redis.mover import LedgerMover
+from fairlane.tenancy.stores.redis.schema import MOVES_KEY
 from fairlane.tenancy.stores.redis.store import LedgerOptions, RedisStore
 from loadtest.inside.postgres_server import PASSWORD
 from tests.support.data_folders import NEW_RECORDS, OLD_RECORDS, change_everything, fairlane, fill, using
@@ -22,6 +27,7 @@ from tests.support.process import clean_environment
 from tests.support.redis_server import free_port
 
 USED = Usage(10, 2, 5)
+MANUAL = Path(__file__).parents[4] / "docs/ledger.md"
 
 
 def start(replica):
@@ -69,6 +75,29 @@ def test_deleted_rows_are_noticed(replica, database, damage):
     replica.drain()
     database.query(damage)
     assert_reads_fail(replica, lease, "rows were deleted")
+
+
+def test_the_documented_way_to_delete_old_rows_keeps_the_ledger_in_use(replica, database):
+    async def prune():
+        connection = await asyncpg.connect(database.url)
+        await connection.execute(re.search(r"BEGIN;.*?COMMIT;", MANUAL.read_text(), re.DOTALL)[0])
+        await connection.close()
+
+    replica.now = 0
+    replica.spend(USED)
+    replica.now = time.time()
+    kept = replica.spend(USED)
+    replica.drain()
+    replica.run(prune())
+    assert [record.lease for record in replica.ledger.records(None, None, 9)] == [kept]
+    assert replica.usage()[0]["requests"] == 2
+
+
+def test_the_manual_lists_each_column(replica, database):
+    start(replica)
+    columns = database.query("SELECT column_name FROM information_schema.columns WHERE table_name = 'fairlane_ledger'")
+    assert len(columns) > 10
+    assert [name for (name,) in columns if f"`{name}`" not in MANUAL.read_text()] == []
 
 
 @pytest.mark.parametrize("kept", [0, 1])
@@ -131,6 +160,33 @@ def test_an_older_redis_stops_and_once_that_is_accepted_counts_the_databases_rec
     assert database.query("SELECT FROM fairlane_ledger_set_aside") == []
 
 
+def test_a_failover_that_loses_only_the_note_of_a_move_stops_nothing(replica, redis_server, database):
+    refunded, kept = (replica.spend(USED) for _ in range(2))
+    replica.copy_only()
+    redis_server.command("HDEL", MOVES_KEY, "offered")
+    replica.ledger.settle(refunded, "failed", Usage())
+    replica.run(replica.store.mover.finish())
+    rows = database.query("SELECT request_id, outcome FROM fairlane_ledger ORDER BY cursor_number")
+    assert rows == [(kept.request_id, "completed"), (refunded.request_id, "failed")]
+    assert replica.usage()[0]["requests"] == 2
+
+
+def test_records_from_before_the_first_move_are_no_backlog(replica):
+    start(replica)
+    replica.spend(USED)
+    start(replica)
+    replica.run(replica.store.probe())
+    assert (replica.store.keeper.status.records_in_redis, replica.store.keeper.status.backlog) == (1, 0)
+
+
+def test_a_redis_without_the_info_command_is_still_ready(redis_server, open_replica):
+    redis_server.kill()
+    redis_server.start("--rename-command", "INFO", "")
+    replica = open_replica(None)
+    replica.run(replica.store.probe())
+    assert replica.store.keeper.status == LedgerStatus(records_in_redis=0)
+
+
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
@@ -141,6 +197,7 @@ def test_an_older_redis_stops_and_once_that_is_accepted_counts_the_databases_rec
         ("postgresql://127.0.0.1:{free}/db?hunter2", "must be postgresql://"),
         ("postgresql://u:hunter2@127.0.0.1:{free}/db", "cannot reach"),
         ("postgresql://fairlane:hunter2@127.0.0.1:{port}/postgres", "password authentication failed"),
+        ("postgresql://fairlane@127.0.0.1:{port}/postgres", "password"),
         (f"postgresql://fairlane:{PASSWORD}@127.0.0.1:{{port}}/absent", '"absent" does not exist'),
     ],
 )

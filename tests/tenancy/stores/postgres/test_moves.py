@@ -1,10 +1,12 @@
 """Records reach the table exactly once and leave Redis, and every reader gets the same answers meanwhile."""
 
 import asyncio
+import json
 import random
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -66,6 +68,16 @@ def test_nothing_of_a_record_stays_in_redis(replica, redis_server):
     keys, streams = contents_after(2)
     assert streams == [0, 0]
     assert contents_after(30) == (keys, streams)
+
+
+def test_the_first_releases_ledger_drains(redis_server, open_replica, database):
+    for command in json.loads((Path(__file__).parents[1] / "format_1.redis.json").read_text()):
+        redis_server.command(*command)
+    replica = open_replica()
+    before = (replica.ledger.records("acme", None, 9), replica.ledger.find("req_1"))
+    replica.drain()
+    assert (replica.ledger.records("acme", None, 9), replica.ledger.find("req_1")) == before
+    assert database.query("SELECT request_id, cost FROM fairlane_ledger") == [("req_1", Decimal("0.0000022"))]
 
 
 @pytest.mark.parametrize("text", ["a\0b", "\uffff0", "\uffff\0\uffff", "'); DROP TABLE x; --", "\\N\t\\u0000\n🌊"])
