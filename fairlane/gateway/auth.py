@@ -104,7 +104,8 @@ class Authenticator:
         """A flood of wrong keys, or of one tenant's requests, waits in its own lane."""
         async with self._lookups.enter(self._lane_by_hash.get(secret_hash)):
             key = await self._directory.key(secret_hash)
-            account = await self._directory.account(key.tenant) if key and not key.revoked_at else None
+            # Reading the key has told the store of every change until now, so the recent account is the present one.
+            account = await self._directory.account(key.tenant, recent=True) if key and not key.revoked_at else None
         if key and account and not account.tenant.deleted:
             self._give_lane(secret_hash, key.tenant)
             return Caller(account, key)

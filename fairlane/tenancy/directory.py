@@ -82,12 +82,13 @@ class Directory(Documents):
         """As it is stored, without its plan's settings. Finds a deleted tenant too."""
         return (await self._read(TENANT, tenant_id, Tenant))[1]
 
-    async def account(self, tenant_id: str) -> Account | None:
-        """Finds a deleted tenant too."""
-        body, pricing = await self._store.get_many([(TENANT, tenant_id), (PRICING, "")])
+    async def account(self, tenant_id: str, *, recent: bool = False) -> Account | None:
+        """Finds a deleted tenant too. With `recent`, it is as `DirectoryStore.get_recent` has it."""
+        read = self._store.get_recent if recent else self._store.get_many
+        body, pricing = await read([(TENANT, tenant_id), (PRICING, "")])
         if not (tenant := decode(body, Tenant)):
             return None
-        plan = (await self._read(PLAN, tenant.plan, Plan))[1] if tenant.plan else None
+        plan = decode((await read([(PLAN, tenant.plan)]))[0], Plan) if tenant.plan else None
         return Account(on_plan(tenant, plan), plan, decode(pricing, Pricing) or Pricing())
 
     async def tenants(self) -> list[Tenant]:

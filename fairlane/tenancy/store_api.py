@@ -89,6 +89,9 @@ class DirectoryStore(Protocol):
     async def get_many(self, documents: Sequence[tuple[str, str]]) -> list[str | None]:
         """By kind and name. Ask for at most a few hundred at a time."""
 
+    async def get_recent(self, documents: Sequence[tuple[str, str]]) -> list[str | None]:
+        """The same, as of the latest `get` that has returned, or later. That can save a round trip."""
+
     async def scan(self, kind: str) -> list[str]:
         """Every document of a kind."""
 
@@ -111,6 +114,9 @@ class MeterStore(Protocol):
     async def limit_status(self, tenant: str, key_id: str = "") -> LimitStatus:
         """The tenant's limits, and with a key also those that the key counts against."""
 
+    def recent_status(self, tenant: str, key_id: str) -> LimitStatus | None:
+        """The same from a few seconds ago, if that saves a round trip and no limit has been changed since."""
+
     async def admit(self, lease: Lease, prompt_tokens: int, wanted_tokens: int) -> Grant:
         """Opens the lease: counts the request, and reserves its prompt and a first grant of output tokens.
 
@@ -120,7 +126,7 @@ class MeterStore(Protocol):
     async def renew(self, lease: Lease, used: Usage, wanted_tokens: int) -> Grant | None:
         """Durably checkpoints `used`, extends the lease by LEASE_S, and reserves another grant of output tokens.
 
-        None if the lease has been settled.
+        None if the lease has been settled. If no tokens are wanted, the grant's meters may be `recent_status`'s.
         """
 
 

@@ -91,6 +91,9 @@ class Admission:
             for tier in SERVICE_TIERS
         )
         cheapest = min(offers, key=lambda labels: labels.terms.max_cost(1, 1))
+        recent = self._meter.recent_status(tenant.id, key.id)
+        if recent and not recent.for_request(cheapest).exceeded(1):
+            return  # `admit` has the last word
         status = (await self._meter.limit_status(tenant.id, key.id)).for_request(cheapest)
         exceeded = status.exceeded(1)
         if any(each.name != "tokens_per_minute" for each in exceeded):

@@ -1,5 +1,6 @@
 """The connection pool that the store's parts share, and the one Lua script through which they write."""
 
+import hashlib
 import logging
 import re
 from collections.abc import Awaitable, Callable, Hashable
@@ -11,8 +12,10 @@ import redis
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.backoff import NoBackoff
+from redis.client import NEVER_DECODE
 
-from fairlane.tenancy.meter import BALANCE, GRANT_DIVISOR, LIMITS, MIN_GRANT_TOKENS, Meter
+from fairlane.tenancy.meter import GRANT_DIVISOR, LIMITS, MIN_GRANT_TOKENS
+from fairlane.tenancy.periods import DAY_MS, HOUR_MS
 from fairlane.tenancy.records import BATCH_TIER
 from fairlane.tenancy.store_api import LEASE_S, BadCursor, StoreUnavailable
 from fairlane.tenancy.stores.lanes import Lanes
@@ -32,30 +35,44 @@ _NEED_FREE_MEMORY = ("admit", "probe", "import_records")
 
 _LUA_FILES = (
     "prelude.lua",
+    "checkpoint.lua",
     "money.lua",
-    "directory.lua",
+    "rules.lua",
     "meter.lua",
+    "directory.lua",
     "rollups.lua",
     "ledger.lua",
+    "reports.lua",
     "outbox.lua",
     "locks.lua",
     "moves.lua",
 )
-_DISPATCH = "local reply = operations[ARGV[1]](unpack(ARGV, 5)) or false\nreturn {text(commits), reply}"
+_DISPATCH = """
+if operations[ARGV[1]] then
+  local reply = operations[ARGV[1]](unpack(ARGV, 5)) or false
+  return {commits, audit_end, reply}
+end
+"""
 SCRIPT = Template(
-    "\n".join([*(resources.files(__package__).joinpath(name).read_text() for name in _LUA_FILES), _DISPATCH])
+    "".join(resources.files(__package__).joinpath(name).read_text() + _DISPATCH for name in _LUA_FILES)
 ).substitute(
+    HOUR_MS=HOUR_MS,
+    DAY_MS=DAY_MS,
     LEASE_MS=int(1000 * LEASE_S),
     GRANT_DIVISOR=GRANT_DIVISOR,
     MIN_GRANT_TOKENS=MIN_GRANT_TOKENS,
     BATCH_TIER=BATCH_TIER,
-    BALANCE=BALANCE,
-    METER_FIELDS=", ".join(map(repr, Meter.__struct_fields__)),
     LIMITS=", ".join(
         f"{name} = {{unit = {kind.unit!r}, counter = {kind.counter!r}, is_quota = {str(kind.is_quota).lower()}}}"
         for name, kind in LIMITS.items()
     ),
 )
+_SCRIPT = f"#!lua flags=allow-oom\n{SCRIPT}"
+_SCRIPT_IF_MEMORY_IS_FREE = f"#!lua\n{SCRIPT}"
+_DIGESTS = {
+    script: hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+    for script in (_SCRIPT, _SCRIPT_IF_MEMORY_IS_FREE)
+}
 
 
 class NoReply(StoreUnavailable):
@@ -77,15 +94,16 @@ class Connection:
         self._failover = FailoverGate(pool) if isinstance(pool, SentinelConnectionPool) else None
         self._pool = Lanes(MAX_CONNECTIONS, _WAIT_S)
         self._lanes = Lanes(LANE_CONNECTIONS, _WAIT_S)
-        # These reload the script on NOSCRIPT.
-        self._script = self._client.register_script(f"#!lua flags=allow-oom\n{SCRIPT}")
-        self._script_if_memory_is_free = self._client.register_script(f"#!lua\n{SCRIPT}")
+        self.audit_end: str | None = None  # the latest that a reply has shown
 
-    async def call(self, operation: str, *arguments: Any, lane: Hashable = None) -> Any:
-        """Runs one of the script's `operations`, atomically. The calls of one `lane` get only a part of the pool."""
+    async def call(self, operation: str, *arguments: Any, lane: Hashable = None, binary: bool = False) -> Any:
+        """Runs one of the script's `operations`, atomically. The calls of one `lane` get only a part of the pool.
+
+        With `binary`, the reply's strings are bytes.
+        """
         async with self._lanes.enter(lane):
             try:
-                return await self._run(operation, *arguments)
+                return await self._run(operation, *arguments, binary=binary)
             except StoreUnavailable as error:
                 if not str(error).startswith("DATALOSS"):
                     raise
@@ -93,7 +111,7 @@ class Connection:
                 raise StoreUnavailable(self._watermark.loss_message)
             logger.error("Redis has lost usage records or key changes, and that loss has been accepted")
             await self._run("accept_loss")
-            return await self._run(operation, *arguments)
+            return await self._run(operation, *arguments, binary=binary)
 
     async def read_values(self, key: str) -> list[str]:
         return list(await self._send(lambda: self._client.hvals(key)))
@@ -119,13 +137,25 @@ class Connection:
             await self._failover.aclose()
         await self._client.aclose()
 
-    async def _run(self, operation: str, *arguments: Any) -> Any:
-        script = self._script_if_memory_is_free if operation in _NEED_FREE_MEMORY else self._script
+    async def _run(self, operation: str, *arguments: Any, binary: bool = False) -> Any:
+        script = _SCRIPT_IF_MEMORY_IS_FREE if operation in _NEED_FREE_MEMORY else _SCRIPT
         now_ms = int(self._clock() * 1000) if self._clock else ""
         header = (operation, now_ms, len(migrations.STEPS), self._watermark.commits)
-        commits, reply = await self._send(lambda: script([schema.PREFIX], [*header, *arguments]))
-        self._watermark.commits = max(self._watermark.commits, int(commits))
+        commits, audit_end, reply = await self._send(lambda: self._evaluate(script, binary, *header, *arguments))
+        if commits >= self._watermark.commits:  # replies may overtake each other
+            self._watermark.commits = commits
+            self.audit_end = audit_end.decode() if binary and audit_end else audit_end
         return reply
+
+    async def _evaluate(self, script: str, binary: bool, *arguments: Any) -> Any:
+        """The client's own Script class cannot leave a reply undecoded."""
+        command = ("EVALSHA", _DIGESTS[script], 1, schema.PREFIX, *arguments)
+        options = {NEVER_DECODE: True} if binary else {}
+        try:
+            return await self._client.execute_command(*command, **options)
+        except redis.exceptions.NoScriptError:
+            await self._client.script_load(script)
+            return await self._client.execute_command(*command, **options)
 
     async def _send(self, command: Callable[[], Awaitable[Any]]) -> Any:
         async with self._pool.enter(None):

@@ -11,6 +11,7 @@ import msgspec
 
 from fairlane.tenancy.store_api import Change
 from fairlane.tenancy.stores.redis.connection import Connection, NoReply
+from fairlane.tenancy.stores.redis.document_cache import DocumentCache
 from fairlane.tenancy.stores.redis.schema import PREFIX
 
 TENANT_IDS_KEY = PREFIX + "tenant_ids"
@@ -39,6 +40,7 @@ async def call_swap(connection: Connection, operation: str, changes: Sequence[Ch
 class RedisDirectory:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._cache = DocumentCache(connection)
 
     async def get(self, kind: str, name: str) -> str | None:
         """Through the script, so that a Redis which has lost data is an outage, and not a wrong or revived key."""
@@ -47,6 +49,9 @@ class RedisDirectory:
 
     async def get_many(self, documents: Sequence[tuple[str, str]]) -> list[str | None]:
         return list(await self._connection.call("get_many", *itertools.chain(*documents), lane="documents"))
+
+    async def get_recent(self, documents: Sequence[tuple[str, str]]) -> list[str | None]:
+        return await self._cache.get_many(documents)
 
     async def tenant_page(self, after: str, limit: int) -> list[str]:
         return list(await self._connection.call("tenant_page", after, limit, lane="reports"))

@@ -11,8 +11,10 @@
 -- record is backdated: it has its own, earlier time in the field `finished`.
 
 local function append_record(account, id, record, finished_ms)
-  local cursor_ms = math.max(finished_ms, tonumber(redis.call('HGET', PREFIX .. 'state', 'last_ms')) or 0)
-  local cursor = text(cursor_ms) .. '-' .. redis.call('HINCRBY', PREFIX .. 'state', 'records', 1)
+  local last_ms, records = unpack(redis.call('HMGET', PREFIX .. 'state', 'last_ms', 'records'))
+  local cursor_ms = math.max(finished_ms, tonumber(last_ms) or 0)
+  last_ms, records, commits = text(cursor_ms), text((records or 0) + 1), commits + 1
+  local cursor = last_ms .. '-' .. records
   record.finished = finished_ms < cursor_ms and text(finished_ms) or nil
   if record.finished then
     local key, hour = PREFIX .. 'backdated:' .. account.tenant, text(finished_ms - finished_ms % HOUR_MS)
@@ -20,12 +22,11 @@ local function append_record(account, id, record, finished_ms)
     redis.call('HSET', PREFIX .. 'state', 'last_backdated', cursor)
   end
   local body = cjson.encode(record)  -- its numbers are strings, which cjson cannot round
-  redis.call('HSET', PREFIX .. 'state', 'last_ms', text(cursor_ms))
+  redis.call('HSET', PREFIX .. 'state', 'last_ms', last_ms, 'records', records, 'commits', text(commits))
   redis.call('XADD', PREFIX .. 'ledger', cursor, 'record', body)
   redis.call('XADD', PREFIX .. 'ledger:' .. account.tenant, cursor, 'record', body)
   redis.call('SET', PREFIX .. 'settled:' .. id, cursor)
   count_record(account, record, finished_ms, 1)
-  count_commit()
 end
 
 local function is_after(cursor, other)

@@ -1,54 +1,35 @@
 -- Limits and leases. The arithmetic is that of tenancy/meter.py, and one contract test suite holds both.
 --
---   meters:TENANT       hash of a key's id, or '' for the tenant, to its meter's fields with spaces between
---   days:TENANT/KEY     hash of a day's number to "TOKENS SPEND", as billed to that scope
---   lease:REQUEST       hash of tenant, lease, labels, what is reserved (held, held_spend), and the last checkpoint
+--   meters:TENANT       hash of a key's id, or '' for the tenant, to its meter, packed as METER
+--   days:TENANT/KEY     hash of a day's number to "TOKENS SPEND", as billed to that scope. The meter's own day is
+--                       written here when the meter leaves it
+--   lease:REQUEST       hash of tenant, lease, labels, terms packed as TERMS, `reserved` packed as RESERVED, and the
+--                       last checkpoint
 --   leases              sorted set of request ids, by expiry
+--
+-- Every request runs this several times, so numbers are stored packed: to format and parse them would be most of the
+-- work. A scope's amounts of money stay packed. Only the upgrade from format 1 writes meters and leases as text.
 
-local MINUTE_MS, HOUR_MS, DAY_MS = 60000, 3600000, 86400000
-local LEASE_MS, GRANT_DIVISOR, MIN_GRANT_TOKENS = $LEASE_MS, $GRANT_DIVISOR, $MIN_GRANT_TOKENS
-local METER_FIELDS, LIMITS = {$METER_FIELDS}, {$LIMITS}
-local IS_MONEY = {reserved_spend = true, day_spend = true, month_spend = true, prepaid_spend = true}
+local GRANT_DIVISOR, MIN_GRANT_TOKENS = $GRANT_DIVISOR, $MIN_GRANT_TOKENS
+local METER = '<xddddddddc24c24c24c24'  -- a zero byte, and the fields of Meter; meter.py reads it too
+local TERMS = '<BBc24c24c24c24s'  -- meter.py writes it
+local RESERVED = '<dc24'
 
 local function day_of(ms) return math.floor(ms / DAY_MS) end
 
--- Months since March of the year 0, by the 400-year cycle of the Gregorian calendar, and the day of the month.
-local function date_of(day)
-  local cycle, rest = math.floor((day + 719468) / 146097), (day + 719468) % 146097
-  local year = math.floor((rest - math.floor(rest / 1460) + math.floor(rest / 36524) - math.floor(rest / 146096)) / 365)
-  local day_of_year = rest - (365 * year + math.floor(year / 4) - math.floor(year / 100))
-  local month = math.floor((5 * day_of_year + 2) / 153)
-  return (cycle * 400 + year) * 12 + month, day_of_year - math.floor((153 * month + 2) / 5) + 1
-end
-
--- A month that is too short for the billing day begins on its last day.
+-- Months since March of the year 0. A month that is too short for the billing day begins on its last day.
 local function billing_month_of(day, billing_day)
+  -- The month, by the 400-year cycle of the Gregorian calendar, and the day of the month.
+  local function date_of(day)
+    local cycle, rest = math.floor((day + 719468) / 146097), (day + 719468) % 146097
+    local year = math.floor((rest - math.floor(rest / 1460) + math.floor(rest / 36524) - math.floor(rest / 146096)) / 365)
+    local day_of_year = rest - (365 * year + math.floor(year / 4) - math.floor(year / 100))
+    local month = math.floor((5 * day_of_year + 2) / 153)
+    return (cycle * 400 + year) * 12 + month, day_of_year - math.floor((153 * month + 2) / 5) + 1
+  end
   local month, day_of_month = date_of(day)
   return (day_of_month >= billing_day or date_of(day + 1) > month) and month or month - 1
 end
-
-local function given(value) return value ~= cjson.null and value or nil end
-
-local function refill(debt, per_minute, minutes)
-  return per_minute and math.max(0, math.min(debt, per_minute) - per_minute * minutes) or 0
-end
-
--- The tenant's document, with the settings of its plan that it does not override. See tenancy/plans.py.
-local function read_tenant(id)
-  local tenant = read_document('tenant', id)
-  local plan = tenant and given(tenant.plan) and read_document('plan', tenant.plan)
-  if plan then
-    for _, name in ipairs(given(tenant.overrides) or {}) do plan.settings[name] = nil end
-    plan.settings.suspended = tenant.suspended or plan.settings.suspended
-    for name, value in pairs(plan.settings) do
-      local limit = string.match(name, '^limits%.(.*)')
-      if limit then tenant.limits[limit] = value else tenant[name] = value end
-    end
-  end
-  return tenant or {limits = {}, deleted = true}
-end
-
-local function days_key(account, scope) return PREFIX .. 'days:' .. account.tenant .. '/' .. scope.key_id end
 
 local function parse_day(sums)
   local tokens, spend = string.match(sums or '0 0', '(%S+) (%S+)')
@@ -57,201 +38,205 @@ end
 
 -- Takes up the quotas of the present day and month. A new day has bills already only if the clock has jumped.
 local function count_days(account, scope)
-  local meter, today, days = scope.meter, day_of(now), {}
+  local key, today, days = PREFIX .. 'days:' .. account.tenant .. '/' .. scope.key_id, day_of(now), {}
+  if scope.at_ms > 0 then
+    redis.call('HSET', key, day_of(scope.at_ms), text(scope.day_tokens) .. ' ' .. money_text(unpacked(scope.day_spend)))
+  end
   local month = billing_month_of(today, account.billing_day)
   for day = today - 31, today + 31 do
     if billing_month_of(day, account.billing_day) == month then table.insert(days, day) end
   end
-  meter.billing_day, meter.month_tokens, meter.month_spend = account.billing_day, 0, NO_MONEY
-  for index, sums in ipairs(redis.call('HMGET', days_key(account, scope), unpack(days))) do
+  scope.billing_day, scope.month_tokens, scope.month_spend = account.billing_day, 0, PACKED_ZERO
+  for index, sums in ipairs(redis.call('HMGET', key, unpack(days))) do
     local tokens, spend = parse_day(sums)
-    meter.month_tokens, meter.month_spend = meter.month_tokens + tokens, meter.month_spend + spend
-    if days[index] == today then meter.day_tokens, meter.day_spend = tokens, spend end
+    scope.month_tokens, scope.month_spend = scope.month_tokens + tokens, packed_plus(scope.month_spend, spend)
+    if days[index] == today then scope.day_tokens, scope.day_spend = tokens, packed(spend) end
   end
 end
 
-local function meter_text(meter)
+local function pack_meter(scope)
+  return struct.pack(
+    METER, scope.at_ms, scope.billing_day, scope.request_debt, scope.token_debt, scope.open_requests,
+    scope.reserved_tokens, scope.day_tokens, scope.month_tokens,
+    scope.reserved_spend, scope.day_spend, scope.month_spend, scope.prepaid_spend)
+end
+
+local function unpack_meter(stored)
+  if stored and string.byte(stored) == 0 then return struct.unpack(METER, stored) end
   local values = {}
-  for index, name in ipairs(METER_FIELDS) do values[index] = (IS_MONEY[name] and money_text or text)(meter[name]) end
-  return table.concat(values, ' ')
+  for value in string.gmatch(stored or '0 0 0 0 0 0 0 0 0 0 0 0', '%S+') do
+    table.insert(values, #values < 8 and tonumber(value) or packed(money(value)))
+  end
+  return unpack(values)
 end
 
-local function save_scope(account, scope)
-  scope.text = meter_text(scope.meter)
-  redis.call('HSET', PREFIX .. 'meters:' .. account.tenant, scope.key_id, scope.text)
+local function refill(debt, per_minute, minutes)
+  if not per_minute then return 0 end
+  debt = (debt < per_minute and debt or per_minute) - per_minute * minutes
+  return debt > 0 and debt or 0
 end
 
-local function save_meters(account)
-  for _, scope in ipairs(account.scopes) do save_scope(account, scope) end
-end
-
-local function add_scope(account, key_id, limits)
-  local meter, scope = {}, {key_id = key_id, limits = {}}
-  for name, limit in pairs(limits) do scope.limits[name] = given(limit) end
-  local next_value = string.gmatch(redis.call('HGET', PREFIX .. 'meters:' .. account.tenant, key_id) or '', '%S+')
-  for _, name in ipairs(METER_FIELDS) do meter[name] = (IS_MONEY[name] and money or tonumber)(next_value() or '0') end
-  scope.meter = meter
-  local was_set_back, minutes = now < meter.at_ms, math.max(0, now - meter.at_ms) / MINUTE_MS
-  meter.request_debt = refill(meter.request_debt, scope.limits.requests_per_minute, minutes)
-  meter.token_debt = refill(meter.token_debt, scope.limits.tokens_per_minute, minutes)
-  if day_of(now) ~= day_of(meter.at_ms) or meter.billing_day ~= account.billing_day then count_days(account, scope) end
-  meter.at_ms = now
-  if was_set_back then save_scope(account, scope) end  -- a refusal saves nothing, and the buckets must refill from now
-  table.insert(account.scopes, scope)
+-- Adds a scope, which is a meter with its limits. Returns the key whose limits apply next.
+local function add_scope(account, key_id, rules, stored)
+  local shown, parent, active, months_begin, credited, requests_per_minute, tokens_per_minute, limits = cmsgpack.unpack(rules)
+  if key_id == '' then account.active, account.billing_day, account.credited = active, months_begin, credited end
+  local at_ms, billing_day, request_debt, token_debt, open_requests, reserved_tokens, day_tokens, month_tokens,
+    reserved_spend, day_spend, month_spend, prepaid_spend = unpack_meter(stored)
+  local minutes = now > at_ms and (now - at_ms) / MINUTE_MS or 0
+  local scope = {
+    key_id = key_id, shown = shown, limits = limits, at_ms = at_ms, billing_day = billing_day,
+    request_debt = refill(request_debt, requests_per_minute, minutes),
+    token_debt = refill(token_debt, tokens_per_minute, minutes),
+    open_requests = open_requests, reserved_tokens = reserved_tokens, day_tokens = day_tokens, month_tokens = month_tokens,
+    reserved_spend = reserved_spend, day_spend = day_spend, month_spend = month_spend, prepaid_spend = prepaid_spend}
+  local is_new_period = now - now % DAY_MS ~= at_ms - at_ms % DAY_MS or billing_day ~= account.billing_day
+  if is_new_period then count_days(account, scope) end
+  scope.at_ms = now
+  -- A read or a refusal saves nothing else, and after the clock is set back the buckets must refill from now.
+  if stored and (is_new_period or now < at_ms) then redis.call('HSET', account.meters_key, key_id, pack_meter(scope)) end
+  account.scopes[#account.scopes + 1] = scope
+  return parent
 end
 
 -- The meters of a tenant, of one key and of each key that it counts against, brought up to the present.
-local function load_account(tenant_id, key_id)
-  local tenant = read_tenant(tenant_id)
-  local account = {tenant = tenant_id, scopes = {}, active = not (tenant.suspended or tenant.deleted)}
-  account.billing_day, account.prepaid = tenant.billing_day or 1, tenant.prepaid
-  account.credited = operations.get('credited', tenant_id)
-  add_scope(account, '', tenant.limits)
+local function load_account(tenant, key_id, terms, is_rate_limited)
+  local account = {
+    tenant = tenant, key_id = key_id, terms = terms, is_rate_limited = is_rate_limited, scopes = {},
+    meters_key = PREFIX .. 'meters:' .. tenant, active = false, billing_day = 1, credited = PACKED_ZERO}
+  local rules = redis.call('HMGET', PREFIX .. 'rules', 'tenant ' .. tenant, 'key ' .. key_id)
+  local meters = redis.call('HMGET', account.meters_key, '', key_id)
+  add_scope(account, '', rules[1] or save_rules('tenant', tenant), meters[1])
+  rules, meters = rules[2], meters[2]
   while key_id ~= '' do
-    local budget = read_document('budget', key_id) or {limits = {}}
-    add_scope(account, key_id, budget.limits)
-    key_id = given(budget.parent) or ''
+    key_id = add_scope(account, key_id, rules or save_rules('key', key_id), meters)
+    if key_id ~= '' then
+      rules, meters = redis.call('HGET', PREFIX .. 'rules', 'key ' .. key_id), redis.call('HGET', account.meters_key, key_id)
+    end
   end
   return account
 end
 
 -- The same, with the terms of a lease or a record.
-local function load_for(tenant_id, labels)
-  local key_id, _, tier, prices = unpack(cjson.decode(labels))
-  local account = load_account(tenant_id, key_id)
-  account.key_id, account.terms, account.is_rate_limited = key_id, parse_terms(prices), tier ~= '$BATCH_TIER'
-  return account
+local function load_for(tenant, labels)
+  labels = cjson.decode(labels)
+  return load_account(tenant, labels[1], parse_terms(labels[4]), labels[3] ~= '$BATCH_TIER')
 end
 
-local function remaining(scope, name, limit)
-  local kind, meter = LIMITS[name], scope.meter
-  if kind.unit == 'spend' then
-    local left = money(limit) - meter[kind.counter] - meter.reserved_spend
-    return left < NO_MONEY and NO_MONEY or left
-  end
-  return math.max(0, math.floor(limit - meter[kind.counter] - (kind.is_quota and meter.reserved_tokens or 0)))
+-- The same, from the labels packed as TERMS.
+local function load_for_terms(tenant, packed_terms)
+  local is_rate_limited, prepaid, input, cached, output, fee, key_id = struct.unpack(TERMS, packed_terms)
+  local terms = {
+    prepaid = prepaid == 1, input = unpacked(input), cached = unpacked(cached), output = unpacked(output), fee = unpacked(fee)}
+  return load_account(tenant, key_id, terms, is_rate_limited == 1)
+end
+
+-- Returns each scope's key id and packed meter.
+local function save_meters(account)
+  local fields = {}
+  for index, scope in ipairs(account.scopes) do fields[2 * index - 1], fields[2 * index] = scope.key_id, pack_meter(scope) end
+  redis.call('HSET', account.meters_key, unpack(fields))
+  return fields
 end
 
 local function free_balance(account)
-  return remaining(account.scopes[1], '$BALANCE', account.credited and cjson.decode(account.credited).total or '0')
+  return packed_left(account.credited, account.scopes[1].prepaid_spend, account.scopes[1].reserved_spend)
 end
 
--- By unit, the least that remains of any limit that applies to the lease. A unit without one is left out.
+-- The least that remains of the limits that apply to the lease: requests, tokens, and money if any limits it.
 local function least_remaining(account)
-  local least = {spend = account.terms.prepaid and free_balance(account) or nil}
+  local least = {requests = math.huge, tokens = math.huge}
+  local spend = account.terms.prepaid and free_balance(account)
   for _, scope in ipairs(account.scopes) do
-    for name, limit in pairs(scope.limits) do
-      local unit = LIMITS[name].unit
-      if account.is_rate_limited or LIMITS[name].is_quota then
-        local left = remaining(scope, name, limit)
-        if not least[unit] or left < least[unit] then least[unit] = left end
+    local limits = scope.limits
+    for index = 1, #limits, 4 do
+      local unit, used, is_quota, limit = limits[index], scope[limits[index + 1]], limits[index + 2], limits[index + 3]
+      if unit == 'spend' then
+        local left = packed_left(limit, used, scope.reserved_spend)
+        if not spend or left < spend then spend = left end
+      elseif is_quota or account.is_rate_limited then
+        local left = limit - used - (is_quota and scope.reserved_tokens or 0)
+        if left < least[unit] then least[unit] = left end
       end
     end
   end
-  return least
+  return least.requests, math.max(0, math.floor(least.tokens)), spend
 end
 
-local function to_reserve(terms, prompt, output, requests)
-  local spend = (terms.input < terms.cached and terms.cached or terms.input) * prompt + terms.output * output
-  return {requests = requests, tokens = prompt + output, spend = spend}
+local function grant_size(wanted, tokens_left, spend_left, price)
+  local room = spend_left and price ~= NO_MONEY and NO_MONEY < price and times_affordable(spend_left, price) or math.huge
+  room = math.min(room, tokens_left)
+  return math.min(wanted, room, math.max(MIN_GRANT_TOKENS, math.floor(room / GRANT_DIVISOR)))
 end
 
-local function reserve(account, lease, amounts)
-  lease.held, lease.held_spend = lease.held + amounts.tokens, lease.held_spend + amounts.spend
+local function reserve(account, requests, tokens, spend)
   for _, scope in ipairs(account.scopes) do
-    local meter = scope.meter
-    meter.reserved_tokens, meter.reserved_spend = meter.reserved_tokens + amounts.tokens, meter.reserved_spend + amounts.spend
+    scope.reserved_tokens, scope.reserved_spend = scope.reserved_tokens + tokens, packed_plus(scope.reserved_spend, spend)
     if account.is_rate_limited then
-      meter.open_requests, meter.request_debt = meter.open_requests + amounts.requests, meter.request_debt + amounts.requests
-      meter.token_debt = meter.token_debt + amounts.tokens
+      scope.open_requests, scope.request_debt = scope.open_requests + requests, scope.request_debt + requests
+      scope.token_debt = scope.token_debt + tokens
     end
   end
 end
 
-local function grant_reply(tokens, account)
-  local reply = {tokens, account.active and 1 or 0, account.prepaid and 1 or 0, account.credited}
-  for _, scope in ipairs(account.scopes) do
-    local limits = {}
-    for name, limit in pairs(scope.limits) do limits[name] = type(limit) == 'number' and text(limit) or limit end
-    table.insert(reply, scope.key_id .. '|' .. cjson.encode(limits) .. '|' .. (scope.text or meter_text(scope.meter)))
+-- The tokens granted, and each scope's rules as JSON and its packed meter. `saved` is from `save_meters`.
+local function grant_reply(tokens, account, saved)
+  local reply = {tokens}
+  for index, scope in ipairs(account.scopes) do
+    reply[2 * index], reply[2 * index + 1] = scope.shown, saved and saved[2 * index] or pack_meter(scope)
   end
   return reply
 end
 
--- Reserves a grant of output tokens, extends the lease, and saves it and the meters.
-local function grant(account, lease, wanted)
-  local least, price = least_remaining(account), account.terms.output
-  local affordable = least.spend and NO_MONEY < price and times_affordable(least.spend, price)
-  local room = math.min(least.tokens or math.huge, affordable or math.huge)
-  local tokens = math.min(wanted, room, math.max(MIN_GRANT_TOKENS, math.floor(room / GRANT_DIVISOR)))
-  reserve(account, lease, to_reserve(account.terms, 0, tokens, 0))
-  redis.call('HSET', PREFIX .. 'lease:' .. lease.id, 'held', text(lease.held), 'held_spend', money_text(lease.held_spend))
-  redis.call('ZADD', PREFIX .. 'leases', text(now + LEASE_MS), lease.id)
-  save_meters(account)
-  return grant_reply(tokens, account)
-end
-
 -- An open lease, and its account.
 local function load_lease(id)
-  local stored = redis.call('HMGET', PREFIX .. 'lease:' .. id, 'tenant', 'labels', 'held', 'held_spend')
-  local tenant, labels, held, held_spend = unpack(stored)
+  local key = PREFIX .. 'lease:' .. id
+  local tenant, labels, terms, reserved = unpack(redis.call('HMGET', key, 'tenant', 'labels', 'terms', 'reserved'))
   if not tenant then return nil end
-  return {id = id, labels = labels, held = tonumber(held), held_spend = money(held_spend)}, load_for(tenant, labels)
-end
-
--- Deletes a lease, and returns to the meters what the request did not use. The caller saves them.
-local function release(account, lease, used_requests, used_tokens)
-  for _, scope in ipairs(account.scopes) do
-    local meter = scope.meter
-    meter.reserved_tokens, meter.reserved_spend = meter.reserved_tokens - lease.held, meter.reserved_spend - lease.held_spend
-    if account.is_rate_limited then
-      meter.open_requests = meter.open_requests - 1
-      meter.request_debt = math.max(0, meter.request_debt - (1 - used_requests))
-      meter.token_debt = math.max(0, meter.token_debt - (lease.held - used_tokens))
-    end
+  if not reserved then
+    local held = redis.call('HMGET', key, 'held', 'held_spend')
+    reserved = struct.pack(RESERVED, held[1], packed(money(held[2])))
   end
-  redis.call('DEL', PREFIX .. 'lease:' .. lease.id)
-  redis.call('ZREM', PREFIX .. 'leases', lease.id)
-end
-
--- Counts a record against the quotas. Negative amounts are a refund. The caller saves the meters.
-local function add_billed(account, tokens, spend, finished_ms)
-  local day, today = day_of(finished_ms), day_of(now)
-  local is_this_month = day == today
-    or billing_month_of(day, account.billing_day) == billing_month_of(today, account.billing_day)
-  for _, scope in ipairs(account.scopes) do
-    local meter = scope.meter
-    local day_tokens, day_spend = parse_day(redis.call('HGET', days_key(account, scope), day))
-    redis.call('HSET', days_key(account, scope), day, text(day_tokens + tokens) .. ' ' .. money_text(day_spend + spend))
-    if day == today then meter.day_tokens, meter.day_spend = meter.day_tokens + tokens, meter.day_spend + spend end
-    if is_this_month then meter.month_tokens, meter.month_spend = meter.month_tokens + tokens, meter.month_spend + spend end
-    if account.terms.prepaid then meter.prepaid_spend = meter.prepaid_spend + spend end
-  end
+  local held, held_spend = struct.unpack(RESERVED, reserved)
+  local lease = {id = id, key = key, labels = labels, held = held, held_spend = held_spend}
+  return lease, terms and load_for_terms(tenant, terms) or load_for(tenant, labels)
 end
 
 function operations.limit_status(tenant, key_id) return grant_reply(0, load_account(tenant, key_id)) end
 
-function operations.admit(id, tenant, lease_json, labels, prompt, wanted)
+function operations.admit(id, tenant, lease_json, labels, packed_terms, prompt, wanted)
   prompt = tonumber(prompt)
   local opened, account = load_lease(id)
   if opened then return grant_reply(opened.held - prompt, account) end  -- a retry by the client library
-  account = load_for(tenant, labels)
-  if not account.active then return grant_reply(0, account) end
-  local needed = to_reserve(account.terms, prompt, 1, 1)
-  for unit, left in pairs(least_remaining(account)) do
-    if left < needed[unit] then return grant_reply(0, account) end
+  account = load_for_terms(tenant, packed_terms)
+  local terms = account.terms
+  local requests_left, tokens_left, spend_left = least_remaining(account)
+  local prompt_spend = (terms.input < terms.cached and terms.cached or terms.input) * prompt
+  spend_left = spend_left and spend_left - prompt_spend
+  if not account.active or requests_left < 1 or tokens_left <= prompt or (spend_left and spend_left < terms.output) then
+    return grant_reply(0, account)
   end
-  local lease = {id = id, held = 0, held_spend = NO_MONEY}
+  local tokens = grant_size(tonumber(wanted), tokens_left - prompt, spend_left, terms.output)
+  local spend = prompt_spend + terms.output * tokens
+  reserve(account, 1, prompt + tokens, spend)
   redis.call(
-    'HSET', PREFIX .. 'lease:' .. id, 'tenant', tenant, 'lease', lease_json, 'labels', labels,
-    'prompt', 0, 'cached', 0, 'completion', 0)
-  reserve(account, lease, to_reserve(account.terms, prompt, 0, 1))
-  return grant(account, lease, tonumber(wanted))
+    'HSET', PREFIX .. 'lease:' .. id, 'lease', lease_json, 'tenant', tenant, 'labels', labels, 'terms', packed_terms,
+    'reserved', struct.pack(RESERVED, prompt + tokens, packed(spend)), 'prompt', '0', 'cached', '0', 'completion', '0')
+  extend_lease(id)
+  return grant_reply(tokens, account, save_meters(account))
 end
 
 function operations.renew(id, prompt, cached, completion, wanted)
   local lease, account = load_lease(id)
   if not lease then return false end
-  redis.call('HSET', PREFIX .. 'lease:' .. id, 'prompt', prompt, 'cached', cached, 'completion', completion)
-  return grant(account, lease, account.active and tonumber(wanted) or 0)
+  local tokens, price = 0, account.terms.output
+  if account.active then
+    local _, tokens_left, spend_left = least_remaining(account)
+    tokens = grant_size(tonumber(wanted), tokens_left, spend_left, price)
+  end
+  local spend = price * tokens
+  reserve(account, 0, tokens, spend)
+  local reserved = struct.pack(RESERVED, lease.held + tokens, packed_plus(lease.held_spend, spend))
+  redis.call('HSET', lease.key, 'reserved', reserved, 'prompt', prompt, 'cached', cached, 'completion', completion)
+  extend_lease(id)
+  return grant_reply(tokens, account, tokens > 0 and save_meters(account))
 end

@@ -5,30 +5,39 @@
 
 local GROUP, MAX_FACTOR = 1e6, 2 ^ 31
 local Money = {}
+local setmetatable, pack, unpack_from = setmetatable, struct.pack, struct.unpack
 
-local function carried(amount)
-  for index = 5, 2, -1 do
-    local carry = math.floor(amount[index] / GROUP)
-    amount[index], amount[index - 1] = amount[index] - carry * GROUP, amount[index - 1] + carry
-  end
-  return setmetatable(amount, Money)
+local function carried(a, b, c, d, e)
+  local rest = e % GROUP
+  d, e = d + (e - rest) / GROUP, rest
+  rest = d % GROUP
+  c, d = c + (d - rest) / GROUP, rest
+  rest = c % GROUP
+  b, c = b + (c - rest) / GROUP, rest
+  rest = b % GROUP
+  return a + (b - rest) / GROUP, rest, c, d, e
 end
 
-local NO_MONEY = carried({0, 0, 0, 0, 0})
+local function amount_of(a, b, c, d, e)
+  a, b, c, d, e = carried(a, b, c, d, e)
+  return setmetatable({a, b, c, d, e}, Money)
+end
+
+local NO_MONEY = amount_of(0, 0, 0, 0, 0)
 
 function Money.__add(a, b)
   if b == NO_MONEY then return a end
-  return carried({a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4], a[5] + b[5]})
+  return amount_of(a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4], a[5] + b[5])
 end
 
 function Money.__sub(a, b)
   if b == NO_MONEY then return a end
-  return carried({a[1] - b[1], a[2] - b[2], a[3] - b[3], a[4] - b[4], a[5] - b[5]})
+  return amount_of(a[1] - b[1], a[2] - b[2], a[3] - b[3], a[4] - b[4], a[5] - b[5])
 end
 
 function Money.__mul(a, n)
   if a == NO_MONEY or n == 0 then return NO_MONEY end
-  return carried({a[1] * n, a[2] * n, a[3] * n, a[4] * n, a[5] * n})
+  return amount_of(a[1] * n, a[2] * n, a[3] * n, a[4] * n, a[5] * n)
 end
 
 function Money.__lt(a, b)
@@ -36,6 +45,33 @@ function Money.__lt(a, b)
     if a[index] ~= b[index] then return a[index] < b[index] end
   end
   return false
+end
+
+-- A packed amount is those five numbers in 24 bytes. meter.py reads it too.
+local PACKED = '<dIIII'
+local PACKED_ZERO = pack(PACKED, 0, 0, 0, 0, 0)
+
+local function packed(a) return a == NO_MONEY and PACKED_ZERO or pack(PACKED, a[1], a[2], a[3], a[4], a[5]) end
+
+local function unpacked(bytes)
+  if bytes == PACKED_ZERO then return NO_MONEY end
+  local a, b, c, d, e = unpack_from(PACKED, bytes)
+  return setmetatable({a, b, c, d, e}, Money)
+end
+
+local function packed_plus(bytes, amount)
+  if amount == NO_MONEY then return bytes end
+  local a, b, c, d, e = unpack_from(PACKED, bytes)
+  return pack(PACKED, carried(a + amount[1], b + amount[2], c + amount[3], d + amount[4], e + amount[5]))
+end
+
+-- What is left of a limit, which is never less than nothing. All three are packed.
+local function packed_left(limit, used, reserved)
+  local a, b, c, d, e = unpack_from(PACKED, limit)
+  local f, g, h, i, j = unpack_from(PACKED, used)
+  local k, l, m, n, o = unpack_from(PACKED, reserved)
+  local left = amount_of(a - f - k, b - g - l, c - h - m, d - i - n, e - j - o)
+  return left[1] < 0 and NO_MONEY or left
 end
 
 local function money(decimal)
@@ -64,7 +100,8 @@ end
 
 -- A record's label `prices`, as `parse_terms` in fairlane/prices.py reads it.
 local function parse_terms(label)
-  local terms = {input = NO_MONEY, cached = NO_MONEY, output = NO_MONEY}
+  local terms = {input = NO_MONEY, cached = NO_MONEY, output = NO_MONEY, fee = NO_MONEY, prepaid = false}
+  if label == '' then return terms end
   terms.fee, terms.prepaid = money(string.match(label, ';fee=([^;]+)') or '0'), string.find(label, ';prepaid') ~= nil
   local discount = money(string.match(label, ';discount=([^;]+)') or '0')
   local millionths = GROUP - (discount[1] * 10000 + discount[2] / 100)
