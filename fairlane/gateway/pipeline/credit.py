@@ -21,6 +21,8 @@ from fairlane.tenancy.store_api import LEASE_S, MeterStore, StoreUnavailable
 
 # The most unspent credit that a request holds. It bounds what a slow reader costs, and what a crash leaves unbilled.
 MAX_CREDIT_TOKENS = 128
+# A choice is topped up once it has spent half of its credit and has at most this much left, to cover the store's delay.
+TOP_UP_AT_TOKENS = 32
 RENEW_EVERY_S = LEASE_S / 3
 GIVE_UP_AFTER_S = LEASE_S * 0.8  # without a renewal; other replicas may reclaim the lease at LEASE_S
 
@@ -59,6 +61,7 @@ class CreditManager:
         self._renewed_at_s = time.monotonic()
         self._starved_since_s: float | None = None
         self._waiting_for: tuple[str, float] | None = None  # the bucket that was empty at that renewal, and when
+        self._has_unsaved_prompt = False  # a prompt has been computed, and the lease should record that
         self._renew_now = asyncio.Event()
         self._distribute()
         if any(choice.prompt.sampling.max_tokens and not choice.granted_tokens for choice in choices):
@@ -66,9 +69,10 @@ class CreditManager:
 
     def on_delivered(self, choice: Choice, delivered_tokens: int) -> None:
         """The client has taken more of a choice's output."""
-        is_first = not choice.delivered_tokens  # the prompt is computed, and the lease should record that
+        if not choice.delivered_tokens:
+            self._has_unsaved_prompt = True
         choice.delivered_tokens = delivered_tokens
-        if is_first or self._wanted_tokens(choice):
+        if self._has_unsaved_prompt or self._wanted_tokens(choice):
             self._renew_now.set()
 
     def on_finished(self, choice: Choice) -> None:
@@ -83,6 +87,7 @@ class CreditManager:
                 async with asyncio.timeout(wait_s):
                     await self._renew_now.wait()
             self._renew_now.clear()
+            self._has_unsaved_prompt = False
             grant = await self._renew()
             if grant is None:
                 return Ending("failed", store_unavailable())
@@ -94,6 +99,8 @@ class CreditManager:
                 self._engine.grant(choice.request_id, tokens)
                 self._starved_since_s = None
             is_short = any(map(self._wanted_tokens, self._choices))
+            if not (is_short or self._has_unsaved_prompt):
+                self._renew_now.clear()  # the tokens delivered during the renewal asked for what it has brought
             wait_s = self._handle_shortage(grant) if is_short else RENEW_EVERY_S
 
     def _wanted_tokens(self, choice: Choice) -> int:
@@ -110,7 +117,8 @@ class CreditManager:
             if tokens := min(self._wanted_tokens(choice), math.ceil(self._spare_tokens / (len(wanting) - index))):
                 self._spare_tokens -= tokens
                 choice.granted_tokens += tokens
-                choice.top_up_at_tokens = (choice.delivered_tokens + choice.granted_tokens + 1) // 2
+                half_spent_tokens = (choice.delivered_tokens + choice.granted_tokens + 1) // 2
+                choice.top_up_at_tokens = max(half_spent_tokens, choice.granted_tokens - TOP_UP_AT_TOKENS)
                 grants.append((choice, tokens))
         return grants
 
