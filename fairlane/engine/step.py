@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
 from fairlane.engine.model_loop import Demand
 from fairlane.engine.scheduler.scheduler import LaunchedStep, Scheduler
 from fairlane.engine.spec_decode.speculator import Speculator
-from fairlane.engine.step_plan import Masks, ModelRunner, RunnerLost, StepPlan, StepResult, run_plan
+from fairlane.engine.step_plan import ModelRunner, RunnerLost, StepPlan, StepResult, run_plan
 from fairlane.engine.step_timer import StepTimer
 from fairlane.engine_api import Delta, EngineStats, SpecDecodeStats, Tier
 
@@ -79,7 +80,8 @@ class StepLoop:
         self.is_blocked = not (plan.chunks or self._launched)
         self.timer.lap("plan")
         if self.speculator:
-            plan = self.speculator.add_drafts(scheduled)
+            speculation = self.speculator.add_drafts(scheduled)
+            plan = speculation.plan
             self.timer.lap("draft")
 
         self.last_step_s = self.scheduler.cost_model.predict_s(plan)
@@ -94,7 +96,7 @@ class StepLoop:
             deltas += self._commit()
 
         if self.speculator:
-            self.speculator.record_acceptance()
+            self.speculator.record_acceptance(speculation)
             self.timer.lap("draft")
         return deltas
 
@@ -108,13 +110,17 @@ class StepLoop:
         return True
 
     def _commit(self) -> list[Delta]:
-        """Commits the launched step, if there is one. Rows whose drafts are right so far are then sampled again."""
+        """Commits the launched step, if there is one."""
         if (launched := self._launched) is None:
             return []
         self._launched = None
         deltas = self.scheduler.commit(launched, self._runner.collect())
         self.timer.lap("commit")
-        unverified = self.scheduler.unverified_drafts(launched.plan)
+        return self._verify_drafts(launched.plan, deltas)
+
+    def _verify_drafts(self, plan: StepPlan, deltas: list[Delta]) -> list[Delta]:
+        """After the plan's commit, which gave `deltas`: rows whose drafts are right so far are sampled again."""
+        unverified = self.scheduler.unverified_drafts(plan)
         if not unverified.chunks:
             return deltas
         if self._launch_sampling(unverified):
@@ -139,13 +145,13 @@ class StepLoop:
         """Runs a step that raised once more, without drafts or overlap. Only the requests at fault fail."""
         if not plan.chunks:
             return []
-        result = self._bisect(plan, self.scheduler.grammar_masks(plan))
+        result = self._bisect(plan, partial(run_plan, self._runner, masks=self.scheduler.grammar_masks(plan)))
         computed = StepPlan([chunk for chunk in plan.chunks if chunk.row not in result.failed_rows])
         return self.scheduler.fail(result.failed_rows) + self.scheduler.commit(self.scheduler.launch(computed), result)
 
-    def _bisect(self, plan: StepPlan, masks: Masks) -> StepResult:
+    def _bisect(self, plan: StepPlan, run: Callable[[StepPlan], StepResult]) -> StepResult:
         try:
-            return run_plan(self._runner, plan, masks)
+            return run(plan)
         except RunnerLost:
             raise
         except Exception:
@@ -154,8 +160,8 @@ class StepLoop:
                 logger.exception("The model runner failed on one request, which is ended")
                 return StepResult(failed_rows={plan.chunks[0].row})
         middle = len(plan.chunks) // 2
-        first = self._bisect(StepPlan(plan.chunks[:middle]), masks)
-        second = self._bisect(StepPlan(plan.chunks[middle:]), masks)
+        first = self._bisect(StepPlan(plan.chunks[:middle]), run)
+        second = self._bisect(StepPlan(plan.chunks[middle:]), run)
         return StepResult(
             first.tokens | second.tokens,
             first.failed_rows | second.failed_rows,

@@ -134,6 +134,16 @@ class ModelRunner(Protocol):
         """Waits for all launched work, and raises if the device is broken."""
 
 
+class PipelineRunner(ModelRunner, Protocol):
+    """Rank 0's, with pipeline stages. `forward` is the two calls below, and several steps may be between them."""
+
+    def begin_forward(self, plan: StepPlan) -> None:
+        """Launches the first stage, and leaves the later ones to follow. The plan has no placeholders."""
+
+    def end_forward(self) -> None:
+        """Takes the oldest step's hidden states from the last stage. `sample` then refers to that step."""
+
+
 class AdapterUnusable(Exception):
     """An adapter's file is missing or damaged, or does not fit the model."""
 

@@ -17,11 +17,19 @@ class Communicator:
     shard = Shard()
     recv: Collective | None = None  # every token's residual, from rank 0's embedding or the previous stage
     all_reduce: Collective | None = None  # a row-parallel layer's partial sums, within the stage
-    send: Collective | None = None  # the residual to the next stage; from the last stage, the outputs' to rank 0
-    recv_outputs: Collective | None = None  # on rank 0, the outputs' residual from the last stage
+    send: Collective | None = None  # the residual, to the next stage
+    send_outputs: Collective | None = None  # the outputs' hidden states, from the last stage to rank 0
+
+    def recv_outputs(self, buffer: Tensor) -> Callable[[], object]:
+        """On rank 0, with several stages: starts to receive the next outputs. Returns a function that waits."""
+        raise NotImplementedError
 
     def broadcast_plan(self, plan: StepPlan) -> AbstractContextManager[None]:
         """Wraps a forward pass, and has the other ranks run the same plan."""
+        return nullcontext()
+
+    def collective(self) -> AbstractContextManager[None]:
+        """Wraps any other call that waits for a rank."""
         return nullcontext()
 
     def all_reduce_min(self, number: int) -> int:

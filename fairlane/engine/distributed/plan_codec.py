@@ -31,7 +31,7 @@ def encode_change(change: SlotChange) -> bytes:
     return msgspec.msgpack.encode(change)
 
 
-def decode(data: bytes) -> StepPlan | SlotChange:
+def decode(data: bytes | bytearray) -> StepPlan | SlotChange:
     message = _DECODER.decode(data)
     return message if isinstance(message, SlotChange) else StepPlan([_from_wire(chunk) for chunk in message])
 

@@ -8,12 +8,14 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
 from fairlane.engine.distributed import plan_codec
 from fairlane.engine.distributed.communicator import Collective, Communicator
+from fairlane.engine.distributed.mailbox import Inbox, Outbox
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.step_plan import RunnerLost, StepPlan
 
@@ -21,8 +23,6 @@ _HEARTBEAT_TIMEOUT_S = 10  # a silent rank then counts as lost. One that exits i
 _LOADING_TIMEOUT_S = 120
 _HEARTBEAT_S = 0.25
 _NO_TIMEOUT = timedelta(days=3650)  # a rank may wait for a download, or for work
-_FIRST_BYTES = 4096  # a broadcast's first message has this size, and starts with the length
-_LENGTH_BYTES = 8
 
 
 class GroupCommunicator(Communicator):
@@ -48,8 +48,13 @@ class GroupCommunicator(Communicator):
             for first in range(0, shard.ranks, size)
         ]
         self._pipeline_group = dist.new_group(timeout=_NO_TIMEOUT, backend=backend)
+        # Apart from the pipeline's, in whose order a stage that returns one step would wait for the next to be sent.
+        self._outputs_group = dist.new_group(timeout=_NO_TIMEOUT, backend=backend)
         self._heartbeat_group = dist.new_group(timeout=_NO_TIMEOUT, backend="gloo")
         self._side_group = dist.new_group(timeout=_NO_TIMEOUT, backend="gloo")
+        orders_group = dist.new_group(timeout=_NO_TIMEOUT, backend="gloo")
+        self._inbox = Inbox(0, orders_group) if shard.rank else None
+        self.outboxes = {} if shard.rank else {rank: Outbox(rank, orders_group) for rank in range(1, shard.ranks)}
         self._bind_collectives(shard)
         self._heartbeat_thread = threading.Thread(target=self._heartbeat, name="fairlane-heartbeat", daemon=True)
         self._heartbeat_thread.start()
@@ -60,11 +65,29 @@ class GroupCommunicator(Communicator):
             self.all_reduce = _in_place(self._all_reduce)
             self.recv = _in_place(partial(dist.broadcast, src=0, group=self._stage_groups[0]))
         if shard.stage:
-            self.recv = _in_place(partial(dist.recv, src=rank - size, group=self._pipeline_group))
-        if not shard.is_last_stage or (shard.stage and not shard.tensor_rank):
-            self.send = _in_place(partial(dist.send, dst=(rank + size) % shard.ranks, group=self._pipeline_group))
-        if not rank and shard.stages > 1:
-            self.recv_outputs = _in_place(partial(dist.recv, src=shard.ranks - size, group=self._pipeline_group))
+            self.recv = self._receiver(rank - size)
+        if not shard.is_last_stage:
+            self.send = self._sender(rank + size)
+        elif shard.stage and not shard.tensor_rank:
+            self.send_outputs = partial(dist.send, dst=0, group=self._outputs_group)
+
+    def recv_outputs(self, buffer: Tensor) -> Callable[[], object]:
+        work = dist.irecv(buffer, self.shard.ranks - self.shard.tensor_size, self._outputs_group)
+        assert work
+        return work.wait
+
+    def _receiver(self, rank: int) -> Collective:
+        if self._on_gpu:
+            return _in_place(partial(dist.recv, src=rank, group=self._pipeline_group))
+        inbox = Inbox(rank, self._pipeline_group)
+        return lambda x: np.copyto(x.numpy(), np.frombuffer(inbox.get(), np.float32).reshape(x.shape))
+
+    def _sender(self, rank: int) -> Collective:
+        """Of a residual, which is float32. On the CPU it does not wait for the next stage to end an earlier step."""
+        if self._on_gpu:
+            return _in_place(partial(dist.send, dst=rank, group=self._pipeline_group))
+        outbox = Outbox(rank, self._pipeline_group)
+        return lambda x: outbox.put(x.numpy().tobytes())
 
     def _all_reduce(self, part: Tensor) -> None:
         group = self._stage_groups[self.shard.stage]
@@ -79,20 +102,14 @@ class GroupCommunicator(Communicator):
             part += other
 
     def broadcast(self, data: bytes) -> None:
-        """From rank 0, to every other rank's `recv_broadcast`."""
-        message = bytearray((len(data).to_bytes(_LENGTH_BYTES) + data).ljust(_FIRST_BYTES, b"\0"))
-        for piece in torch.frombuffer(message, dtype=torch.uint8).tensor_split([_FIRST_BYTES]):
-            if len(piece):
-                dist.broadcast(piece, 0)
+        """From rank 0, to every other rank's `recv_order`. It does not wait for one that is busy."""
+        for outbox in self.outboxes.values():
+            outbox.put(data)
 
-    def recv_broadcast(self) -> bytes:
-        dist.broadcast(first := torch.empty(_FIRST_BYTES, dtype=torch.uint8), 0)
-        message = first.numpy().tobytes()
-        end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES])
-        if end > _FIRST_BYTES:
-            dist.broadcast(rest := torch.empty(end - _FIRST_BYTES, dtype=torch.uint8), 0)
-            message += rest.numpy().tobytes()
-        return message[_LENGTH_BYTES:end]
+    def recv_order(self) -> bytearray:
+        """On any other rank: rank 0's next message."""
+        assert self._inbox
+        return self._inbox.get()
 
     def gather_aside(self, data: bytes) -> list[bytes]:
         """Every rank's, in a process group that steps do not use. One thread at a time may call it."""

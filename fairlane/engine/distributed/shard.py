@@ -19,6 +19,11 @@ class Shard:
     def of(cls, settings: Settings, rank: int = 0) -> "Shard":
         return cls(rank, settings.tensor_parallel_size, settings.pipeline_parallel_size)
 
+    @classmethod
+    def stages_of(cls, settings: Settings) -> list["Shard"]:
+        """The first of each stage."""
+        return [cls.of(settings, rank) for rank in range(0, settings.ranks, settings.tensor_parallel_size)]
+
     @property
     def ranks(self) -> int:
         return self.tensor_size * self.stages
@@ -36,10 +41,18 @@ class Shard:
     def is_last_stage(self) -> bool:
         return self.stage == self.stages - 1
 
-    def layers(self, count: int) -> range:
-        """This pipeline stage's slice of `count` layers."""
-        each = count // self.stages
-        return range(self.stage * each, (self.stage + 1) * each)
+    @property
+    def awaits_outputs(self) -> bool:
+        """Whether it samples from hidden states that a later stage computes."""
+        return self.rank == 0 and self.stages > 1
+
+    def layers(self, count: int, head_layers: float) -> range:
+        """This stage's slice of `count` layers. The first has fewer, as its LM head takes as long as `head_layers`."""
+        if self.stages == 1:
+            return range(count)
+        first = max(1, min(count // self.stages, round((count + head_layers) / self.stages - head_layers)))
+        starts = [0, *(first + (count - first) * stage // (self.stages - 1) for stage in range(self.stages))]
+        return range(starts[self.stage], starts[self.stage + 1])
 
     def part(self, count: int) -> range:
         """This tensor-parallel rank's slice of `count` heads, channels or experts."""

@@ -54,7 +54,7 @@ class CausalLM(ABC):
                 embedding_scale=embedding_scale,
                 logit_cap=logit_cap,
             )
-        indices = ctx.shard.layers(len(config.layers))
+        indices = config.layers_of(ctx.shard)
         self.layers = [self.build_layer(ctx.at(f"model.layers.{index}"), config.layers[index]) for index in indices]
         layout = CacheLayout(config, ctx.shard, ctx.page_tokens, ctx.kv_dtype, ctx.backend.activation_dtype)
         mixers = {index: layer.self_attn for index, layer in zip(indices, self.layers, strict=True)}
@@ -76,9 +76,10 @@ class CausalLM(ABC):
         adapters.max_rank = max_rank
 
     def forward(self, batch: BatchLayout) -> Activations:
-        """Writes every token's KV, and returns, on rank 0, the hidden states of the batch's outputs."""
+        """Writes every token's KV, and returns, on the last stage, the hidden states of the batch's outputs."""
         ctx, communicator = self._ctx, self.communicator
-        x = self.embedding(batch) if self.embedding else self._receive_buffer(batch, outputs=False)
+        width = self.config.hidden_size
+        x = self.embedding(batch) if self.embedding else self.backend.allocate_residual(batch, width, outputs=False)
         residual = Residual(ctx, batch, ctx.communicate(x, communicator.recv))
         for layer in self.layers:
             if layer.self_attn.outputs_only:
@@ -86,15 +87,9 @@ class CausalLM(ABC):
             layer(batch, residual)
         hidden = self.norm(residual)  # on every stage, as it applies the last pending addition
         ctx.communicate(residual.values, communicator.send)
-        if ctx.shard.is_last_stage:
-            return hidden
-        x = ctx.communicate(self._receive_buffer(batch, outputs=True), communicator.recv_outputs)
-        return self.norm(Residual(ctx, batch, x))
+        return hidden
 
     @property
     def weight_bytes(self) -> int:
         """Of the matrices, as the backend has packed them."""
         return sum(matrix.nbytes for matrix in self._ctx.matrices.values())
-
-    def _receive_buffer(self, batch: BatchLayout, *, outputs: bool) -> Activations:
-        return self.backend.allocate_residual(batch, self.config.hidden_size, outputs=outputs)

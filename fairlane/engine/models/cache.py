@@ -34,7 +34,7 @@ class CacheLayout:
         self.recurrent: dict[int, StateLayout] = {}
         alignment = _ALIGNMENT_BYTES if len(config.cache_groups) > 1 else 1
         group_bytes = Counter[int]()
-        for index, spec in zip(shard.layers(len(config.layers)), config.cache_specs(shard), strict=True):
+        for index, spec in zip(config.layers_of(shard), config.cache_specs(shard), strict=True):
             if isinstance(spec, RecurrentSpec):
                 self.recurrent[index] = StateLayout(spec, page_tokens, activation_dtype)
             elif spec and (group := config.cache_groups.of_layers[index]) is not None:

@@ -20,6 +20,7 @@ from fairlane.engine.models.quantized.scheme import Scheme
 from fairlane.errors import StartupError
 
 _ONLY_VALUES: Final[dict[str, tuple[object, ...]]] = {"is_causal": (True,), "per_layer_config": ({},)}
+_HEAD_SHARE: Final = 0.75  # of the LM head, that counts toward the first stage: decodes pay all of it, and prompts none
 
 Attention = TypeVar("Attention", bound=MixerConfig, covariant=True)
 
@@ -91,9 +92,14 @@ class ModelConfig:
             raise StartupError("--draft-model cannot have linear attention layers; --speculative ngram needs no model")
         return replace(self, keeps_all_blocks=True)
 
+    def layers_of(self, shard: Shard) -> range:
+        """Those of the shard's pipeline stage. The LM head is not split between tensor-parallel ranks."""
+        count = len(self.layers)
+        return shard.layers(count, _HEAD_SHARE * self.head_to_layers * count * shard.tensor_size)
+
     def cache_specs(self, shard: Shard = WHOLE_MODEL) -> list[CacheSpec]:
         """One for each of the shard's layers."""
-        return [self.layers[index].attention.cache_spec(shard) for index in shard.layers(len(self.layers))]
+        return [self.layers[index].attention.cache_spec(shard) for index in self.layers_of(shard)]
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
@@ -123,7 +129,7 @@ class ModelConfig:
         """In the layers' projections."""
         return sum(layer.attention.parameters + layer.mlp.parameters for layer in self.layers)
 
-    @property
+    @cached_property
     def active_parameters(self) -> int:
         """Those of them that one token uses."""
         return sum(layer.attention.parameters + layer.mlp.active_parameters for layer in self.layers)
@@ -144,12 +150,14 @@ class ModelConfig:
         return self.vocab_size * self.hidden_size / self.active_parameters
 
     def weight_bytes(self, sizes: WeightSizes, shard: Shard = WHOLE_MODEL) -> int:
-        """Of the shard's matrices. Approximate for a pipeline stage whose layers differ from the others'."""
-        experts = sum(layer.mlp.expert_parameters for layer in self.layers)
-        routers = self.hidden_size * sum(layer.mlp.experts for layer in self.layers)
-        layer_bytes = (self.layer_parameters - experts) * sizes.linear + experts * sizes.expert + routers * sizes.router
+        """Of the shard's matrices."""
+        layers = [self.layers[index] for index in self.layers_of(shard)]
+        experts = sum(layer.mlp.expert_parameters for layer in layers)
+        routers = self.hidden_size * sum(layer.mlp.experts for layer in layers)
+        linear = sum(layer.attention.parameters + layer.mlp.parameters for layer in layers) - experts
+        layer_bytes = linear * sizes.linear + experts * sizes.expert + routers * sizes.router
         tables = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2) + self.hf.other_parameters
-        return int(layer_bytes / shard.ranks + (tables * sizes.table if shard.rank == 0 else 0))
+        return int(layer_bytes / shard.tensor_size + (tables * sizes.table if shard.rank == 0 else 0))
 
 
 def require_even_split(settings: Settings, config: ModelConfig) -> None:
@@ -161,14 +169,13 @@ def require_even_split(settings: Settings, config: ModelConfig) -> None:
         counts |= layer.attention.split_heads
     for layer in config.layers:
         counts |= layer.mlp.split_sizes
-    layers = len(config.layers)
-    for flag, size, divided in (
-        ("--tensor-parallel-size", settings.tensor_parallel_size, counts),
-        ("--pipeline-parallel-size", settings.pipeline_parallel_size, {f"{layers} layers": layers}),
-    ):
-        if (common := math.gcd(*divided.values())) % size:
-            sizes = ", ".join(str(each) for each in range(1, common + 1) if not common % each)
-            raise StartupError(f"{flag} {size} does not divide this model's {' and '.join(divided)}; these do: {sizes}")
+    if (common := math.gcd(*counts.values())) % (size := settings.tensor_parallel_size):
+        sizes = ", ".join(str(each) for each in range(1, common + 1) if not common % each)
+        raise StartupError(
+            f"--tensor-parallel-size {size} does not divide this model's {' and '.join(counts)}; these do: {sizes}"
+        )
+    if (stages := settings.pipeline_parallel_size) > len(config.layers):
+        raise StartupError(f"--pipeline-parallel-size {stages} exceeds this model's {len(config.layers)} layers")
 
 
 def _refuse_unsupported(raw: dict[str, Any], hf: HFConfig) -> None:

@@ -64,7 +64,7 @@ def is_local_tensor(config: ModelConfig, shard: Shard, name: str) -> bool:
         return shard.rank == 0
     experts = config.layers[layer].mlp.experts
     is_local_expert = found[2] is None or int(found[2]) in shard.part(experts) or int(found[2]) >= experts
-    return layer in shard.layers(len(config.layers)) and is_local_expert
+    return layer in config.layers_of(shard) and is_local_expert
 
 
 def _find_family(raw: dict[str, Any]) -> type[CausalLM]:

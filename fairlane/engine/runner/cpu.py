@@ -1,12 +1,13 @@
 """The synchronous runner, for the CPU and reference backends."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 
 import torch
 
 from fairlane.engine.lora.store import SlotStore
 from fairlane.engine.models.base import CausalLM
-from fairlane.engine.runner.input_batch import InputBatch
+from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
 from fairlane.engine.runner.sampling_state import SamplingState
 from fairlane.engine.runner.scoring_state import ScoringState
 from fairlane.engine.step_plan import Chunk, Masks, StepPlan, StepResult
@@ -32,15 +33,17 @@ class CpuRunner:
         self.forward_pass = backend.capture(batch, lambda: model.forward(batch))
         if (lm_head := model.lm_head) is None:  # only rank 0 samples
             return
+        self._in_flight: deque[tuple[OutputLayout, torch.Tensor, Callable[[], object]]] = deque()
+        self._hidden = self.forward_pass
+        if model.communicator.shard.stages > 1:
+            self._hidden = backend.capture(batch, self._returned_hidden)
         self._sampling = SamplingState(batch.max_rows, model.config.vocab_size, backend.head_costs if pruning else None)
         self._last_logits_rows: dict[int, int] = {}  # by row: where the logits of its last output are
         self._scoring = ScoringState(batch, model.config.vocab_size)
-        self._lm_head = backend.capture(
-            batch, lambda: lm_head(batch, backend.select_full(batch, self.forward_pass.output))
-        )
+        self._lm_head = backend.capture(batch, lambda: lm_head(batch, backend.select_full(batch, self._hidden.output)))
 
         def sampler() -> object:
-            hidden = backend.select_sampled(batch, self.forward_pass.output)
+            hidden = backend.select_sampled(batch, self._hidden.output)
             backend.sample(self._lm_head.output, lm_head.candidate_logits(hidden, self._sampling), self._sampling)
             return hidden
 
@@ -48,10 +51,29 @@ class CpuRunner:
         self._scorer = backend.capture(batch, lambda: backend.score(batch, self._lm_head.output, self._scoring))
 
     def forward(self, plan: StepPlan) -> None:
-        with self.model.communicator.broadcast_plan(plan):
+        self.begin_forward(plan)
+        if self.model.communicator.shard.awaits_outputs:
+            self.end_forward()
+
+    def begin_forward(self, plan: StepPlan) -> None:
+        communicator = self.model.communicator
+        with communicator.broadcast_plan(plan):
             self._batch.fill(plan)
             self.timer.lap("prepare")
             self.forward_pass.run(plan.interrupt)
+            if communicator.send_outputs:
+                communicator.send_outputs(self.model.backend.read(self.forward_pass.output))
+            if communicator.shard.awaits_outputs:
+                buffer = torch.empty(self._batch.output_count, self.model.config.hidden_size)
+                self._in_flight.append((self._batch.save_outputs(), buffer, communicator.recv_outputs(buffer)))
+        self.timer.lap("forward")
+
+    def end_forward(self) -> None:
+        layout, self._returned, wait = self._in_flight.popleft()
+        with self.model.communicator.collective():
+            wait()
+        self._batch.restore_outputs(layout)
+        self._hidden.run()
         self.timer.lap("forward")
 
     def sample(self, plan: StepPlan, masks: Masks) -> None:
@@ -81,6 +103,14 @@ class CpuRunner:
             self._batch.choose_full(outputs)
             self._lm_head.run()
             yield self.logits()
+
+    def _returned_hidden(self) -> object:
+        def fill(hidden: torch.Tensor) -> None:
+            hidden.copy_(self._returned)
+
+        hidden = self.model.backend.allocate_residual(self._batch, self.model.config.hidden_size, outputs=True)
+        self.model.backend.communicate(hidden, fill)
+        return hidden
 
     def _score(self, outputs: list[int]) -> None:
         self._batch.choose_full(outputs)

@@ -1,5 +1,6 @@
 """The asynchronous runner, for the Triton backend. It launches work without waiting; only `collect` waits."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -17,7 +18,7 @@ from fairlane.engine.runner.device_buffers import (
     DeviceScoringState,
     padded,
 )
-from fairlane.engine.runner.input_batch import InputBatch
+from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
 from fairlane.engine.runner.shared_prefixes import find_shared_prefixes
 from fairlane.engine.runner.staging import StagingRing
 from fairlane.engine.step_plan import PLACEHOLDER, Masks, StepPlan, StepResult
@@ -56,6 +57,10 @@ class GpuRunner:
         self._scoring = DeviceScoringState(batch, vocab_size, device, self._staging)
         with device.where:
             self._hidden = torch.zeros(batch.max_tokens, model.config.hidden_size, dtype=dtype)
+            shard = model.communicator.shard
+            self._free_inboxes = deque(
+                torch.zeros_like(self._hidden) for _ in range(shard.stages if shard.awaits_outputs else 0)
+            )
             self._token_sources = torch.zeros(batch.max_tokens, dtype=torch.int32)  # see `_upload_batch`
         self._rows = rows = min(batch.max_rows, batch.max_tokens)
         self._row_buckets = [*(size for size in (*_SMALL_DECODE_BUCKETS, *range(64, rows, 32)) if size < rows), rows]
@@ -63,6 +68,7 @@ class GpuRunner:
             *(BatchShape(size, size, 1, size) for size in self._row_buckets),
             *(self._prefill_shape(size) for size in _PREFILL_BUCKETS if size <= batch.max_tokens),
         ]
+        self._in_flight: deque[tuple[OutputLayout, Tensor, int, Callable[[], object]]] = deque()
         self._graphs: dict[tuple[int, ...], Callable[[], None]] = {}
         self._sampled_outputs: dict[int, int] = {}  # by row, in the last step that was sampled
 
@@ -82,6 +88,9 @@ class GpuRunner:
             self._device.run(partial(self._score, size))
         for _, work in self._graph_work():
             self._device.run(work)
+        self._return_outputs(1)
+        if self._in_flight:
+            self.end_forward()
         self.synchronize()
 
     def capture(self) -> None:
@@ -90,8 +99,32 @@ class GpuRunner:
             self._graphs[key] = self._device.capture(work)
 
     def forward(self, plan: StepPlan) -> None:
+        self.begin_forward(plan)
+        if self._in_flight:
+            self.end_forward()
+
+    def begin_forward(self, plan: StepPlan) -> None:
         with self.model.communicator.broadcast_plan(plan):
             self._launch_forward(plan)
+
+    def end_forward(self) -> None:
+        layout, inbox, size, wait = self._in_flight.popleft()
+        with self.model.communicator.collective():
+            self._device.run(wait)  # the stream waits, and not the host
+        self._device.run(lambda: self._hidden[:size].copy_(inbox[:size]))
+        self._free_inboxes.append(inbox)
+        self._host.restore_outputs(layout)
+
+    def _return_outputs(self, size: int) -> None:
+        """From the last stage to rank 0. No graph has this, as rank 0 runs later steps before it waits for them."""
+        communicator = self.model.communicator
+        if send := communicator.send_outputs:
+            self._device.run(partial(send, self._hidden[:size]))
+        if communicator.shard.awaits_outputs:
+            inbox, layout = self._free_inboxes.popleft(), self._host.save_outputs()
+            self._device.run(
+                lambda: self._in_flight.append((layout, inbox, size, communicator.recv_outputs(inbox[:size])))
+            )
 
     def _launch_forward(self, plan: StepPlan) -> None:
         host = self._host
@@ -110,6 +143,7 @@ class GpuRunner:
         sources = [self._sampled_outputs[row] for row in rows]
         self._upload_batch(shape, list(zip(placeholders.tolist(), sources, strict=True)))
         self._launch(shape, partial(self._forward_pass, shape))
+        self._return_outputs(exact.outputs)
         self.timer.lap("prepare")
 
     def sample(self, plan: StepPlan, masks: Masks) -> None:
@@ -205,7 +239,9 @@ class GpuRunner:
         tokens = self._batch.tokens[: shape.tokens]
         known = torch.cat([self._sampling.on_device.tokens[:, 0], tokens])
         tokens.copy_(known.index_select(0, self._token_sources[: shape.tokens]).clamp(min=0))  # a failed row has -1
-        self._hidden[: shape.outputs].copy_(self.model.forward(self._batch))
+        hidden = self.model.forward(self._batch)
+        if self.model.communicator.shard.is_last_stage:
+            self._hidden[: shape.outputs].copy_(hidden)
 
     def _score(self, size: int) -> None:
         self.model.backend.score(self._batch, self._full_logits(self._hidden, size), self._scoring.on_device)

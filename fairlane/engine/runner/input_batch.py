@@ -1,12 +1,21 @@
 """Lays a step plan out in the batch buffers that backends read."""
 
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.runner.adapter_rows import AdapterRows
 from fairlane.engine.step_plan import Chunk, StepPlan
+
+
+class OutputLayout(NamedTuple):
+    """All that sampling needs of a batch, kept while later steps fill it."""
+
+    size: int
+    last_outputs: dict[int, int]
+    first_scored_outputs: dict[int, int]
 
 
 class InputBatch(BatchLayout):
@@ -63,6 +72,12 @@ class InputBatch(BatchLayout):
         self.chunk_count = len(lengths)
         self.longest_chunk = max(lengths, default=0)
         self.has_adapters = self._adapter_rows.fill(plan.chunks)
+
+    def save_outputs(self) -> OutputLayout:
+        return OutputLayout(self.output_count, dict(self.last_outputs), dict(self.first_scored_outputs))
+
+    def restore_outputs(self, layout: OutputLayout) -> None:
+        self.output_count, self.last_outputs, self.first_scored_outputs = layout
 
     def choose_full(self, outputs: list[int]) -> None:
         self.full_count = len(outputs)

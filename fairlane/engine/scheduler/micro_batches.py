@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from fairlane.engine.scheduler.fair_queue import TenantState
+from fairlane.engine.scheduler.partial_plan import PartialPlan
 from fairlane.engine.scheduler.sequence import Sequence
 
 
@@ -20,3 +21,10 @@ def surplus_decodes(ready: Iterable[Sequence], in_flight: int, stages: int) -> l
         places[sequence] = counts[sequence.flow.tenant]
     share = -(-(len(places) + in_flight) // stages)
     return sorted(places, key=places.__getitem__)[share:]
+
+
+def charge_bursts(plan: PartialPlan, stages: int) -> None:
+    """One long micro-batch holds up all that are in flight, so what a tenant takes beyond its rate counts for each."""
+    for allowance in plan.allowances.values():
+        if allowance.is_paced:
+            allowance.spent += (stages - 1) * max(0, allowance.spent - allowance.rate)

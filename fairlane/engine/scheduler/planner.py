@@ -13,7 +13,7 @@ from typing import Final
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.fair_queue import Flow, TierQueue
 from fairlane.engine.scheduler.grammar_pacing import GrammarPacer
-from fairlane.engine.scheduler.micro_batches import surplus_decodes
+from fairlane.engine.scheduler.micro_batches import charge_bursts, surplus_decodes
 from fairlane.engine.scheduler.partial_plan import PartialPlan
 from fairlane.engine.scheduler.preemption import Preemptor
 from fairlane.engine.scheduler.sequence import Sequence, Status
@@ -38,6 +38,9 @@ class Planner:
     ) -> None:
         self.steps = 0
         self._stages = stages
+        self._was_bubble = (
+            False  # the latest plan was empty, beside others in flight. It is no step, and repays no debt
+        )
         self._sequences = sequences
         self._queue = sequences.queue
         self._kv_cache = sequences.kv_cache
@@ -52,9 +55,11 @@ class Planner:
 
     def plan(self, budget_tokens: int, held: Container[Sequence]) -> StepPlan:
         """`held` sequences keep their rows, and get no chunk."""
-        self.steps += 1
+        if not self._was_bubble:
+            self.steps += 1
+            charge_bursts(self._live, self._stages)
+            self._tenant_pacer.settle(self._live, budget_tokens)
         self._incoming_hashes.clear()
-        self._tenant_pacer.settle(self._live, budget_tokens)
         batch_tier = self._queue.batch
         running: Collection[Sequence] = self._sequences.running.values()
         if batch_tier.running or held:
@@ -72,7 +77,8 @@ class Planner:
             in_order = sorted(ready, key=lambda s: (self._is_in_flight(s), s.flow.virtual_time))[:tokens]
             self._batch = PartialPlan(self.steps, [batch_tier], tokens)
             chunks += self._fill(self._batch, in_order, self._tenant_pacer.pace_together(self._batch, in_order))
-        if not chunks:
+        self._was_bubble = not chunks and any(map(self._is_in_flight, running))
+        if not (chunks or self._was_bubble):
             self._kv_cache.wait_for_restores({sequence.kv for sequence in self._sequences.running.values()})
         return StepPlan(chunks)
 

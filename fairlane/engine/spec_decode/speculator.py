@@ -6,6 +6,7 @@ seeded or greedy; and grammar masks, penalties, stops and credit only ever see a
 """
 
 import logging
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,6 +20,15 @@ from fairlane.engine_api import SpecDecodeStats
 logger = logging.getLogger(__name__)
 
 
+class Speculation(NamedTuple):
+    """One step's. A drafter that costs nothing proposes for every sequence, whether verified or not."""
+
+    plan: StepPlan  # with the drafts
+    starts: dict[Sequence, int]  # the position of each one's first draft token
+    proposals: dict[Sequence, list[int]]
+    drafts: dict[Sequence, list[int]]
+
+
 class Speculator:
     def __init__(self, scheduler: Scheduler, drafter: Drafter, lengths: DraftLengths, *, max_outputs: int) -> None:
         """`max_outputs` is the most positions that the runner can compute logits for in one step."""
@@ -27,28 +37,24 @@ class Speculator:
         self._drafter = drafter
         self._lengths = lengths
         self._max_outputs = max_outputs
-        # Of the current step. A drafter that costs nothing proposes for every sequence, whether verified or not.
-        self._draft_starts: dict[Sequence, int] = {}
-        self._proposals: dict[Sequence, list[int]] = {}
-        self._drafts: dict[Sequence, list[int]] = {}
 
-    def add_drafts(self, plan: StepPlan) -> StepPlan:
+    def add_drafts(self, plan: StepPlan) -> Speculation:
         limits = self._scheduler.draft_limits(plan)
-        self._draft_starts = {sequence: len(sequence.tokens) for sequence in limits}
+        starts = {sequence: len(sequence.tokens) for sequence in limits}
         lengths = self._choose_lengths(plan, limits)
-        self._proposals = self._propose(lengths if self._drafter.step_s else dict.fromkeys(limits, 1) | lengths)
-        self._drafts = {s: proposal[: lengths[s]] for s, proposal in self._proposals.items() if s in lengths}
-        return self._with_drafts(plan) if self._drafts else plan
+        proposals = self._propose(lengths if self._drafter.step_s else dict.fromkeys(limits, 1) | lengths)
+        drafts = {s: proposal[: lengths[s]] for s, proposal in proposals.items() if s in lengths}
+        return Speculation(_with_drafts(plan, drafts) if drafts else plan, starts, proposals, drafts)
 
-    def record_acceptance(self) -> None:
+    def record_acceptance(self, speculation: Speculation) -> None:
         """After the step's commit."""
-        for sequence, start in self._draft_starts.items():
-            proposal = self._proposals.get(sequence, [])
+        for sequence, start in speculation.starts.items():
+            proposal = speculation.proposals.get(sequence, [])
             generated = sequence.tokens[start:]
             compared = min(len(proposal), len(generated))
             accepted = next((index for index in range(compared) if proposal[index] != generated[index]), compared)
             self._lengths.observe(sequence, accepted, rejected=accepted < compared)
-            if draft := self._drafts.get(sequence):
+            if draft := speculation.drafts.get(sequence):
                 self.stats.drafted_tokens += len(draft)
                 self.stats.accepted_lengths[min(accepted, len(draft))] += 1
 
@@ -65,12 +71,13 @@ class Speculator:
             logger.exception("The drafter failed, so this step has no drafts")
             return {}
 
-    def _with_drafts(self, plan: StepPlan) -> StepPlan:
-        by_row = {sequence.row: sequence for sequence in self._drafts}
-        chunks = []
-        for chunk in plan.chunks:
-            if sequence := by_row.get(chunk.row):
-                draft = self._drafts[sequence]
-                chunk = replace(chunk, tokens=[*chunk.tokens, *draft], pages=sequence.kv.pages, drafts=len(draft))
-            chunks.append(chunk)
-        return StepPlan(chunks)
+
+def _with_drafts(plan: StepPlan, drafts: dict[Sequence, list[int]]) -> StepPlan:
+    by_row = {sequence.row: sequence for sequence in drafts}
+    chunks = []
+    for chunk in plan.chunks:
+        if sequence := by_row.get(chunk.row):
+            draft = drafts[sequence]
+            chunk = replace(chunk, tokens=[*chunk.tokens, *draft], pages=sequence.kv.pages, drafts=len(draft))
+        chunks.append(chunk)
+    return StepPlan(chunks)

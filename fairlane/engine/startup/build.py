@@ -21,6 +21,7 @@ from fairlane.engine.lora.store import SlotStore
 from fairlane.engine.machine import format_size, free_memory_bytes
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.config import ModelConfig, require_even_split
+from fairlane.engine.pipeline_step import PipelineLoop
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.spec_decode.draft_lengths import AdaptiveLengths, FixedLengths
@@ -167,6 +168,7 @@ def _assemble(
         most_budget_tokens=most_budget_tokens,
         large_step_tokens=large_step_tokens,
         context_tokens=context_tokens,
+        stages=settings.pipeline_parallel_size,
         queue_depth=settings.max_queue_depth,
         max_slowdown=settings.max_slowdown,
         adapter_store=adapter_store,
@@ -188,7 +190,8 @@ def _assemble(
             budget_tokens=token_budget.draft_budget(settings, draft_timing, draft_runner.max_tokens),
             step_s=draft_timing.decode_s or 1,
         )
-    step_loop = StepLoop(scheduler, runner, _speculator(settings, scheduler, runner, drafter), runner.timer)
+    loop_class = PipelineLoop if settings.pipeline_parallel_size > 1 else StepLoop
+    step_loop = loop_class(scheduler, runner, _speculator(settings, scheduler, runner, drafter), runner.timer)
     settings = replace(
         settings,
         max_num_seqs=rows,

@@ -43,7 +43,7 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
         group = GroupCommunicator(shard, on_gpu=device == "cuda", store=store)
         threading.Thread(target=_exit_with_group, args=(group,), daemon=True).start()
         with group.collective():
-            settings = msgspec.json.decode(group.recv_broadcast(), type=Settings)
+            settings = msgspec.json.decode(group.recv_order(), type=Settings)
         if Shard.of(settings, shard.rank) != shard or settings.device != device:
             raise StartupError(
                 "its parallel sizes or its device differ from rank 0's; give every machine the same flags"
@@ -60,7 +60,7 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
             follower = runner.adapter_store and Follower(runner.adapter_store, group)
         while True:
             with group.collective():
-                message = plan_codec.decode(group.recv_broadcast())
+                message = plan_codec.decode(group.recv_order())
             if isinstance(message, StepPlan):
                 runner.forward(message)
             elif follower:

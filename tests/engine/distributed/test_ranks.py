@@ -121,7 +121,7 @@ def test_smollm_gives_the_same_greedy_text_on_three_tensor_shards_and_on_two_sta
     ("sizes", "message"),
     [
         ({"tensor_parallel_size": 2}, "3 KV heads and intermediate size of 1536; these do: 1, 3$"),
-        ({"pipeline_parallel_size": 4}, "30 layers; these do: 1, 2, 3, 5, 6, 10, 15, 30$"),
+        ({"pipeline_parallel_size": 31}, "31 exceeds this model's 30 layers$"),
     ],
 )
 def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(smollm_folder, sizes, message):
