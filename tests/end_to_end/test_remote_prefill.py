@@ -1,5 +1,6 @@
 """Real replicas with a tiny model, on one Redis, that exchange KV pages by NIXL. A lone server is the oracle."""
 
+import asyncio
 import ipaddress
 import itertools
 import json
@@ -12,7 +13,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
+from fairlane.gateway.peers.channel import connect
+from fairlane.gateway.peers.messages import KeepAlive, Pull, Work
 from tests.support import program, wait_until
 from tests.support.live import TEXT
 from tests.support.peft_files import adapters_key, save_adapter, upload
@@ -26,7 +30,7 @@ FAULTY_PEER = Path(__file__).with_name("faulty_peer.py")
 PEER_KEY = "the-peer-key-of-the-suite"
 TOKENS = 700
 PAGED = 688  # of those, in full pages
-RUN = 128
+RUN = 48
 FLAGS = ["--threads", "1", "--kv-cache-memory", "16MiB", "--served-model-name", "tiny"]
 FLAGS += ["--max-num-batched-tokens", "256", "--remote-prefill-tokens", "200"]
 seeds = itertools.count()
@@ -160,6 +164,12 @@ def test_a_long_prompt_is_computed_on_the_prefill_replica_and_billed_once_as_unc
     assert prefill.metric("request_queue_time_seconds_count", tenant="acme")
 
 
+def test_it_makes_no_difference_where_in_a_page_the_prompt_ends(fleet):
+    fleet.prefill()
+    lines = [fleet.compare(fleet.decode, new_prompt(tokens), temperature=0.5) for tokens in (320, 321, 322, 335)]
+    assert [line["remote_prefill_tokens"] for line in lines] == [304, 320, 320, 320]
+
+
 def test_short_cached_and_scored_prompts_stay_on_the_decode_replica(fleet):
     fleet.prefill()
     assert "peer" not in fleet.compare(fleet.decode, new_prompt(190))
@@ -254,6 +264,36 @@ def test_a_deleted_tenants_pages_do_not_come_back_from_either_replica(fleet):
     for prompt in (whole, half):
         line = ask(fleet.decode, prompt, key=heir)[1]
         assert (line["cached_tokens"], line["remote_prefill_tokens"]) == (0, PAGED)
+
+
+def test_a_replica_refuses_a_pull_that_is_not_for_its_model_or_a_live_tenants_namespace(fleet):
+    prefill = fleet.prefill()
+    fleet.decode.new_tenant("gone")
+    fleet.decode.admin("DELETE", "/tenants/gone")
+
+    def refusal(server, **fields):
+        status = server.admin("GET", "/status").json
+        (peer,) = (each["peer"] for each in status["replicas"] if each["id"] == status["replica"])
+        usual = Pull(bytes.fromhex(peer["formats"][0]), "acme", ("tenant", "acme", ""), [bytes(32)], 300, work)
+
+        async def pull():
+            async with connect(peer["host"], peer["port"], PEER_KEY.encode()) as channel:
+                channel.send(replace(usual, **fields))
+                while isinstance(answer := await channel.receive(), KeepAlive):
+                    pass
+                return answer.detail
+
+        return asyncio.run(pull())
+
+    work = Work([7] * 16, "default", None, None, None)
+    assert "no model with those weights" in refusal(prefill, identity=bytes(32))
+    assert "no such tenant" in refusal(prefill, tenant="gone", cache_namespace=("tenant", "gone", ""))
+    assert "not the tenant's" in refusal(prefill, cache_namespace=("tenant", "default", ""))
+    assert "does not have the adapter" in refusal(prefill, work=replace(work, adapter_name="none", adapter_hash="0"))
+    assert "vocabulary" in refusal(prefill, work=replace(work, tokens=[49152] * 16))
+    assert "not a prefill replica" in refusal(fleet.decode)
+    assert not finished(prefill)
+    assert "has not computed the pages" in refusal(prefill)  # its tokens do not have that block hash
 
 
 def test_a_damaged_page_is_dropped_with_its_run_and_the_rest_is_computed_locally(fleet):

@@ -13,6 +13,7 @@ from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.scheduler.adapter_pager import AdapterPager
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_queue_time_s
+from fairlane.engine.scheduler.decode_pacing import DecodePacer
 from fairlane.engine.scheduler.fair_queue import FairQueue
 from fairlane.engine.scheduler.grammar_pacing import GrammarPacer
 from fairlane.engine.scheduler.grammar_workers import SLOW_S, Advance, GrammarWorkers
@@ -68,6 +69,7 @@ class Scheduler:
         stages: int = 1,
         queue_depth: float = math.inf,
         max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
+        is_decode_replica: bool = False,
         slow_grammar_s: float = SLOW_S,
         cost_model: CostModel | None = None,
         adapter_store: AdapterStore | None = None,
@@ -92,6 +94,8 @@ class Scheduler:
         self._planner = Planner(
             self._sequences, self._preemptor, tenant_pacer, self._grammar_pacer, self.cost_model, stages
         )
+        self._decode_pacer = DecodePacer(self.cost_model, max_slowdown) if is_decode_replica else None
+        self._planner.decode_pacer = self._decode_pacer
         self._grammar_stats = GrammarStats()
         self._prefilled_tokens = 0
         self._scheduled_at_s = 0.0
@@ -199,9 +203,12 @@ class Scheduler:
         return [delta for sequence, advance in finished if (delta := self._commit_advance(sequence, advance))]
 
     def schedule(self, *, may_be_large: bool = True) -> StepPlan:
-        self._scheduled_at_s = self._clock()
-        budget = self.budget
+        began_s = self._clock()
         held = self._receive_pages()
+        self._scheduled_at_s = self._clock()  # so that the cost model does not learn from the copying
+        if self._decode_pacer:
+            self._decode_pacer.copy_s = self._scheduled_at_s - began_s
+        budget = self.budget
         budget.advance(self.cost_model)
         if not (may_be_large and budget.is_large(self._running.values(), self._sequences.by_id.values())):
             return self._planner.plan(budget.tokens, held)

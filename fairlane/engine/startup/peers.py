@@ -9,7 +9,7 @@ from fairlane.engine_api import MAX_RUN_BYTES, KVFormat
 from fairlane.errors import StartupError
 
 # A run is copied in between two steps, and so is part of every stream's token gap.
-_RUN_TOKENS = {"cpu": 128, "cuda": 1024}
+_RUN_TOKENS = {"cpu": 48, "cuda": 1024}
 
 
 def share_pages(parts: EngineParts, folder: Path) -> tuple[KVFormat, PageExporter]:
