@@ -11,6 +11,7 @@ from collections.abc import Collection, Container
 from typing import Final
 
 from fairlane.engine.scheduler.cost_model import CostModel
+from fairlane.engine.scheduler.decode_pacing import DecodePacer
 from fairlane.engine.scheduler.fair_queue import Flow, TierQueue
 from fairlane.engine.scheduler.grammar_pacing import GrammarPacer
 from fairlane.engine.scheduler.micro_batches import charge_bursts, surplus_decodes
@@ -37,6 +38,7 @@ class Planner:
         stages: int = 1,
     ) -> None:
         self.steps = 0
+        self.decode_pacer: DecodePacer | None = None  # on a decode replica
         self._stages = stages
         self._was_bubble = (
             False  # the latest plan was empty, beside others in flight. It is no step, and repays no debt
@@ -108,6 +110,8 @@ class Planner:
         prefilling = [s for s in others if s.status is Status.RUNNING and not s.is_decoding]
         for sequence in prefilling:
             del plan.decodes[sequence]
+        if self.decode_pacer and plan is self._live:
+            self.decode_pacer.limit(plan, prefilling)
         self._queue.advance_clocks(plan.tiers, [sequence.flow for sequence in prefilling])
 
         constrained = [s for s in others if s.request.matcher and s in plan.decodes]

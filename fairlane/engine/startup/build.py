@@ -171,6 +171,7 @@ def _assemble(
         stages=settings.pipeline_parallel_size,
         queue_depth=settings.max_queue_depth,
         max_slowdown=settings.max_slowdown,
+        is_decode_replica=settings.role == "decode",
         adapter_store=adapter_store,
         cost_model=timing.cost_model(
             config.attention_tokens,
