@@ -156,9 +156,7 @@ def test_haproxy_keeps_a_conversation_with_its_cache_where_round_robin_does_not(
         assert hit_rate(front, "hashed") >= 0.9 * alone
     assert all(replica.metric("requests_total") for replica in replicas)
     lines = [line for line in (DEPLOY / "haproxy.cfg").read_text().splitlines() if "use-server" not in line]
-    (plain := tmp_path / "plain.cfg").write_text(
-        "".join("balance roundrobin\n" if "balance hash" in t else f"{t}\n" for t in lines)
-    )
+    (plain := tmp_path / "plain.cfg").write_text("\n".join([*lines, ""]).replace("leastconn", "roundrobin"))
     with haproxy(replicas, plain) as front:
         assert hit_rate(front, "turns") < 0.85 * alone
 
