@@ -6,24 +6,21 @@ One server cannot load Redis fully, so the recording is then replayed on many co
 
 import asyncio
 import shlex
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import click
-import redis
 
 from fairlane.tenancy.stores.redis.schema import PREFIX
+from loadtest.inside.redis_server import redis_server
 from loadtest.inside.redis_traffic import name_of, recording_proxy, replay, with_new_request_ids
 from loadtest.targets import Target, call_admin, open_target, prepare
 
@@ -63,30 +60,6 @@ class _Recording:
 
     def median(self, figure: str) -> float:
         return statistics.median(each[figure] for each in self.rounds)
-
-
-@contextmanager
-def _redis_server() -> Iterator[tuple[Any, int]]:
-    """It never rewrites its append-only file, which another process would do on another core."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = f"--bind 127.0.0.1 --port {port} --save '' --appendonly yes --appendfsync always"
-    command = shlex.split(f"redis-server {options} --auto-aof-rewrite-percentage 0")
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            server = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-        except OSError as error:
-            raise click.ClickException(f"cannot run redis-server: {error}") from error
-        with server, redis.Redis("127.0.0.1", port) as client:
-            try:
-                while server.poll() is None:
-                    with suppress(redis.ConnectionError):
-                        client.ping()
-                        break
-                    time.sleep(0.05)
-                yield client, port
-            finally:
-                server.terminate()
 
 
 async def _add_tenant(session: aiohttp.ClientSession, target: Target, kind: str, name: str) -> str:
@@ -137,7 +110,7 @@ async def _serve(
 
 
 def _record(name: str, checkout: Path, stack: ExitStack, requests: int, output_tokens: int) -> list[_Recording]:
-    client, port = stack.enter_context(_redis_server())
+    client, port = stack.enter_context(redis_server())
     with recording_proxy(port) as (proxy_port, commands):
         environment = [f"PYTHONPATH={checkout}", f"FAIRLANE_REDIS_URL=redis://127.0.0.1:{proxy_port}"]
         python = shlex.join(["env", *environment, sys.executable, "-P"])
