@@ -16,7 +16,7 @@ COMMANDS = (
     *("ZADD k 0 0", "ZRANGE k 0 0", "ZREM k 0", "XADD k 0 0 0", "XRANGE k 0 0", "XREVRANGE k 0 0", "XDEL k 0"),
     *("EVALSHA 0 1 k", "SCRIPT LOAD 0"),
 )
-_MOVE_COMMANDS = ("SCAN 0", "XLEN k")
+_MOVE_COMMANDS = ("SCAN 0",)
 TRIM_COMMANDS = ("XTRIM k MINID 0", "MGET k")  # with --ledger-url
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
