@@ -160,6 +160,22 @@ def test_redis_alone_knows_whether_a_dated_id_of_today_or_yesterday_is_unused(re
     assert replica.ledger.find(used.request_id).lease == used
 
 
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_records_that_move_just_after_redis_has_sent_them_are_listed_once(replica, open_replica, newest_first):
+    other = open_replica()
+    leases = [replica.spend(USED) for _ in range(3)]
+    read_stream = replica.store._connection.read_stream
+
+    async def read_and_move(*arguments):
+        entries = await read_stream(*arguments)
+        await other.store.mover.drain()
+        return entries
+
+    with patch.object(replica.store._connection, "read_stream", read_and_move):
+        records = replica.ledger.records(None, None, 9, Selection(newest_first=newest_first))
+    assert [record.lease for record in records] == (leases[::-1] if newest_first else leases)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_every_read_has_the_same_answer_while_records_move_between_its_calls(open_replica, monkeypatch, seed):
     for module, name in [(ledger, "_RECORDS_PER_READ"), (ledger, "_RECORDS_PER_SUM"), (reader, "_ROWS_PER_SUM")]:
