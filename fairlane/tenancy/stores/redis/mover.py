@@ -30,7 +30,7 @@ from fairlane.tenancy.stores.redis.marks import parse_refunds, read_moved
 
 logger = logging.getLogger(__name__)
 
-RECORDS_PER_MOVE = 500  # deleting them holds Redis for about a millisecond
+RECORDS_PER_MOVE = 500  # reading and deleting them takes Redis about 3 ms
 _RECORDS_PER_RECOVERY = 64
 
 
