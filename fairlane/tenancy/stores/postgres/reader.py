@@ -21,10 +21,13 @@ _IN_RANGE = """
     cursor_ms BETWEEN $1 AND $3 AND (cursor_ms, cursor_number) > ($1, $2) AND (cursor_ms, cursor_number) <= ($3, $4)
 """
 _SELECTED = f"{_IN_RANGE} AND cursor_number <> ALL($5) AND {_FINISHED_MS} >= $6 AND {_FINISHED_MS} < $7"
+# The planner underrates how many rows match, and would read and sort a tenant's whole history for one page. Only the
+# tenant's index gives an order that begins with the tenant, and `= ANY` keeps that from being dropped as a constant.
+_BEGIN_ORDERED_SCAN = "BEGIN READ ONLY; SET LOCAL enable_sort = off; SET LOCAL jit = off"
 _FIND = f"SELECT {_COLUMNS} FROM fairlane_ledger WHERE request_id = $1"
 _END_OF_PAGE = f"""
-    SELECT cursor_ms, cursor_number FROM fairlane_ledger WHERE {_IN_RANGE} AND tenant = $5
-    ORDER BY cursor_ms, cursor_number OFFSET $6 LIMIT 1
+    SELECT cursor_ms, cursor_number FROM fairlane_ledger WHERE {_IN_RANGE} AND tenant = ANY($5)
+    ORDER BY tenant, cursor_ms, cursor_number OFFSET $6 LIMIT 1
 """
 _SUMS = f"""
     SELECT {_FINISHED_MS} / {HOUR_MS} * {HOUR_MS}, key_id, model, tier, prices, outcome,
@@ -53,11 +56,12 @@ class PostgresReader:
         self, moved: Moved, tenant: str | None, after: Cursor, last: Cursor, limit: int, selection: Selection
     ) -> list[LedgerRecord]:
         order = "DESC" if selection.newest_first else "ASC"
+        of_tenant = [] if tenant is None else [[escape(tenant)]]
+        narrowed = f"AND tenant = ANY($9) ORDER BY tenant {order}," if of_tenant else "ORDER BY"
         query = f"""
-            SELECT {_COLUMNS} FROM fairlane_ledger WHERE {_SELECTED} {"" if tenant is None else "AND tenant = $9"}
-            ORDER BY cursor_ms {order}, cursor_number {order} LIMIT $8
+            SELECT {_COLUMNS} FROM fairlane_ledger WHERE {_SELECTED}
+            {narrowed} cursor_ms {order}, cursor_number {order} LIMIT $8
         """
-        of_tenant = [] if tenant is None else [escape(tenant)]
         arguments = (*after, *last, moved.refunded, selection.start_ms, selection.end_ms, limit, *of_tenant)
         return list(map(from_row, await self._fetch(moved, "reports", query, *arguments)))
 
@@ -67,7 +71,7 @@ class PostgresReader:
         """By hour, a page at a time, so that no query takes long. A backdated record finished before its cursor."""
         tenant = escape(tenant)
         while after < last:
-            ends = await self._fetch(moved, "reports", _END_OF_PAGE, *after, *last, tenant, _ROWS_PER_SUM)
+            ends = await self._fetch(moved, "reports", _END_OF_PAGE, *after, *last, [tenant], _ROWS_PER_SUM)
             end = Cursor(*ends[0]) if ends else last
             selected = (*after, *end, moved.refunded, times_ms.start, times_ms.stop, tenant)
             yield list(map(_parse_rollup, await self._fetch(moved, "reports", _SUMS, *selected, by_user, backdated)))
@@ -88,7 +92,11 @@ class PostgresReader:
     async def _fetch(self, moved: Moved, lane: Lane, query: str, *arguments: object) -> list[Any]:
         """The check comes second, so that it sees whatever had happened to the rows."""
         async with self._database.connection(lane) as connection:
+            if lane == "reports":
+                await connection.execute(_BEGIN_ORDERED_SCAN)
             rows: list[Any] = await connection.fetch(query, *arguments)
+            if lane == "reports":
+                await connection.execute("COMMIT")
             state = await read_state(connection)
         state.require_own(moved)
         if not self._accept_data_loss:

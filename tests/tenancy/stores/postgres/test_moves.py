@@ -19,8 +19,10 @@ from fairlane.tenancy.records import Details, Labels, Lease
 from fairlane.tenancy.request_ids import dated_request_id
 from fairlane.tenancy.store_api import LedgerUnavailable, Selection, StoreUnavailable
 from fairlane.tenancy.stores.postgres import reader
+from fairlane.tenancy.stores.postgres.rows import COLUMNS
 from fairlane.tenancy.stores.redis import ledger, mover
 from loadtest.inside.postgres_server import PostgresServer
+from tests.support import wait_until
 from tests.support.postgres import Died, die, intercepted, postgres_programs
 
 USED = Usage(10, 2, 5)
@@ -174,6 +176,21 @@ def test_records_that_move_just_after_redis_has_sent_them_are_listed_once(replic
     with patch.object(replica.store._connection, "read_stream", read_and_move):
         records = replica.ledger.records(None, None, 9, Selection(newest_first=newest_first))
     assert [record.lease for record in records] == (leases[::-1] if newest_first else leases)
+
+
+def test_a_page_of_a_long_history_reads_few_rows(replica, database):
+    replica.spend(USED)
+    replica.drain()
+    database.query(
+        f"INSERT INTO fairlane_ledger SELECT cursor_ms - n, n + 1, {', '.join(COLUMNS[2:])} "
+        "FROM fairlane_ledger, generate_series(1, 10000) AS n"
+    )
+    database.query("ANALYZE")
+    assert len(replica.ledger.records("a", None, 100, Selection(newest_first=True))) == 100
+    database.disconnect_all()  # so that its counts are published
+    rows_read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'fairlane_ledger'"
+    wait_until(lambda: database.query(rows_read)[0][0] >= 100)
+    assert database.query(rows_read)[0][0] < 1000
 
 
 @pytest.mark.parametrize("seed", range(3))
