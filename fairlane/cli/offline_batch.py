@@ -43,9 +43,7 @@ def run_batch_file(
     with ExitStack() as resources:
         scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="fairlane-"))
         mark_temporary(Path(scratch))
-        settings = replace(
-            settings, data_dir=scratch, files_dir=None, redis_url=None, ledger_url=None, request_log=False
-        )
+        settings = replace(settings.alone(), data_dir=scratch, request_log=False)
         try:
             partial = _journal_path(settings, source, output, Path(scratch))
             _lock(resources.enter_context(open(partial, "ab", opener=disk.private)), output)

@@ -61,12 +61,9 @@ def _apart(settings: Settings, folder: Path) -> Settings:
     folder.mkdir()
     mark_temporary(folder)
     return replace(
-        settings,
+        settings.alone(),
         data_dir=str(folder),
-        files_dir=None,
         extra_models=(),
-        redis_url=None,
-        ledger_url=None,
         request_log=False,
         otlp_traces_endpoint=None,
         kv_host_memory=None,

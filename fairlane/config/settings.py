@@ -420,6 +420,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def files_folder(self) -> Path:
         return Path(self.files_dir).expanduser() if self.files_dir else self.data_folder / "files"
 
+    def alone(self) -> "Settings":
+        """For a command that is given a replica's settings, and must neither join its fleet nor speak for it."""
+        return msgspec.structs.replace(
+            self, files_dir=None, redis_url=None, ledger_url=None, role="mixed", peer_port=None, kv_events_config=None
+        )
+
     def redacted(self) -> "Settings":
         """Fit to be shown: without the URLs, which may hold a password or a token."""
         hidden = {name: "(set)" for name in ("redis_url", "ledger_url", "otlp_traces_endpoint") if getattr(self, name)}

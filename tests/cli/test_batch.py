@@ -41,3 +41,21 @@ def test_a_file_that_appears_during_the_run_is_kept_and_so_are_the_results(run, 
     assert output.read_text() == "theirs"
     output.unlink()
     assert "1 failed" in run().output
+
+
+def test_a_replicas_settings_do_not_make_the_command_part_of_its_fleet(tmp_path, monkeypatch):
+    def stop(settings, resources):
+        raise RuntimeError(settings)
+
+    monkeypatch.setattr(offline_batch, "open_gateway", stop)
+    (source := tmp_path / "in.jsonl").write_text(line(1))
+    fleet = {
+        "FAIRLANE_REDIS_URL": "redis://127.0.0.1:1",
+        "FAIRLANE_LEDGER_URL": "postgresql://127.0.0.1:1/ledger",
+        "FAIRLANE_ROLE": "decode",
+        "FAIRLANE_KV_EVENTS_CONFIG": '{"enable_kv_cache_events": true}',
+    }
+    result = CliRunner().invoke(batch, [str(source), "-o", str(tmp_path / "out.jsonl")], env=fleet)
+    (settings,) = result.exception.args
+    assert (settings.redis_url, settings.ledger_url, settings.kv_events_config) == (None, None, None)
+    assert not settings.has_peers

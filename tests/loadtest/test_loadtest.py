@@ -119,7 +119,11 @@ def test_each_microbenchmark_runs(tmp_path, smollm_folder):
         (["growth", tiny, "--rounds", 1, "--output-tokens", 16], 0, "320 short requests"),
         (["resume", tiny, "--tokens", 160, "--rounds", 1], 0, "kv_host_memory: 0."),
         (["fairness", trace, "--tenants", 6, "--steps", 50], 0, "weight 4"),
-        (["store", "--requests", 2, "--replicas", 2, "--rounds", 1, "--output-tokens", 8], 0, "of Redis CPU time a request"),
+        (
+            ["store", "--requests", 2, "--replicas", 2, "--rounds", 1, "--output-tokens", 8],
+            0,
+            "of Redis CPU time a request",
+        ),
         (["schemas", schemas], 1, "{'right': 1, 'accepts an invalid instance': 1}"),
     ]:
         result = CliRunner().invoke(inside, list(map(str, arguments)), catch_exceptions=False)

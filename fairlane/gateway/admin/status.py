@@ -104,7 +104,7 @@ class StatusRoutes:
 def _load_document(stats: EngineStats) -> dict[str, Any]:
     """The API's names for the grammar totals are not the engine's."""
     document = asdict(stats)
-    for name in ("prefilled_tokens", "kv_used_share", "kv_live_share", "kv_bytes"):
+    for name in ("prefilled_tokens", "kv_used_share", "kv_live_share", "kv_bytes", "queue_wait"):
         del document[name]
     document["guidance"] = document.pop("grammar_stats")
     document["guidance"]["forced_tokens"] = document["guidance"].pop("jump_tokens")
