@@ -195,7 +195,9 @@ def test_new_conversations_go_where_the_load_is_least(front, replicas):
         assert loads == [10, 10, 10]
 
 
-@pytest.mark.parametrize(("text", "at_home"), [("Hi", 14), ("Hi" * 5000, 22)], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("text", "at_home"), [("Hi", 10), ("Hi" * 100, 14), ("Hi" * 5000, 22)], ids=["tiny", "short", "long"]
+)
 def test_a_crowded_home_is_left_and_the_sooner_the_shorter_the_prompt(front, replicas, text, at_home):
     body = {"messages": history([text])}
     home = send(front, CHAT, body)

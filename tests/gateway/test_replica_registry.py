@@ -176,13 +176,13 @@ def test_haproxy_spreads_a_flood_passes_each_token_on_at_once_and_passes_on_a_di
     for replica in replicas:
         replica.runner.hold()
     with haproxy(replicas) as front, ExitStack() as connections:
-        first = connections.enter_context(front.connect(front.raw_request(TEXT, stream=True)))
+        first = connections.enter_context(front.connect(front.raw_request(TEXT, prompt="a" * 200, stream=True)))
         home = wait_until(lambda: next((replica for replica in replicas if replica.runner.steps_begun), None))
         for word in (b"Hello", b" there"):
             home.runner.gate.release()
             assert word in read_until(first, word)
         for _ in range(11):
-            connections.enter_context(front.connect(front.raw_request(TEXT)))
+            connections.enter_context(front.connect(front.raw_request(TEXT, prompt="a" * 200)))
         wait_until(lambda: sum(len(replica.engine._open_ids) for replica in replicas) == 12)
         assert len(home.engine._open_ids) == 8  # the first, and then 1.25 times the mean and two more
         connections.close()
