@@ -86,7 +86,6 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
         ("host = ''", "give text that is not empty$"),
         ("max_model_len = 1", "give a whole number of at least 2$"),
         ("shutdown_delay = -1", "give a number from 0 to 86400$"),
-        ("tensor_parallel_size = 2\nkv_host_memory = 9", "do not work with tensor or pipeline parallelism"),
         ('ssl_keyfile = "k"', "needs --ssl-certfile"),
         ('admin_key = "k"', "set the variable FAIRLANE_ADMIN_KEY instead"),
         ("[prices.bach]", r"by tier \(priority, default, flex, batch\)"),

@@ -54,8 +54,6 @@ def _first_of_listed(listed: Sequence[dict[str, Any]], default: str | None) -> d
 
 
 def _check_combinations(settings: Settings) -> None:
-    if settings.ranks > 1 and (settings.kv_host_memory or settings.kv_disk_space):
-        raise StartupError("--kv-host-memory and --kv-disk-space do not work with tensor or pipeline parallelism")
     if settings.ranks > 1 and settings.extra_models:
         raise StartupError("a server with tensor or pipeline parallelism serves one model; remove --extra-models")
     names = [settings.model_name, *(model["name"] for model in settings.extra_models)]

@@ -88,6 +88,7 @@ class StepPlan:
     chunks: Sequence[Chunk]
     verifies_drafts: bool = False  # the chunks are tails of the last forward pass's, to be sampled at a later position
     interrupt: Interrupt | None = None  # once it is set, `forward` may return unfinished, and the step is given up
+    is_eager: bool = False  # its forward pass uses no CUDA graph. NCCL needs all ranks to agree on that
 
     @property
     def token_count(self) -> int:

@@ -1,4 +1,4 @@
-"""A model folder with no weights, for `--load-format dummy` on a machine with no network."""
+"""A model folder for a machine with no network. Without weights, it is for `--load-format dummy`."""
 
 import itertools
 import json
@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from loadtest.words import WORDS
@@ -35,6 +37,23 @@ def write_model(folder: Path, config: Mapping[str, Any]) -> None:
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "config.json").write_text(json.dumps({**config, "eos_token_id": tokenizer.token_to_id(_END)}))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": _END, "chat_template": _TEMPLATE}))
+
+
+def write_weights(folder: Path, config: Mapping[str, Any]) -> None:
+    """Random ones. Dummy weights depend on the order of loading, and so differ between pipeline stages and one rank."""
+    hidden, width, vocab_size = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    kv_width = config["num_key_value_heads"] * hidden // config["num_attention_heads"]
+    layer = {f"self_attn.{name}_proj": (kv_width if name in "kv" else hidden, hidden) for name in "qkvo"}
+    layer |= {"mlp.gate_proj": (width, hidden), "mlp.up_proj": (width, hidden), "mlp.down_proj": (hidden, width)}
+    shapes = dict.fromkeys(("model.embed_tokens", "lm_head"), (vocab_size, hidden))
+    norms = ["model.norm"]
+    for prefix in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        shapes |= {f"{prefix}.{name}": shape for name, shape in layer.items()}
+        norms += [f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"]
+    generator = torch.Generator().manual_seed(0)
+    tensors = {name: torch.randn(shape, generator=generator) / shape[1] ** 0.5 for name, shape in shapes.items()}
+    tensors |= {name: torch.ones(hidden) for name in norms}
+    save_file({f"{name}.weight": tensor.bfloat16() for name, tensor in tensors.items()}, folder / "model.safetensors")
 
 
 def _tokenizer(size: int) -> Tokenizer:

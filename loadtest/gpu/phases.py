@@ -23,6 +23,7 @@ class Phase:
     command: Sequence[str]
     packages: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
+    gpus: int = 1  # that it needs
 
 
 def run_phases(phases: Sequence[Phase], budget_s: float) -> dict[str, str]:

@@ -16,7 +16,7 @@ import uvloop
 
 from loadtest.gpu.model import LLAMA_8B, write_model
 from loadtest.gpu.scoring import check_scoring
-from loadtest.gpu.setups import SETUPS, Setup, describe
+from loadtest.gpu.setups import SETUPS, SPLIT_SETUPS, Setup, describe
 from loadtest.metrics import Slo
 from loadtest.rounds import Findings, Options, run_all
 from loadtest.scenarios import neighbour
@@ -104,9 +104,9 @@ def _faults(found: Findings) -> Iterator[str]:
 
 
 @click.command()
-@click.argument("setup", type=click.Choice(list(SETUPS)))
+@click.argument("setup", type=click.Choice([*SETUPS, *SPLIT_SETUPS]))
 def main(setup: str) -> None:
-    check_server(SETUPS[setup], Trial())
+    check_server((SETUPS | SPLIT_SETUPS)[setup], Trial())
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 class Setup:
     speculation: bool = False
     fp8_kv: bool = False
+    split: str | None = None  # "tensor" or "pipeline", over two ranks
 
     def flags(self, model: Path) -> list[str]:
         """The model is its own draft model, as random weights repeat no text and agree with no other model.
@@ -17,6 +18,8 @@ class Setup:
         Dummy weights have a fixed seed, so greedy requests accept most drafts, and sampled ones reject most.
         """
         flags = ["--speculative", "draft", "--draft-model", str(model)] if self.speculation else []
+        if self.split:
+            flags += [f"--{self.split}-parallel-size", "2"]
         return [*flags, "--kv-cache-dtype", "fp8"] if self.fp8_kv else flags
 
     def faults(self, status: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[str]:
@@ -32,6 +35,7 @@ class Setup:
 
 
 SETUPS = {"serve": Setup(), "serve-speculation": Setup(speculation=True), "serve-fp8-kv": Setup(fp8_kv=True)}
+SPLIT_SETUPS = {f"serve-{split}": Setup(split=split) for split in ("tensor", "pipeline")}
 
 
 def describe(status: Mapping[str, Any]) -> str:

@@ -103,3 +103,25 @@ def test_fidelity_is_perfect_against_itself_and_close_in_fp8(smollm_folder, kv_d
     agreement, divergence, found = (float(re.search(p, output)[1]) for p in (r"([\d.]+)%", r"mean (\S+),", r"(\d+) of"))
     assert (agreement, divergence) == (100, 0) if kv_dtype == "auto" else agreement > 85 and 0 < divergence < 0.05
     assert found >= 5
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "outcome", "status"),
+    [
+        (1, [], "skipped: it needs 2 GPUs, and found 1", 0),
+        (1, ["--phase", "ranks"], "skipped", 1),
+        (2, [], "passed", 0),
+    ],
+)
+def test_the_phases_for_two_gpus_run_if_there_are_two_and_else_are_said_to_be_skipped(
+    monkeypatch, gpus, flags, outcome, status
+):
+    monkeypatch.setattr(check, "PHASES", [python(phase.name, "", gpus=phase.gpus) for phase in check.PHASES])
+    monkeypatch.setattr(check, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(check.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A GPU")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    result = CliRunner().invoke(check.main, flags)
+    assert result.exit_code == status
+    for name in flags[1:] or ["ranks", "serve-tensor", "serve-pipeline"]:
+        assert f"\n{name}: {outcome}" in result.output

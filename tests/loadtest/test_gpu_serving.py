@@ -7,9 +7,10 @@ import click
 import pytest
 from tokenizers import Tokenizer
 
+from loadtest.gpu import ranks
 from loadtest.gpu.model import LLAMA_8B, write_model
 from loadtest.gpu.serving import Trial, check_server
-from loadtest.gpu.setups import SETUPS
+from loadtest.gpu.setups import SETUPS, SPLIT_SETUPS
 from loadtest.words import WORDS
 
 TINY = LLAMA_8B | {"vocab_size": 2000, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -45,11 +46,14 @@ def test_the_tokenizer_has_the_models_size_and_each_word_as_one_token(tmp_path):
     [
         ("serve-speculation", r"float16 KV of 256 bytes a token, [1-9]\d* of \d+ draft tokens accepted"),
         ("serve-fp8-kv", "fp8 KV of 72 bytes a token"),
+        ("serve-pipeline", "float16 KV of 128 bytes a token"),
     ],
-    ids=["speculation", "fp8"],
+    ids=["speculation", "fp8", "pipeline"],
 )
 def test_every_workload_is_measured_and_the_status_shows_the_setup(setup, status, capsys):
-    check_server(SETUPS[setup], Trial(TINY, FLAGS, list(SMALL.values()), probe_s=0.01))
+    setup = (SETUPS | SPLIT_SETUPS)[setup]
+    config = TINY | {"num_hidden_layers": 2} if setup.split else TINY
+    check_server(setup, Trial(config, FLAGS, list(SMALL.values()), probe_s=0.01))
     lines = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines()[1:])
     assert list(lines) == ["chat", "prefix", "documents", "copy", "neighbour", "scoring", "status"]
     assert " over 512 tokens; " in lines["scoring"]
@@ -73,4 +77,22 @@ def test_failed_requests_cut_documents_and_features_that_stayed_off_each_fail_th
         "no draft token was accepted",
         "no draft token was rejected",
         "the KV pool is no smaller than a 16-bit one",
+    ]
+
+
+@pytest.mark.long
+def test_two_ranks_are_compared_with_one_before_and_after_kv_offload(capsys):
+    ranks.check_ranks(TINY | {"num_hidden_layers": 3}, ["--device", "cpu", "--backend", "reference", "--threads", "1"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split(":")[0] for line in lines] == ["tensor", "pipeline"]
+    assert all(re.search(r"off by 0\.00.*; [1-9]\d* tokens came back", line) for line in lines)
+
+
+def test_other_logprobs_and_pages_that_did_not_come_back_each_fail_the_ranks():
+    one = ranks.Answers([-1.0, -2.0], [-1.0, -2.0], 0)
+    assert not list(ranks.faults(one._replace(restored_tokens=16), one))
+    assert list(ranks.faults(ranks.Answers([-1.0, -3.0], [-1.0, float("nan")], 0), one)) == [
+        "its logprobs are not one rank's",
+        "its logprobs are not one rank's after KV offload",
+        "no page came back from host memory",
     ]

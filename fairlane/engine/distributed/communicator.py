@@ -20,6 +20,10 @@ class Communicator:
     send: Collective | None = None  # the residual, to the next stage
     send_outputs: Collective | None = None  # the outputs' hidden states, from the last stage to rank 0
 
+    def __init__(self) -> None:
+        # Called before NCCL's communicators are aborted, which waits for as long as a CUDA graph refers to one.
+        self.free_graphs: Callable[[], None] = lambda: None
+
     def recv_outputs(self, buffer: Tensor) -> Callable[[], object]:
         """On rank 0, with several stages: starts to receive the next outputs. Returns a function that waits."""
         raise NotImplementedError

@@ -24,10 +24,9 @@ class Outbox:
         self._group = group
         self._unconfirmed: deque[Any] = deque()  # gloo needs a send kept until it has been waited for
 
-    def put(self, *parts: bytes | memoryview) -> None:
-        """Sends a copy of the parts, as one message. It waits only if the receiver is far behind."""
-        length = sum(memoryview(part).nbytes for part in parts)
-        message = np.frombuffer(bytearray().join([length.to_bytes(_LENGTH_BYTES), *parts]), np.uint8)
+    def put(self, data: bytes) -> None:
+        """It waits only if the receiver is far behind."""
+        message = np.frombuffer(bytearray(len(data).to_bytes(_LENGTH_BYTES)) + data, np.uint8)
         for first in range(0, len(message), PIECE_BYTES):
             piece = torch.from_numpy(message[first : first + PIECE_BYTES])
             self._unconfirmed.append(dist.isend(piece, self._rank, self._group))

@@ -1,6 +1,7 @@
-"""A step plan as bytes, for the other ranks. Only rank 0 embeds and samples, so no tenant's tokens are in it."""
+"""Rank 0's orders to the other ranks, as bytes. Only it embeds and samples, so no tenant's tokens are in a plan."""
 
 from array import array
+from typing import ClassVar
 
 import msgspec
 
@@ -12,28 +13,52 @@ _WireChunk = tuple[int, int, int, bytes, bool, bool, int, int, int, StateSlots |
 _SAMPLING = SamplingParams(max_tokens=1)
 
 
-class SlotChange(msgspec.Struct, frozen=True):
-    """Sent in place of a plan: puts a piece of an adapter that the ranks have read into a slot."""
+class _WirePlan(msgspec.Struct, tag=True):
+    chunks: list[_WireChunk]
+    is_eager: bool
+
+
+class SlotChange(msgspec.Struct, frozen=True, tag=True):
+    """Puts a piece of an adapter that the ranks have read into a slot."""
 
     slot: int
     ticket: int | None  # None clears the slot
     is_last: bool = True
 
 
-_DECODER = msgspec.msgpack.Decoder(list[_WireChunk] | SlotChange)
+class PageExport(msgspec.Struct, frozen=True, tag=True):
+    """Sends rank 0 the rank's part of these KV pages."""
+
+    pages: list[int]
 
 
-def encode(plan: StepPlan) -> bytes:
-    return msgspec.msgpack.encode([_to_wire(chunk) for chunk in plan.chunks])
+class PageSize(msgspec.Struct, frozen=True, tag=True):
+    """Sends rank 0 the size of the rank's part of a KV page, in bytes."""
+
+    REPLY_BYTES: ClassVar[int] = 8
 
 
-def encode_change(change: SlotChange) -> bytes:
-    return msgspec.msgpack.encode(change)
+class PageLoad(msgspec.Struct, frozen=True, tag=True):
+    pages: list[int]
+    contents: list[memoryview]  # the rank's part of each
 
 
-def decode(data: bytes | bytearray) -> StepPlan | SlotChange:
-    message = _DECODER.decode(data)
-    return message if isinstance(message, SlotChange) else StepPlan([_from_wire(chunk) for chunk in message])
+Order = StepPlan | SlotChange | PageSize | PageExport | PageLoad
+
+_DECODER = msgspec.msgpack.Decoder(_WirePlan | SlotChange | PageSize | PageExport | PageLoad)
+
+
+def encode(order: Order) -> bytes:
+    if isinstance(order, StepPlan):
+        return msgspec.msgpack.encode(_WirePlan([_to_wire(chunk) for chunk in order.chunks], order.is_eager))
+    return msgspec.msgpack.encode(order)
+
+
+def decode(data: bytes | bytearray) -> Order:
+    message: _WirePlan | Order = _DECODER.decode(data)
+    if isinstance(message, _WirePlan):
+        return StepPlan([_from_wire(chunk) for chunk in message.chunks], is_eager=message.is_eager)
+    return message
 
 
 def _to_wire(c: Chunk) -> _WireChunk:

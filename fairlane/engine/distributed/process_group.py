@@ -28,6 +28,7 @@ _NO_TIMEOUT = timedelta(days=3650)  # a rank may wait for a download, or for wor
 class GroupCommunicator(Communicator):
     def __init__(self, shard: Shard, *, on_gpu: bool, store: Any = None) -> None:
         """Without a `store`, the rendezvous is the one in torchrun's environment variables."""
+        super().__init__()
         self.shard = shard
         self.failure_reason: str | None = None  # why a rank was lost
         self.on_loss: Callable[[], None] = lambda: None
@@ -111,6 +112,15 @@ class GroupCommunicator(Communicator):
         assert self._inbox
         return self._inbox.get()
 
+    def reply(self, data: bytes) -> None:
+        """On any other rank: answers an order."""
+        with self.collective():
+            dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), 0)
+
+    def recv_reply(self, rank: int, size_bytes: int) -> memoryview:
+        dist.recv(reply := torch.empty(size_bytes, dtype=torch.uint8), rank)
+        return reply.numpy().data
+
     def gather_aside(self, data: bytes) -> list[bytes]:
         """Every rank's, in a process group that steps do not use. One thread at a time may call it."""
         lengths = torch.zeros(self.shard.ranks, 1, dtype=torch.int64)
@@ -165,6 +175,7 @@ class GroupCommunicator(Communicator):
 
     def _abort(self) -> None:
         if self._aborted.acquire(blocking=False):
+            self.free_graphs()
             dist.distributed_c10d._abort_process_group()
 
     def _heartbeat(self) -> None:

@@ -59,5 +59,12 @@ class Shard:
         each = count // self.tensor_size
         return range(self.tensor_rank * each, (self.tensor_rank + 1) * each)
 
+    def kv_heads(self, count: int) -> range:
+        """Those that its query heads read. With more ranks than KV heads, neighbours each hold a copy of one."""
+        if count >= self.tensor_size:
+            return self.part(count)
+        head = self.tensor_rank * count // self.tensor_size
+        return range(head, head + 1)
+
 
 WHOLE_MODEL = Shard()

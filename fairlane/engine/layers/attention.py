@@ -40,19 +40,29 @@ class AttentionConfig:
 
     @property
     def split_heads(self) -> dict[str, int]:
-        return {f"{self.kv_heads} KV heads": self.kv_heads}
+        return {f"{self.heads} attention heads": self.heads}
 
     @property
     def projection_sizes(self) -> dict[str, int]:
         kv_names = () if self.shares_kv else ("k_proj", "v_proj")
         return {"q_proj": self.heads * self.head_dim} | dict.fromkeys(kv_names, self.kv_heads * self.head_dim)
 
+    def local_outputs(self, shard: Shard) -> dict[str, range]:
+        """The shard's slice of each projection."""
+        kv_heads = shard.kv_heads(self.kv_heads)
+        kv_outputs = range(kv_heads.start * self.head_dim, kv_heads.stop * self.head_dim)
+        return dict.fromkeys(self.projection_sizes, kv_outputs) | {"q_proj": shard.part(self.heads * self.head_dim)}
+
+    def replicated_parameters(self, shard: Shard) -> int:
+        copies = 0 if self.shares_kv else max(0, shard.tensor_size - self.kv_heads)
+        return 2 * copies * self.head_dim * self.hidden_size
+
     def cache_spec(self, shard: Shard) -> PagedSpec | None:
         return None if self.shares_kv else self.read_spec(shard)
 
     def read_spec(self, shard: Shard) -> PagedSpec:
         """Of the pages that it reads."""
-        kv_heads = len(shard.part(self.kv_heads))
+        kv_heads = len(shard.kv_heads(self.kv_heads))
         if self.window:
             return SlidingWindowSpec(kv_heads, self.head_dim, self.window)
         return FullAttentionSpec(kv_heads, self.head_dim)
@@ -78,7 +88,8 @@ class Attention:
             return None if qk_norm_eps is None else RMSNorm(ctx.at(name), config.head_dim, qk_norm_eps).params
 
         hidden, sizes, heads = config.hidden_size, config.projection_sizes, ctx.shard.part(config.heads)
-        self.qkv_proj = qkv_proj or ColumnParallelLinear(ctx, "qkv_proj", hidden, sizes, bias=qkv_bias)
+        local = config.local_outputs(ctx.shard)
+        self.qkv_proj = qkv_proj or ColumnParallelLinear(ctx, "qkv_proj", hidden, sizes, bias=qkv_bias, slices=local)
         self.gate_proj = None
         if config.has_output_gate:
             self.gate_proj = ColumnParallelLinear(

@@ -57,6 +57,9 @@ class LatentAttentionConfig:
     def split_heads(self) -> dict[str, int]:
         return {f"{self.heads} attention heads": self.heads}
 
+    def replicated_parameters(self, shard: Shard) -> int:
+        return 0
+
     def cache_spec(self, shard: Shard) -> LatentSpec:
         return LatentSpec(self.latent_dim + self.rotary_dim, self.latent_dim)
 

@@ -90,11 +90,13 @@ class ColumnParallelLinear:
         *,
         bias: bool,
         gate: Gate | None = None,
+        slices: Mapping[str, range] | None = None,
     ) -> None:
+        """`slices` are this rank's outputs by name, if they are not equal parts."""
         runs: list[list[StoredProjection]] = []
         sources: list[list[Source]] = []
         for part, size in outputs.items():
-            local = parent.shard.part(size)
+            local = slices[part] if slices else parent.shard.part(size)
             projection = read_projection(parent.at(part), size, inputs, bias=bias).outputs(
                 slice(local.start, local.stop)
             )

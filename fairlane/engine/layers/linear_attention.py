@@ -31,6 +31,9 @@ class LinearAttentionConfig:
     def split_heads(self) -> dict[str, int]:
         return {f"{self.whole.key_heads} linear attention key heads": self.whole.key_heads}
 
+    def replicated_parameters(self, shard: Shard) -> int:
+        return 0
+
     def cache_spec(self, shard: Shard) -> RecurrentSpec:
         key_heads, value_heads = (len(shard.part(heads)) for heads in (self.whole.key_heads, self.whole.value_heads))
         return replace(self.whole, key_heads=key_heads, value_heads=value_heads)

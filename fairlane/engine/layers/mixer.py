@@ -31,6 +31,9 @@ class MixerConfig(Protocol):
     def split_heads(self) -> dict[str, int]:
         """What tensor parallelism divides, by its name for an operator."""
 
+    def replicated_parameters(self, shard: Shard) -> int:
+        """What the copies of KV heads add to `parameters`, over all the ranks of a stage."""
+
     def cache_spec(self, shard: Shard) -> CacheSpec: ...
 
 

@@ -106,7 +106,7 @@ class LeaderStore:
 
     def _broadcast(self, change: SlotChange) -> None:
         with self._group.collective():
-            self._group.broadcast(plan_codec.encode_change(change))
+            self._group.broadcast(plan_codec.encode(change))
 
 
 class Follower:

@@ -12,6 +12,7 @@ from fairlane.config import Settings
 from fairlane.engine.distributed.shard import WHOLE_MODEL, Shard
 from fairlane.engine.kv_cache.groups import CacheGroups
 from fairlane.engine.kv_cache.spec import CacheSpec, PagedSpec, RecurrentSpec
+from fairlane.engine.layers.attention import AttentionConfig
 from fairlane.engine.layers.mixer import MixerConfig
 from fairlane.engine.layers.mlp import MLPConfig
 from fairlane.engine.models.hf_config import HFConfig
@@ -155,6 +156,7 @@ class ModelConfig:
         experts = sum(layer.mlp.expert_parameters for layer in layers)
         routers = self.hidden_size * sum(layer.mlp.experts for layer in layers)
         linear = sum(layer.attention.parameters + layer.mlp.parameters for layer in layers) - experts
+        linear += sum(layer.attention.replicated_parameters(shard) for layer in layers)
         layer_bytes = linear * sizes.linear + experts * sizes.expert + routers * sizes.router
         tables = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2) + self.hf.other_parameters
         return int(layer_bytes / shard.tensor_size + (tables * sizes.table if shard.rank == 0 else 0))
@@ -169,10 +171,20 @@ def require_even_split(settings: Settings, config: ModelConfig) -> None:
         counts |= layer.attention.split_heads
     for layer in config.layers:
         counts |= layer.mlp.split_sizes
-    if (common := math.gcd(*counts.values())) % (size := settings.tensor_parallel_size):
-        sizes = ", ".join(str(each) for each in range(1, common + 1) if not common % each)
+    common = math.gcd(*counts.values())
+    kv_heads = sorted(
+        {each.attention.kv_heads for each in config.layers if isinstance(each.attention, AttentionConfig)}
+    )
+    sizes = [
+        size
+        for size in range(1, common + 1)
+        if common % size == 0 and all(max(size, heads) % min(size, heads) == 0 for heads in kv_heads)
+    ]
+    if settings.tensor_parallel_size not in sizes:
+        kv_rule = "".join(f", and divide or be a multiple of its {heads} KV heads" for heads in kv_heads)
         raise StartupError(
-            f"--tensor-parallel-size {size} does not divide this model's {' and '.join(counts)}; these do: {sizes}"
+            f"--tensor-parallel-size {settings.tensor_parallel_size} must divide this model's "
+            f"{' and '.join(counts)}{kv_rule}; these do: {', '.join(map(str, sizes))}"
         )
     if (stages := settings.pipeline_parallel_size) > len(config.layers):
         raise StartupError(f"--pipeline-parallel-size {stages} exceeds this model's {len(config.layers)} layers")

@@ -21,16 +21,19 @@ class NormedQKV:
 
     def __init__(self, ctx: LayerContext, hf: Olmo2Config, config: AttentionConfig) -> None:
         sizes, bias = config.projection_sizes, hf.attention_bias
+        local = config.local_outputs(ctx.shard)
         self._normed = [
             (
                 whole_linear(ctx.at(f"{name}_proj"), hf.hidden_size, size, bias=bias),
                 RMSNorm(ctx.at(f"{name}_norm"), size, hf.rms_norm_eps),
-                ctx.shard.part(size),
+                local[f"{name}_proj"],
             )
             for name, size in (("q", sizes["q_proj"]), ("k", sizes["k_proj"]))
         ]
-        self._v_proj = ColumnParallelLinear(ctx, "v_proj", hf.hidden_size, {"v_proj": sizes["v_proj"]}, bias=bias)
-        self._values = range(len(ctx.shard.part(sizes["v_proj"])))
+        self._v_proj = ColumnParallelLinear(
+            ctx, "v_proj", hf.hidden_size, {"v_proj": sizes["v_proj"]}, bias=bias, slices=local
+        )
+        self._values = range(len(local["v_proj"]))
         self._backend = ctx.backend
 
     def __call__(self, batch: BatchLayout, x: Activations) -> Activations:

@@ -38,6 +38,9 @@ class Device(Protocol):
     def capture(self, work: Work) -> Callable[[], None]:
         """Returns a function that replays the work. Graphs share a memory pool, so work must keep nothing in it."""
 
+    def free_graphs(self) -> None:
+        """On any thread. None may be replayed afterwards."""
+
     def record_event(self) -> Callable[[], None]:
         """Returns a function that waits for all the work launched so far."""
 
@@ -74,6 +77,10 @@ class CudaDevice:
             work()
         return graph.replay
 
+    def free_graphs(self) -> None:
+        for graph in self._graphs:
+            graph.reset()
+
     def record_event(self) -> Callable[[], None]:
         event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]  # so that waiting frees the core
         event.record()
@@ -109,6 +116,9 @@ class InterpretedDevice:
 
     def capture(self, work: Work) -> Callable[[], None]:
         return lambda: self.run(work)
+
+    def free_graphs(self) -> None:
+        pass
 
     def record_event(self) -> Callable[[], None]:
         return lambda: None

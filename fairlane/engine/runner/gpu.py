@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -32,6 +33,7 @@ class GpuRunner:
     """A step is padded to a bucket, and is then two CUDA graphs: the forward pass, and the LM head with the sampler.
 
     Prompts are scored between the two, with no graph. Nor has the forward pass one with more outputs than rows.
+    With several ranks, the forward pass's graph holds its collectives. Every rank picks the same one, from the plan.
     """
 
     is_async = True
@@ -104,6 +106,8 @@ class GpuRunner:
             self.end_forward()
 
     def begin_forward(self, plan: StepPlan) -> None:
+        if not self.use_cuda_graphs:
+            plan = replace(plan, is_eager=True)
         with self.model.communicator.broadcast_plan(plan):
             self._launch_forward(plan)
 
@@ -142,7 +146,7 @@ class GpuRunner:
         rows = host.token_rows.numpy()[placeholders].tolist()
         sources = [self._sampled_outputs[row] for row in rows]
         self._upload_batch(shape, list(zip(placeholders.tolist(), sources, strict=True)))
-        self._launch(shape, partial(self._forward_pass, shape))
+        self._launch(shape, partial(self._forward_pass, shape), is_eager=plan.is_eager)
         self._return_outputs(exact.outputs)
         self.timer.lap("prepare")
 
@@ -156,7 +160,7 @@ class GpuRunner:
         self._upload_sampling(size, [self._host.last_outputs[chunk.row] - chunk.drafts for chunk in sampling], masks)
         if sampling:
             key = size, size if self._host.full_count else 0
-            self._launch(key, partial(self._lm_head_and_sampler, *key))
+            self._launch(key, partial(self._lm_head_and_sampler, *key), is_eager=not self.use_cuda_graphs)
         self._sampling.download.start()
         self.timer.lap("prepare")
 
@@ -202,8 +206,8 @@ class GpuRunner:
             for full in (size, 0):
                 yield (size, full), partial(self._lm_head_and_sampler, size, full)
 
-    def _launch(self, key: tuple[int, ...], work: Work) -> None:
-        if self.use_cuda_graphs and (replay := self._graphs.get(key)):
+    def _launch(self, key: tuple[int, ...], work: Work, *, is_eager: bool) -> None:
+        if not is_eager and (replay := self._graphs.get(key)):
             replay()
         else:
             self._device.run(work)

@@ -3,6 +3,7 @@
 from typing import Final
 
 from fairlane.config import Settings
+from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.models.config import ModelConfig
 
 _DEFAULT_SLOTS: Final = 32
@@ -21,11 +22,18 @@ def on_gpu(settings: Settings, config: ModelConfig, total_bytes: int) -> int:
 
 
 def slot_bytes(settings: Settings, config: ModelConfig) -> int:
-    """On each rank's GPU, from config.json alone. It is exact for Llama's shape, and close for others."""
-    hidden, numbers = config.hidden_size, 0  # for a rank of 1: the inputs and outputs of every projection
-    for layer in config.layers:
-        dense_size = layer.mlp.shared_size if layer.mlp.experts else layer.mlp.intermediate_size
-        numbers += (7 if dense_size else 4) * hidden
-        numbers += (layer.attention.parameters // hidden + 3 * dense_size) // settings.tensor_parallel_size
+    """On the GPU of the largest stage, from config.json alone. It is exact for Llama's shape, and close for others."""
+    numbers = max(_numbers(config, shard) for shard in Shard.stages_of(settings))
     rank = -(-settings.max_lora_rank // _RANK_STEP) * _RANK_STEP
-    return numbers * rank * (4 if settings.dtype == "float32" else 2) // settings.pipeline_parallel_size
+    return numbers * rank * (4 if settings.dtype == "float32" else 2)
+
+
+def _numbers(config: ModelConfig, shard: Shard) -> int:
+    """For a LoRA rank of 1: the inputs and outputs of every projection."""
+    hidden, numbers = config.hidden_size, 0
+    for layer in (config.layers[index] for index in config.layers_of(shard)):
+        dense_size = layer.mlp.shared_size if layer.mlp.experts else layer.mlp.intermediate_size
+        attention = layer.attention.parameters + layer.attention.replicated_parameters(shard)
+        numbers += (7 if dense_size else 4) * hidden
+        numbers += (attention // hidden + 3 * dense_size) // shard.tensor_size
+    return numbers

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from fairlane import __version__
 from fairlane.config import Settings
 from fairlane.engine.backends.kv_layout import LAYOUT
+from fairlane.engine.distributed.rank_copier import RankCopier
 from fairlane.engine.kv_cache.offload.copier import PoolCopier
 from fairlane.engine.kv_cache.offload.disk import DiskStore
 from fairlane.engine.kv_cache.offload.store import OffloadStore, PageCopier
@@ -147,6 +148,10 @@ def _assemble(
     rows = size.rows or settings.max_num_seqs or 1
     interpreted = settings.backend == "triton" and settings.device == "cpu"
     adapter_store = _adapter_store(runner, group)
+    if group and not isinstance(runner, CpuRunner) and not interpreted:  # only now do the other ranks follow steps
+        from fairlane.engine.startup import gpu
+
+        gpu.check_graphs(settings, runner, size, costs, shared)
     with shared.borrow(token_budget.pages_needed(settings, len(config.cache_groups)), size, costs) as pages:
         timing, *draft_timings = (
             token_budget.Timing() if interpreted else _measure(each, settings, context_tokens, pages, shared)
@@ -154,7 +159,7 @@ def _assemble(
         )
     budget_tokens = token_budget.step_budget(settings, timing, runner.max_tokens)
     most_budget_tokens, large_step_tokens = token_budget.growth(settings, timing, runner.max_tokens)
-    copier = PoolCopier(runner.model.cache.pools, runner.synchronize)
+    copier = _page_copier(runner, group)
     is_long = bool(config.short_context_tokens and runner.model.max_positions > config.short_context_tokens)
     if offload := open_offload_store(settings, folder, copier, has_long_rope=is_long):
         resources.callback(offload.close)
@@ -219,6 +224,14 @@ def _assemble(
         is_long,
         resources.pop_all(),
     )
+
+
+def _page_copier(runner: AnyRunner, group: "GroupCommunicator | None") -> PageCopier:
+    own = PoolCopier(runner.model.cache.pools, runner.synchronize)
+    if not group:
+        return own
+    with group.collective():
+        return RankCopier(own, group)
 
 
 def _adapter_store(runner: AnyRunner, group: "GroupCommunicator | None") -> SlotStore | LeaderStore | None:
@@ -289,6 +302,8 @@ def kv_fingerprint(settings: Settings, folder: Path, *, has_long_rope: bool) -> 
     s = settings
     chosen = (__version__, LAYOUT, s.backend, s.dtype, s.quantization, s.kv_cache_dtype, s.block_size, s.load_format)
     identity = hashlib.sha256(repr((*chosen, s.cpu_activations)).encode())
+    if s.ranks > 1:  # a page is each rank's part in turn
+        identity.update(repr((s.tensor_parallel_size, s.pipeline_parallel_size)).encode())
     if has_long_rope:
         identity.update(b"long factors")
     logger.info("Hashing the weights, so that no other model's KV pages are ever used")

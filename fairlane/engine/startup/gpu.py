@@ -44,13 +44,26 @@ def check_kernels(settings: Settings, config: ModelConfig, device: Device) -> No
     self_check.check_kernels(settings, config, lambda own, source, size: load_gpu_runner(own, source, device, size))
 
 
+def check_graphs(
+    settings: Settings, runner: GpuRunner, size: CacheSize, costs: CacheCosts, shared: SharedDevice
+) -> None:
+    config = runner.model.config
+    with shared.borrow(self_check.pages_needed(settings, config), size, costs) as borrowed:
+        shared.in_turn(partial(self_check.SelfCheck(settings, config, size, borrowed).check_graphs, runner))
+
+
 def start_on_gpu(
     settings: Settings, sources: list[ModelSource], device: Device, shared: SharedDevice
 ) -> tuple[list[GpuRunner], CacheSize]:
     """Returns a warmed-up runner for each model, and the size of the cache that each has.
 
+    With several ranks, each calls it at once: the warm-up makes NCCL's connections, which a capture cannot, and all
+    capture the same collectives in the same order. Rank 0 is left to call `check_graphs`.
+
     Other models serve on while the weights are loaded, and pause for whatever is measured or captured.
     """
+    if settings.ranks > 1:
+        sources[0].communicator.free_graphs = device.free_graphs
     memory = device.memory()
     budget = GpuMemoryBudget(
         memory, settings, is_stored_quantized=bool(sources[0].config.scheme), has_pool=bool(shared.arena)
@@ -79,13 +92,9 @@ def start_on_gpu(
         size = shared.size_for(settings, costs, pool_bytes).agreed_by(sources[0].communicator)
         for runner, pages in zip(runners, shared.pages(runners[0].model.backend, settings, costs, size), strict=True):
             runner.model.cache.allocate(size.pages, size.state_slots, pages)
-            if settings.ranks == 1:  # steps with collectives run eagerly
-                shared.in_turn(runner.capture)
+            shared.in_turn(runner.capture)
         if settings.ranks == 1:
-            config = sources[0].config
-            with shared.borrow(self_check.pages_needed(settings, config), size, costs) as borrowed:
-                check = self_check.SelfCheck(settings, config, size, borrowed)
-                shared.in_turn(partial(check.check_graphs, runners[0]))
+            check_graphs(settings, runners[0], size, costs, shared)
     except torch.OutOfMemoryError as error:
         free_bytes = device.memory().free_bytes
         raise budget.refusal(weights | {"and more for buffers and activations": free_bytes}) from error

@@ -21,7 +21,7 @@ from fairlane.engine.models.config import ModelConfig, WeightSizes, require_even
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import Memory
 from fairlane.engine.startup import adapter_slots, auto_settings
-from fairlane.engine.startup.cache_size import CacheCosts, longest_sequence
+from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence
 from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.errors import StartupError
@@ -99,7 +99,8 @@ def fit_host_memory(
     ranks, first = local_ranks(settings), torchrun_rank(settings) or 0
     remedy = _host_remedy(settings, config)
     needs = {"for the process" if ranks == 1 else f"for {ranks} ranks' processes": ranks * process_bytes()}
-    needs |= _offload_needs(settings)
+    if not first:  # rank 0 keeps every rank's offloaded pages
+        needs |= _offload_needs(settings)
     if settings.device == "cuda":
         memory.require(needs, remedy)
         return settings.kv_cache_memory
@@ -110,10 +111,14 @@ def fit_host_memory(
     if settings.kv_cache_memory:
         memory.require(needs | {"for --kv-cache-memory": ranks * settings.kv_cache_memory}, remedy)
         return settings.kv_cache_memory
-    one_page = CacheCosts.of(settings, (config, shards[0]), *((draft, Shard()) for draft in drafts)).min_bytes
+    one_page = max(CacheCosts.of(settings, *_models_of(shard, config, drafts)).min_bytes for shard in shards)
     memory.require(needs | {"for one KV page": ranks * one_page}, remedy)
     left_bytes = memory.free_bytes - sum(needs.values())  # half stays free for activations, requests and grammars
     return max(one_page, min(_MAX_DEFAULT_KV_BYTES, memory.free_bytes // 4, left_bytes // 2) // ranks)
+
+
+def _models_of(shard: Shard, config: ModelConfig, drafts: Sequence[ModelConfig]) -> list[tuple[ModelConfig, Shard]]:
+    return [(config, shard), *((draft, Shard()) for draft in drafts if shard.rank == 0)]
 
 
 def _offload_needs(settings: Settings) -> dict[str, int]:
@@ -194,7 +199,7 @@ class GpuMemoryBudget:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """What `fairlane plan` reports. Sizes are for rank 0, which needs the most."""
+    """What `fairlane plan` reports. With several ranks, each size is the largest that any has."""
 
     device: str
     dtype: str
@@ -227,8 +232,8 @@ def plan_memory(settings: Settings, memory_bytes: int | None, others_bytes: int 
     require_even_split(settings, config)
     settings = auto_settings.fill_defaults(settings, config, stored_dtype(folder))
     drafts = [read_config(find_config(settings.draft_model)).as_draft()] if settings.draft_model else []
-    models = [(config, Shard.of(settings)), *((draft, Shard()) for draft in drafts)]
-    weights = sum(weight_bytes(settings, *model) for model in models)
+    stages = [_models_of(shard, config, drafts) for shard in Shard.stages_of(settings)]
+    weights = max(sum(weight_bytes(settings, *model) for model in models) for models in stages)
     overhead_bytes = _gpu_overhead_bytes(settings, config) if settings.device == "cuda" else process_bytes()
     if memory_bytes is None and (settings.device == "cpu" or not auto_settings.why_no_gpu()):
         pool_bytes = fit_host_memory(settings, config, drafts, host_memory(), others_bytes)
@@ -238,8 +243,9 @@ def plan_memory(settings: Settings, memory_bytes: int | None, others_bytes: int 
     if settings.device == "cuda":
         overhead_bytes += _adapter_slots_bytes(settings, config, memory_bytes)
     pool_bytes = _pool_bytes(settings, memory_bytes, weights + others_bytes, overhead_bytes)
-    costs, groups, context_tokens = CacheCosts.of(settings, *models), config.cache_groups, settings.max_model_len
-    size = costs.divide(settings, pool_bytes)
+    groups, context_tokens = config.cache_groups, settings.max_model_len
+    costs = [CacheCosts.of(settings, *models) for models in stages]
+    size = CacheSize(*map(min, zip(*(each.divide(settings, pool_bytes) for each in costs), strict=True)))
     assert context_tokens
     longest_tokens = longest_sequence(settings, config, size)
     tokens_per_page = groups.tokens_per_page(longest_tokens, settings.block_size)
@@ -254,13 +260,13 @@ def plan_memory(settings: Settings, memory_bytes: int | None, others_bytes: int 
         other_models_bytes=others_bytes,
         overhead_bytes=overhead_bytes,
         kv_cache_memory=pool_bytes,
-        kv_bytes_per_token=costs.page_bytes / tokens_per_page,
+        kv_bytes_per_token=max(each.page_bytes for each in costs) / tokens_per_page,
         kv_capacity_tokens=int(size.pages * tokens_per_page),
         max_num_seqs=size.rows or settings.max_num_seqs or 1,
         context_tokens=context_tokens,
         concurrent_sequences=min(sequences, size.rows or sequences),
         longest_sequence_tokens=longest_tokens,
-        state_bytes=costs.state_bytes,
+        state_bytes=max(each.state_bytes for each in costs),
         state_snapshots=size.snapshots,
     )
 
@@ -271,6 +277,8 @@ def _gpu_overhead_bytes(settings: Settings, config: ModelConfig) -> int:
     heads = max(layer.attention.pair_parameters for layer in config.layers) // settings.tensor_parallel_size
     step_bytes = max_budget_tokens(settings) * (16 * config.hidden_size + max(6 * intermediate, 4 * heads))
     hidden_bytes = 2 * max_budget_tokens(settings) * config.hidden_size  # kept for the LM head
+    if settings.pipeline_parallel_size > 1:
+        hidden_bytes *= 1 + settings.pipeline_parallel_size  # and received for each step in flight
     return _CUDA_GRAPH_BYTES + 2 * step_bytes + hidden_bytes + 16 * (settings.max_num_seqs or 1) * config.vocab_size
 
 

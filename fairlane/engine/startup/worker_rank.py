@@ -16,12 +16,14 @@ from torch.distributed import FileStore  # type: ignore[attr-defined]
 from fairlane.config import Settings
 from fairlane.engine.distributed import plan_codec
 from fairlane.engine.distributed.launcher import ARRIVED
+from fairlane.engine.distributed.plan_codec import PageExport, PageLoad, PageSize, SlotChange
 from fairlane.engine.distributed.process_group import GroupCommunicator
 from fairlane.engine.distributed.shard import Shard
+from fairlane.engine.kv_cache.offload.copier import PoolCopier
 from fairlane.engine.lora.ranks import Follower
 from fairlane.engine.machine import host_memory
 from fairlane.engine.models.loader import read_config
-from fairlane.engine.startup.build import start_runners
+from fairlane.engine.startup.build import AnyRunner, start_runners
 from fairlane.engine.startup.memory_plan import fit_host_memory
 from fairlane.engine.startup.runners import open_model
 from fairlane.engine.startup.shared_device import SharedDevice
@@ -56,15 +58,7 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
         for stop_signal in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs this rank to drain
             signal.signal(stop_signal, signal.SIG_IGN)
         group.wait_until_loaded()
-        with group.collective():
-            follower = runner.adapter_store and Follower(runner.adapter_store, group)
-        while True:
-            with group.collective():
-                message = plan_codec.decode(group.recv_order())
-            if isinstance(message, StepPlan):
-                runner.forward(message)
-            elif follower:
-                follower.apply(message)
+        _follow_orders(runner, group)
     except RunnerLost as error:
         if group.failure_reason and not _is_peer_failure(error.__cause__):
             logger.exception("Rank %d failed", shard.rank)
@@ -75,6 +69,26 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
     except Exception:
         logger.exception("Rank %d failed", shard.rank)
     os._exit(1)
+
+
+def _follow_orders(runner: AnyRunner, group: GroupCommunicator) -> NoReturn:
+    copier = PoolCopier(runner.model.cache.pools, runner.synchronize)
+    with group.collective():
+        follower = runner.adapter_store and Follower(runner.adapter_store, group)
+    while True:
+        with group.collective():
+            order = plan_codec.decode(group.recv_order())
+        match order:
+            case StepPlan():
+                runner.forward(order)
+            case SlotChange() if follower:
+                follower.apply(order)
+            case PageSize():
+                group.reply(copier.page_bytes.to_bytes(PageSize.REPLY_BYTES))
+            case PageExport():
+                group.reply(b"".join(copier.export(order.pages)))
+            case PageLoad():
+                copier.load(order.pages, order.contents)
 
 
 def _is_peer_failure(fault: BaseException | None) -> bool:

@@ -30,9 +30,9 @@ def serve(parts, adapters):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("case", "tensor", "stages"), [("phi3", 2, 2), ("qwen3_5_moe", 2, 1)])
-def test_shards_give_one_ranks_logprobs_while_adapters_are_paged(tmp_path, case, tensor, stages):
-    save_tiny(tmp_path, FAMILY_CASES[case][0], **FAMILY_CASES[case][1])
+@pytest.mark.parametrize(("case", "kv_heads", "tensor", "stages"), [("phi3", 1, 2, 2), ("qwen3_5_moe", 2, 2, 1)])
+def test_shards_give_one_ranks_logprobs_while_adapters_are_paged(tmp_path, case, kv_heads, tensor, stages):
+    save_tiny(tmp_path, FAMILY_CASES[case][0], **FAMILY_CASES[case][1], num_key_value_heads=kv_heads)
     whole = build(tmp_path, **LIMITS)
     targets = whole.capacity.adapter_targets
     last = dict([list(targets.items())[-1]])  # which the first stage does not have

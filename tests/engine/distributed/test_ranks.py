@@ -12,6 +12,7 @@ from fairlane.engine.models.loader import read_config
 from fairlane.engine_api import EngineRequest, SamplingParams
 from fairlane.errors import StartupError
 from tests.support.fake_runner import make_request
+from tests.support.families import FAMILY_CASES
 from tests.support.matchers import constrained
 from tests.support.tiny_models import MULTIPLIERS, QWEN_EXPERTS, build, logits_at, random_tokens, save_tiny, score
 
@@ -88,6 +89,27 @@ def test_shards_give_one_ranks_logits_with_prefix_cache_grammar_and_preemption(
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "config", "tensor"),
+    [
+        ("Llama", LLAMA | {"num_attention_heads": 12, "intermediate_size": 72}, 4),
+        *(
+            (FAMILY_CASES[case][0], FAMILY_CASES[case][1] | {"num_key_value_heads": 1}, 2)
+            for case in ("olmo2", "qwen3_5")
+        ),
+        ("Gemma4", FAMILY_CASES["gemma4"][1] | {"num_global_key_value_heads": 1}, 2),
+    ],
+    ids=["llama", "olmo2", "qwen3_5", "gemma4"],
+)
+def test_more_shards_than_kv_heads_give_one_ranks_logits(tmp_path, family, config, tensor):
+    save_tiny(tmp_path, family, **config)
+    prompt, ends = random_tokens(40), [1, 20, 21, 40]
+    expected = logits_at(build(tmp_path).runner, prompt, ends)
+    with closing(build(tmp_path, tensor_parallel_size=tensor, threads=1)) as parts:
+        assert (logits_at(parts.runner, prompt, ends) - expected).abs().max() < TOLERANCE
+
+
+@pytest.mark.long
 def test_the_gpus_kernels_shard_too_under_the_interpreter(tmp_path):
     save_tiny(tmp_path, "Mixtral", num_local_experts=4)
     sizes, request = (
@@ -120,7 +142,10 @@ def test_smollm_gives_the_same_greedy_text_on_three_tensor_shards_and_on_two_sta
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        ({"tensor_parallel_size": 2}, "3 KV heads and intermediate size of 1536; these do: 1, 3$"),
+        (
+            {"tensor_parallel_size": 2},
+            "9 attention heads and intermediate size of 1536, .* 3 KV heads; these do: 1, 3$",
+        ),
         ({"pipeline_parallel_size": 31}, "31 exceeds this model's 30 layers$"),
     ],
 )

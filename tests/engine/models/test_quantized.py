@@ -84,6 +84,13 @@ def test_two_tensor_shards_match_them_too_though_they_cut_groups(tmp_path, layou
     assert_logits(tmp_path, saved(tmp_path, layout, shape), tensor_parallel_size=2, threads=1)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["gptq act-order", "fp8 block"])
+def test_so_do_two_that_each_have_a_copy_of_the_one_kv_head(tmp_path, layout):
+    save_tiny(tmp_path, "Qwen2", **WIDE | {"num_key_value_heads": 1})
+    assert_logits(tmp_path, quantize_folder(tmp_path, *LAYOUTS[layout]), tensor_parallel_size=2, threads=1)
+
+
 @pytest.mark.parametrize("case", FAMILY_CASES)
 def test_every_family_reads_quantized_layers(tmp_path, case):
     save_tiny(tmp_path, FAMILY_CASES[case][0], **FAMILY_CASES[case][1])
