@@ -57,6 +57,8 @@ async def serve_until_stopped(gateway: Gateway, http: HttpServer) -> None:
             await gateway.engine_client.stop()
             http.should_exit = True
             await asyncio.wait(tasks)
+    if keeper:
+        await keeper.flush()
 
 
 @asynccontextmanager

@@ -222,6 +222,9 @@ class LedgerKeeper(Protocol):
     async def run(self) -> None:
         """Moves records to PostgreSQL until it is cancelled. Without a --ledger-url it returns."""
 
+    async def flush(self) -> None:
+        """For a replica that stops, as it may be the last: moves the latest records, for a short time at most."""
+
 
 class Store(Protocol):
     """Each call on a part is atomic, and any may raise StoreUnavailable."""

@@ -21,6 +21,8 @@ _MAX_CONNECTIONS = 2 * _LANE_CONNECTIONS + 1  # a replica makes one move at a ti
 
 # An unescaped @, / or # in a password would make a part of it the host, the database or a setting, which errors name.
 _URL = re.compile(r"postgres(ql)?://([^@/?#]*@)?[^@/?#]*(/[^@/?#]*)?(\?[^@#]*)?")
+# libpq's own option, which asyncpg would send to the server as a setting. TIMEOUT_S covers connecting.
+_CONNECT_TIMEOUT = re.compile(r"(?<=[?&])connect_timeout=\d+(&|$)")
 _URL_FORM = (
     "--ledger-url must be postgresql://[USER[:PASSWORD]@]HOST[:PORT]/DATABASE[?NAME=VALUE], with valid options, and "
     "with any @, /, ?, # or % inside a part written as %40, %2F, %3F, %23 or %25"
@@ -43,7 +45,7 @@ class Database:
         """It connects at the first use."""
         if not _URL.fullmatch(url):
             raise StartupError(_URL_FORM)
-        self._url = url
+        self._url = _CONNECT_TIMEOUT.sub("", url).rstrip("?&")
         self._pool: Any = None
         self._lanes = Lanes(_LANE_CONNECTIONS, TIMEOUT_S, _too_slow)
         self._hung_until_s = 0.0

@@ -23,6 +23,7 @@ from fairlane.tenancy.stores.redis.mover import LedgerMover
 logger = logging.getLogger(__name__)
 
 ROUND_S = 2.0  # a record stays in Redis for about this long or more, in which its retries, refunds and webhooks come
+_FLUSH_S = 2.0
 _CLAIM = "ledger_mover"
 
 
@@ -68,6 +69,12 @@ class RedisLedgerKeeper:
                 await self._run_round(self._mover, due)
                 due = last
             await asyncio.sleep(next_round_s - time.monotonic())
+
+    async def flush(self) -> None:
+        if self._mover and not self.status.fault:
+            with suppress(StoreUnavailable, TimeoutError):
+                async with asyncio.timeout(_FLUSH_S):
+                    await self._mover.drain()
 
     async def measure(self) -> None:
         """The backlog counts from the fewest records, so that a large ledger's first drain does not stop serving."""

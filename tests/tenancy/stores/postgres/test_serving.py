@@ -98,6 +98,15 @@ def test_serving_goes_on_without_the_database_up_to_the_backlog(serve, database,
     assert ("--ledger-max-backlog is 4" in caplog.text, PASSWORD in caplog.text) == (True, False)
 
 
+def test_a_replica_that_stops_moves_the_latest_records(serve, database, monkeypatch):
+    monkeypatch.setattr(keeper, "ROUND_S", 3600)
+    live = serve(ledger_url=f"{database.url}?connect_timeout=5")  # as hosted services write it
+    request_id = live.post(TEXT).headers["x-request-id"]
+    assert database.request_ids() == []
+    live.stop()
+    assert database.request_ids() == [request_id]
+
+
 def test_a_batch_waits_for_the_database_and_each_line_is_billed_once(serve, database):
     live = serve()
     live.post(TEXT)
