@@ -99,6 +99,11 @@ class PageRun(NamedTuple):
     was_cached: bool  # on the other replica. If not, it computed them for this request
 
 
+class ExportedPages(NamedTuple):
+    pages: list[Page]
+    cached_tokens: int | None = None  # the producer's, if it is open and has begun to compute
+
+
 class PageStream(Protocol):
     """A sequence's next KV pages, on their way from other replicas. The engine's thread uses it, and never waits."""
 
@@ -362,7 +367,7 @@ class EnginePort(Protocol):
     def cached_pages(self, model: str, block_hashes: Sequence[bytes]) -> int:
         """How many of them, from the first, it could export at about this moment."""
 
-    def export_pages(self, model: str, block_hashes: Sequence[bytes], producer: str = "") -> Future[list[Page]]:
+    def export_pages(self, model: str, block_hashes: Sequence[bytes], producer: str = "") -> Future[ExportedPages]:
         """Copies of those pages, up to the first that is not cached.
 
         While the request `producer` is open, it waits until there is at least one. It may be cancelled.

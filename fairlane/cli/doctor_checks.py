@@ -4,15 +4,17 @@ import asyncio
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, closing
+from contextlib import ExitStack, aclosing, closing
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from fairlane.backup.report import counted
 from fairlane.batches.folder import check_usable
 from fairlane.cli.plan_pooling import size_pooling
+from fairlane.cli.secrets import read_secret
 from fairlane.config import Settings
 from fairlane.engine.machine import DoesNotFit, format_size, free_memory_bytes, usable_cores
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
@@ -24,6 +26,7 @@ from fairlane.engine.startup.further_models import promised_bytes
 from fairlane.engine.startup.runners import ModelSource, cpu_backend, load_cpu_runner
 from fairlane.errors import StartupError
 from fairlane.gateway.http.listeners import load_tls
+from fairlane.gateway.peers.link import open_peer_link
 from fairlane.gateway.pipeline.generation_config import read_defaults
 from fairlane.model_folder import commit_of, find_config, find_model, find_pooling_config
 from fairlane.parsers.registry import detect_formats
@@ -58,6 +61,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         "store": _store,
         **({"ledger": _ledger} if settings.redis_url else {}),
         "files": _files,
+        **({"peers": _peers} if settings.has_peers else {}),
         **({"tls": _tls} if settings.ssl_certfile else {}),
     }
     failed: set[str] = set()
@@ -207,6 +211,14 @@ def _ledger(settings: Settings) -> Result:
 def _files(settings: Settings) -> Result:
     check_usable(settings.files_folder)
     return _disk_space(settings.files_folder, f"{settings.files_folder} can be written")
+
+
+def _peers(settings: Settings) -> Result:
+    """On a free port, as a running server may have --peer-port."""
+    with ExitStack() as resources:
+        link = open_peer_link(replace(settings, peer_port=0), read_secret("FAIRLANE_PEER_KEY"), resources)
+        assert link
+        return "ok", f"FAIRLANE_PEER_KEY is set, and NIXL starts on {link.listener.getsockname()[0]}"
 
 
 def _tls(settings: Settings) -> Result:

@@ -1,15 +1,11 @@
 """`fairlane serve`."""
 
-import os
-
 import click
 
 from fairlane.cli.options import ALL_SETTINGS, with_settings
+from fairlane.cli.secrets import read_secret
 from fairlane.config import Settings
 from fairlane.engine.machine import require_room_to_start
-from fairlane.errors import StartupError
-
-_MIN_KEY_CHARS = 16
 
 
 @click.command(
@@ -20,20 +16,10 @@ _MIN_KEY_CHARS = 16
 @with_settings(*ALL_SETTINGS)
 def serve(settings: Settings) -> None:
     """Serve MODEL, a Hugging Face hub name or a folder. The default is HuggingFaceTB/SmolLM2-360M-Instruct."""
-    admin_key = _secret("FAIRLANE_ADMIN_KEY")
-    metrics_key = _secret("FAIRLANE_METRICS_KEY")
-    peer_key = _secret("FAIRLANE_PEER_KEY")
+    admin_key = read_secret("FAIRLANE_ADMIN_KEY")
+    metrics_key = read_secret("FAIRLANE_METRICS_KEY")
+    peer_key = read_secret("FAIRLANE_PEER_KEY")
     require_room_to_start()
     from fairlane import server  # torch takes seconds to import, and --help or a mistake should not wait for it
 
     server.serve(settings, admin_key, metrics_key, peer_key)
-
-
-def _secret(variable: str) -> str | None:
-    secret = os.environ.get(variable, "").strip()
-    if 0 < len(secret) < _MIN_KEY_CHARS:
-        raise StartupError(
-            f"{variable} is shorter than {_MIN_KEY_CHARS} characters, so it could be guessed; "
-            "set it to a random text, such as the output of `openssl rand -hex 32`"
-        )
-    return secret or None

@@ -21,10 +21,10 @@ from fairlane.engine_api import (
     Deliver,
     Delta,
     EngineStats,
+    ExportedPages,
     Finish,
     FlowId,
     FlowReport,
-    Page,
     Submission,
     Usage,
 )
@@ -160,8 +160,8 @@ class Engine:
     def cached_pages(self, model: str, block_hashes: Sequence[bytes]) -> int:
         return self._exporters[model].cached_pages(block_hashes)
 
-    def export_pages(self, model: str, block_hashes: Sequence[bytes], producer: str = "") -> Future[list[Page]]:
-        pages: Future[list[Page]] = Future()
+    def export_pages(self, model: str, block_hashes: Sequence[bytes], producer: str = "") -> Future[ExportedPages]:
+        pages: Future[ExportedPages] = Future()
         self._inbox.put(partial(self._exporters[model].add, block_hashes, producer, pages))
         return pages
 

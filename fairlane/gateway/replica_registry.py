@@ -113,6 +113,8 @@ class ReplicaRegistry:
             for entry in entries.values()
         ]
         drift = {name for each in compared for name in each if any(other.get(name) != each[name] for other in compared)}
+        if len({entry["peer"].get("key_hash") for entry in entries.values() if "peer" in entry}) > 1:
+            drift.add("peer_key")
         return {
             "replica": self.id,
             "replicas": sorted(entries.values(), key=lambda entry: (entry["started_at"], entry["id"])),

@@ -100,6 +100,14 @@ def test_the_doctor_names_a_wrong_kernel_a_damaged_store_and_an_unsafe_redis(tmp
     assert re.search(r"FAIL +model.*\nskip +kernels.*\nFAIL +store +Redis has appendfsync everysec", shown)
 
 
+@pytest.mark.parametrize(("key", "line"), [("", "FAIL +peers +--role decode needs FAIR"), ("k" * 16, "ok +peers")])
+def test_the_doctor_checks_what_a_replica_with_a_role_needs(tmp_path, redis_server, key, line):
+    flags = ["./nowhere", "--role", "decode", "--redis-url", redis_server.url, "--data-dir", str(tmp_path)]
+    environment = clean_environment() | {"FAIRLANE_PEER_KEY": key}
+    shown = subprocess.run([*COMMAND, "doctor", *flags], env=environment, capture_output=True, text=True, check=False)
+    assert re.search(line, shown.stdout)
+
+
 @pytest.mark.long
 def test_the_batch_command_needs_no_server_and_resumes_after_an_interruption(tmp_path, smollm_folder):
     france = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}

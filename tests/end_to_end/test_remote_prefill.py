@@ -194,6 +194,20 @@ def test_what_the_prefill_replica_had_cached_counts_as_cached_and_only_in_its_na
         assert (line["cached_tokens"], line["remote_prefill_tokens"]) == (0, PAGED)
 
 
+@pytest.mark.parametrize(("own_tokens", "shared_tokens"), [(300, 400), (0, PAGED)])
+def test_a_prefix_that_two_decode_replicas_ask_for_at_once_is_billed_as_uncached_once(fleet, own_tokens, shared_tokens):
+    other = fleet.replica("--role", "decode")
+    fleet.prefill(other)
+    cue(prefill := fleet.prefill(), "hold computed 0")
+    start = new_prompt(TOKENS - own_tokens)
+    with ThreadPoolExecutor(2) as pool:
+        asked = [pool.submit(ask, server, start + new_prompt(own_tokens)) for server in (fleet.decode, other)]
+        wait_until(lambda: prefill.metric("num_requests_waiting") == 2)
+        cue(prefill, "")
+        assert sorted(each.result()[1]["cached_tokens"] for each in asked) == [0, shared_tokens]
+    stop(other)
+
+
 def test_the_prefill_replica_fetches_a_conversations_earlier_turns_from_the_decode_replica(fleet):
     prefill = fleet.prefill()
     wait_until(lambda: prefill.metric("kv_peers", role="decode"))
@@ -373,6 +387,8 @@ def test_a_prefill_replica_that_is_missing_or_has_another_key_or_format_is_not_u
         line = fleet.compare(fleet.decode, new_prompt())
         assert (line["peer_fallback"], "peer" in line) == (fault, False)
         assert bool(other.metric("kv_peer_rejected_connections_total")) == (fault == "unauthorized")
+        assert ("peer_key" in fleet.decode.admin("GET", "/status").json["drift"]) == (fault == "unauthorized")
+        assert fleet.decode.log.read_text().count("its version, weights or KV format differ") == 1
         stop(other)
 
 

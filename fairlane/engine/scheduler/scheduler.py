@@ -145,6 +145,11 @@ class Scheduler:
         only_decode = not self._queue.live_waiting and all(sequence.is_decoding for sequence in running)
         return only_decode and cost <= self.cost_model.step_cost
 
+    def final_cached_tokens(self, request_id: str) -> int | None:
+        """None unless the request is open and has begun to compute its prompt."""
+        sequence = self._sequences.by_id.get(request_id)
+        return sequence.cached_tokens if sequence and sequence.charged_prompt_tokens else None
+
     def audit(self) -> None:
         self._sequences.audit()
         if self.adapter_pager:

@@ -25,5 +25,6 @@ def share_pages(parts: EngineParts, folder: Path) -> tuple[KVFormat, PageExporte
     identity = kv_fingerprint(settings, folder, has_long_rope=parts.has_long_rope)
     kv_cache = parts.scheduler.kv_cache
     kv_cache.peer_copier = copier
-    exporter = PageExporter(kv_cache, copier, most_pages if settings.role == "prefill" else run_pages)
+    step_pages = most_pages if settings.role == "prefill" else run_pages
+    exporter = PageExporter(kv_cache, copier, step_pages, parts.scheduler.final_cached_tokens)
     return KVFormat(identity, settings.block_size, copier.page_bytes, run_pages), exporter

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -41,15 +42,17 @@ class PeerList:
         self._locks = locks
         self._transfer = transfer
         self._avoided: dict[str, tuple[float, Fault]] = {}  # until when, and why
+        self._reported: set[tuple[str, bytes]] = set()  # the prefill replicas that lack a model, and its identity
 
     async def run(self) -> None:
         while True:
             with suppress(StoreUnavailable):
-                entries = [msgspec.json.decode(body, type=_Entry) for body in await self._locks.replicas()]
+                entries = list(_entries(await self._locks.replicas()))
                 peers = [Peer(entry.id, entry.peer) for entry in entries if entry.peer and entry.ready]
                 self.ready = [peer for peer in peers if peer.announced.agent != self._transfer.name]
                 await self._transfer.keep_only([entry.peer.agent for entry in entries if entry.peer])
             self._avoided = {peer: each for peer, each in self._avoided.items() if time.monotonic() < each[0]}
+            self._reported = {each for each in self._reported if any(peer.id == each[0] for peer in self.ready)}
             await asyncio.sleep(POLL_S)
 
     def avoid(self, peer: Peer, fault: PeerFault) -> None:
@@ -62,5 +65,18 @@ class PeerList:
     def fault_of(self, peer: Peer, identity: bytes) -> Fault | None:
         """Why it cannot be asked for a model's pages now."""
         if identity.hex() not in peer.announced.formats:
+            if peer.prefills and (peer.id, identity) not in self._reported:
+                self._reported.add((peer.id, identity))
+                logger.warning(
+                    "Prefill replica %s gets none of a model's prompts, as its version, weights or KV format differ; "
+                    "see `drift` in /admin/status",
+                    peer.id,
+                )
             return "different"
         return self._avoided[peer.id][1] if peer.id in self._avoided else None
+
+
+def _entries(bodies: Iterable[str]) -> Iterator[_Entry]:
+    for body in bodies:
+        with suppress(msgspec.ValidationError):  # another version's, whose pages would be of no use either
+            yield msgspec.json.decode(body, type=_Entry)

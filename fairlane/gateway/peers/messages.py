@@ -31,6 +31,7 @@ class Announcement(Struct, frozen=True):
     port: int
     agent: str  # its name in NIXL
     formats: tuple[str, ...]  # each model's `KVFormat.identity`, in hex
+    key_hash: str  # of FAIRLANE_PEER_KEY; too short to guess a key by
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -76,6 +77,7 @@ class Run(_Message, frozen=True):
     agent: bytes  # NIXL's metadata
     address: int
     digests: list[bytes]  # one for each page
+    cached_pages: Annotated[int, Meta(ge=0)]  # the first so many were not computed for this pull
 
 
 class Taken(_Message, frozen=True):

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -44,6 +45,7 @@ from fairlane.tenancy.store_api import StoreUnavailable
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVES = 4  # in the time after which silence counts as death
+_KEPT_DELETIONS = 1000
 
 
 class _Refused(Exception):
@@ -59,6 +61,15 @@ class _Job:
     channel: Channel
     answers: asyncio.Queue[Message]
     sent: int = 0  # pages
+    computed_pages: int = 0  # the pull's last so many are computed for it. Until its prompt has a row, none is
+
+    def note_cached(self, cached_tokens: int | None) -> None:
+        if self.pull.work and cached_tokens is not None:
+            self.computed_pages = (len(self.pull.work.tokens) - cached_tokens) // self.kv_format.page_tokens
+
+    @property
+    def unsent_cached_pages(self) -> int:
+        return max(0, len(self.pull.block_hashes) - self.computed_pages - self.sent)
 
 
 class Provider:
@@ -80,6 +91,7 @@ class Provider:
         self._state = state
         self._metrics = metrics
         self._jobs: dict[_Job, asyncio.Task[None]] = {}
+        self._deleted_tenants: deque[str] = deque(maxlen=_KEPT_DELETIONS)  # the directory's cache may lag
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """One connection. The asker computes for itself whatever it does not get, so a fault only ends it."""
@@ -101,7 +113,8 @@ class Provider:
                 logger.exception("Another replica's request for KV pages failed")
 
     def forget(self, tenant_id: str) -> None:
-        """Drops a deleted tenant's pages that are on their way. A later job finds it deleted in the directory."""
+        """Drops a deleted tenant's pages that are on their way."""
+        self._deleted_tenants.append(tenant_id)
         for job, task in self._jobs.items():
             if job.pull.tenant == tenant_id:
                 cancel_until_ended(task)
@@ -161,7 +174,7 @@ class Provider:
 
     async def _tenant_of(self, pull: Pull) -> Tenant:
         account = await self._directory.account(pull.tenant)
-        if not account or account.tenant.deleted:
+        if not account or account.tenant.deleted or pull.tenant in self._deleted_tenants:
             raise _Refused(Refusal("refused", "there is no such tenant"))
         if not pull.cache_namespace or pull.cache_namespace != cache_namespace(
             account.tenant, pull.cache_namespace[-1]
@@ -193,7 +206,7 @@ class Provider:
         request = EngineRequest(
             id=f"peer_{secrets.token_hex(16)}",
             tenant=tenant.id,
-            prompt=work.tokens,
+            prompt=[*work.tokens, 0],  # a prompt's last token never comes from a cache, and nor would its page
             sampling=SamplingParams(max_tokens=0, temperature=0),
             cache_namespace=job.pull.cache_namespace,
             credit_tokens=0,
@@ -205,14 +218,20 @@ class Provider:
         )
         # The asker, for one, has the earlier turns of a conversation.
         source = PeerSource(self._asker, job.kv_format, request, RequestStats("PEER"))
-        self._engine_client.submit([replace(request, kv_source=source)], partial(self._observe, request, submitted_s))
+        self._engine_client.submit(
+            [replace(request, kv_source=source)], partial(self._observe, job, request, submitted_s)
+        )
         try:
             yield request.id
         finally:
             self._engine.abort(request.id)
 
-    def _observe(self, request: EngineRequest, submitted_s: float, delta: Delta) -> None:
-        if delta.finish and request.tier != BATCH_TIER:
+    def _observe(self, job: _Job, request: EngineRequest, submitted_s: float, delta: Delta) -> None:
+        if not delta.finish:
+            return
+        if delta.finish.usage.prompt_tokens:
+            job.note_cached(delta.finish.usage.cached_tokens)
+        if request.tier != BATCH_TIER:
             self._metrics.on_queue_wait(request.tenant, (delta.finish.scheduled_at_s or time.monotonic()) - submitted_s)
 
     async def _send_pages(self, job: _Job, producer: str) -> None:
@@ -224,7 +243,9 @@ class Provider:
         export = self._engine.export_pages(job.model.name, hashes[:export_pages], producer)
         try:
             while job.sent < len(hashes):
-                if not (pages := await asyncio.wrap_future(export)):
+                pages, cached_tokens = await asyncio.wrap_future(export)
+                job.note_cached(cached_tokens)
+                if not pages:
                     raise _Refused(Refusal("refused", "it has not computed the pages, or has evicted them"))
                 if (end := job.sent + len(pages)) < len(hashes):
                     export = self._engine.export_pages(job.model.name, hashes[end : end + export_pages], producer)
@@ -240,7 +261,7 @@ class Provider:
         async with asyncio.timeout(job.pull.timeout_s):
             await job.answers.get()  # Next
         async with transfer.offer(pages) as address, asyncio.timeout(2 * silence_s(job.pull.timeout_s)):
-            job.channel.send(Run(transfer.metadata, address, digests))
+            job.channel.send(Run(transfer.metadata, address, digests, job.unsent_cached_pages))
             await job.answers.get()  # Taken
         job.sent += len(pages)
         kind = "prefill" if job.pull.work else "cached"

@@ -1,6 +1,7 @@
 """A replica among its peers: it announces itself, answers them, and gives each long prompt a source of KV pages."""
 
 import asyncio
+import hashlib
 
 from fairlane.config import Settings
 from fairlane.engine_api import EngineRequest, KVSource
@@ -43,7 +44,8 @@ class Peers:
         host, port = link.listener.getsockname()[:2]
         models = [model for model in self._catalogue.models.values() if isinstance(model, GenerativeModel)]
         formats = tuple(model.kv_format.identity.hex() for model in models if model.kv_format)
-        return Announcement(self._asker.settings.role, host, port, link.transfer.name, formats)
+        key_hash = hashlib.sha256(link.key).hexdigest()[:4]
+        return Announcement(self._asker.settings.role, host, port, link.transfer.name, formats, key_hash)
 
     def source_for(self, model: GenerativeModel, request: EngineRequest, stats: RequestStats) -> KVSource | None:
         if not model.kv_format or len(request.prompt) < self._asker.settings.remote_prefill_tokens:

@@ -139,13 +139,13 @@ class _Stream:
         at_prefill = holdings[prefill].cached_pages if prefill else 0
         holder = max(holdings, key=lambda peer: holdings[peer].cached_pages, default=None)
         if holder and source.is_long((holdings[holder].cached_pages - at_prefill) / _MIN_FETCH_SHARE):
-            await self._pull(holder, holdings[holder].cached_pages, holdings[holder].cached_pages)
+            await self._pull(holder, holdings[holder].cached_pages)
         if not (hands_over and source.is_long(len(self._block_hashes) - self._received)):
             return
         if not prefill:
             source.note(self._why_no_prefill())
             source.has_failed = True
-        elif not await self._pull(prefill, len(self._block_hashes), at_prefill, self._work()):
+        elif not await self._pull(prefill, len(self._block_hashes), self._work()):
             source.has_failed = True
 
     async def _probe(self, *, needs_prefill: bool) -> dict[Peer, Holding]:
@@ -188,13 +188,13 @@ class _Stream:
         adapter_hash = request.adapter.content_hash if request.adapter else None
         return Work(self._tokens, request.tier, remaining_s, self._source.stats.adapter, adapter_hash)
 
-    async def _pull(self, peer: Peer, end: int, cached_pages: int, work: Work | None = None) -> bool:
+    async def _pull(self, peer: Peer, end: int, work: Work | None = None) -> bool:
         """Pulls the pages up to `end`, and keeps those that arrive before a fault. False if there is one."""
         source = self._source
         request = source.request
         hashes = self._block_hashes[self._received : end]
         pull = Pull(self._format.identity, request.tenant, request.cache_namespace, hashes, self._timeout_s, work)
-        cached_pages = 0 if source.has_handed_over else cached_pages
+        is_repeat = source.has_handed_over
         source.has_handed_over |= work is not None
         source.stats.peer = peer.id
         try:
@@ -206,7 +206,9 @@ class _Stream:
                 channel.send(pull)
                 while self._received < end:
                     await self._wait_for_room()
-                    self._hand_on(await self._next_pages(peer, channel, end), cached_pages)
+                    channel.send(Next())
+                    run = await self._next_run(channel)
+                    self._hand_on(await self._read(peer, channel, run, end), 0 if is_repeat else run.cached_pages)
         except TimeoutError:
             self._asker.peers.avoid(peer, PeerFault("slow", "it has stopped answering"))
             source.note("slow")
@@ -221,9 +223,7 @@ class _Stream:
             self._taken.clear()
             await self._taken.wait()
 
-    async def _next_pages(self, peer: Peer, channel: Channel, end: int) -> list[Page]:
-        channel.send(Next())
-        run = await self._next_run(channel)
+    async def _read(self, peer: Peer, channel: Channel, run: Run, end: int) -> list[Page]:
         count = len(run.digests)
         size = self._format.page_bytes
         if not 0 < count <= min(end - self._received, self._format.run_pages):
@@ -252,8 +252,7 @@ class _Stream:
         raise PeerFault("slow", "no page came within --peer-timeout")
 
     def _hand_on(self, pages: list[Page], cached_pages: int) -> None:
-        split = max(0, cached_pages - self._received)
-        cached, computed = pages[:split], pages[split:]
+        cached, computed = pages[:cached_pages], pages[cached_pages:]
         self._runs.extend(run for run in (PageRun(cached, True), PageRun(computed, False)) if run.pages)
         self._received += len(pages)
         stats = self._source.stats

@@ -78,7 +78,7 @@ def test_a_prompts_pages_serve_another_engine(tmp_path, case, settings):
         (kv_format, exporter), (other_format, _) = share_pages(prefill, tmp_path), share_pages(decode, tmp_path)
         assert kv_format == other_format
         expected = ask(prefill)
-        assert ask(decode, source=Arrived(export(exporter).result(0))) == expected
+        assert ask(decode, source=Arrived(export(exporter).result(0).pages)) == expected
         assert decode.scheduler.stats().prefilled_tokens == 4
 
 
@@ -97,17 +97,17 @@ def test_weights_and_kv_format_are_part_of_the_identity(folder):
 def test_an_export_waits_only_while_its_producer_is_open(folder):
     with closing(build(folder, role="prefill")) as parts:
         exporter = share_pages(parts, folder)[1]
-        assert export(exporter).result(0) == []
+        assert export(exporter).result(0).pages == []
         waiting, cancelled, orphan = (export(exporter, HASHES, name, ["r", "x"]) for name in "rrx")
         assert (waiting.done(), orphan.done()) == (False, False)
         cancelled.cancel()
         exporter.serve(["r"])
-        assert (orphan.result(0), waiting.done()) == ([], False)
+        assert (orphan.result(0).pages, waiting.done()) == ([], False)
         ask(parts, PROMPT[:70])
         exporter.serve([])
-        assert (len(waiting.result(0)), exporter.cached_pages(HASHES)) == (4, 4)
+        assert (len(waiting.result(0).pages), exporter.cached_pages(HASHES)) == (4, 4)
         parts.scheduler.forget("a")
-        assert (export(exporter).result(0), exporter.cached_pages(HASHES)) == ([], 0)
+        assert (export(exporter).result(0).pages, exporter.cached_pages(HASHES)) == ([], 0)
 
 
 def test_a_replica_with_streams_copies_out_one_run_between_two_steps(folder):
@@ -117,19 +117,19 @@ def test_a_replica_with_streams_copies_out_one_run_between_two_steps(folder):
         for pages in (exports := [Future() for _ in range(3)]):
             exporter.add(HASHES, "", pages)
         assert exporter.serve([])
-        assert sum(len(each.result()) for each in exports if each.done()) == kv_format.run_pages
+        assert sum(len(each.result().pages) for each in exports if each.done()) == kv_format.run_pages
         assert not exporter.serve([])
-        assert len(exports[-1].result(0)) == len(HASHES)
+        assert len(exports[-1].result(0).pages) == len(HASHES)
 
 
 def test_offloaded_pages_are_exported_too(folder):
     with closing(build(folder, peer_port=0, kv_cache_memory=8 * PAGE_BYTES, kv_host_memory=1 << 20)) as parts:
         exporter = share_pages(parts, folder)[1]
         ask(parts)
-        from_pool = export(exporter).result(0)
+        from_pool = export(exporter).result(0).pages
         ask(parts, random_tokens(120, 2))
         assert HASHES[0] not in parts.scheduler.kv_cache.pool
-        assert (export(exporter).result(10), len(from_pool)) == (from_pool, 6)
+        assert (export(exporter).result(10).pages, len(from_pool)) == (from_pool, 6)
 
 
 def test_a_model_with_linear_attention_is_refused_by_name(tmp_path):
