@@ -62,14 +62,17 @@ def test_wrong_keys_that_wait_for_the_store_hold_up_no_key_in_use(live, monkeypa
 def test_a_report_of_many_pages_is_whole_and_reads_no_record_into_the_server(redis_server):
     first_ms = 400_000 * HOUR_MS
     times_ms = [first_ms + number for number in range(600)] + [first_ms + hour * HOUR_MS for hour in range(1, 300)]
-    lease = Lease("req", "a", Labels("key", "model", "default", ""), 0)
+    labels = Labels("key", "model", "default", "")
 
     def sent_bytes():
         return redis_server.command("INFO", "stats")["total_net_output_bytes"]
 
     async def check():
         async with aclosing(RedisStore(redis_server.url)) as store:
-            records = [LedgerRecord("", lease, "completed", Counts(1, 2, 0, 3), ms) for ms in times_ms]
+            records = [
+                LedgerRecord("", Lease(f"req_{ms}", "a", labels, 0), "completed", Counts(1, 2, 0, 3), ms)
+                for ms in times_ms
+            ]
             await store.ledger.import_records(records)
             before_bytes = sent_bytes()
             total, _ = await reports.usage(store.ledger, "a", first_ms + 1, first_ms + 599)

@@ -118,12 +118,12 @@ def test_a_replica_with_streams_copies_out_one_run_between_two_steps(folder):
             exporter.add(HASHES, "", pages)
         assert exporter.serve([])
         assert sum(len(each.result().pages) for each in exports if each.done()) == kv_format.run_pages
-        assert not exporter.serve([])
-        assert len(exports[-1].result(0).pages) == len(HASHES)
+        assert [exporter.serve([]) for _ in range(2)] == [True, False]
+        assert [len(each.result(0).pages) for each in exports] == [kv_format.run_pages] * 3
 
 
 def test_offloaded_pages_are_exported_too(folder):
-    with closing(build(folder, peer_port=0, kv_cache_memory=8 * PAGE_BYTES, kv_host_memory=1 << 20)) as parts:
+    with closing(build(folder, role="prefill", kv_cache_memory=8 * PAGE_BYTES, kv_host_memory=1 << 20)) as parts:
         exporter = share_pages(parts, folder)[1]
         ask(parts)
         from_pool = export(exporter).result(0).pages

@@ -150,5 +150,5 @@ def test_under_torchrun_a_machine_counts_only_its_own_ranks(monkeypatch, model):
     pretend_container(monkeypatch, model, 600)
     for name, value in {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2", "RANK": "1", "LOCAL_WORLD_SIZE": "1"}.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(StartupError, match=r"540 MiB for the process \+ 112 MiB for weights"):
+    with pytest.raises(StartupError, match=r"540 MiB for the process \+ 126 MiB for weights"):  # 18 of 30 layers
         served_pool_bytes(model, pipeline_parallel_size=2)

@@ -53,8 +53,10 @@ def test_deleted_tenants_take_no_memory_before_or_after_a_restart(tmp_path):
             tracemalloc.start()
             await come_and_go(store, range(3, 53))
             assert traced_bytes() < 5_000
+        async with aclosing(SqliteStore(tmp_path / "empty")):
+            empty_bytes = traced_bytes()
         async with aclosing(SqliteStore(tmp_path)):
-            assert traced_bytes() < 5_000
+            assert traced_bytes() < empty_bytes + 1_000  # 20 bytes a tenant
 
     try:
         asyncio.run(run())
