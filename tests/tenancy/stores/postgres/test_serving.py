@@ -101,6 +101,7 @@ def test_serving_goes_on_without_the_database_up_to_the_backlog(serve, database,
 def test_a_replica_that_stops_moves_the_latest_records(serve, database, monkeypatch):
     monkeypatch.setattr(keeper, "ROUND_S", 3600)
     live = serve(ledger_url=f"{database.url}?connect_timeout=5")  # as hosted services write it
+    asyncio.run_coroutine_threadsafe(live.gateway.store.keeper.start(), live.loop).result()
     request_id = live.post(TEXT).headers["x-request-id"]
     assert database.request_ids() == []
     live.stop()
