@@ -14,6 +14,7 @@ import msgspec
 FinishReason = Literal["stop", "length", "abort", "error", "shed", "deadline", "grammar_failed"]
 ServiceTier = Literal["priority", "default", "flex"]  # that a request can ask for
 Tier = Literal["priority", "default", "flex", "batch"]  # the Batch API's requests take only idle capacity
+KVCompression = Literal["snapkv", "h2o"]
 
 SERVICE_TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # highest first
 TIERS: tuple[Tier, ...] = get_args(Tier)
@@ -252,6 +253,7 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     cached_tokens: int = 0  # of its prompt
     prompt_logprobs: PromptLogprobs | None = None  # if asked for; the same whole prompt's in each, unless it ends early
     pooled: bytes = b""  # the results of a pooling request's next inputs, end to end, as little-endian float32
+    kv_compression: KVCompression | None = None  # once tokens have been evicted from its KV cache
 
 
 @dataclass(slots=True)

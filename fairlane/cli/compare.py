@@ -38,6 +38,9 @@ def compare(source: Path, base: Path, candidate: Path, min_agreement: float | No
         raise click.BadParameter("give a share from 0 to 1, such as 0.95 for 95%", param_hint="--min-agreement")
     defaults = {"model": model} if (model := first_model(source)) else {}
     first, second = (load_settings({}, {}, file, defaults) for file in (base, candidate))
+    for file, settings in ((base, first), (candidate, second)):
+        if settings.kv_compression != "off":
+            raise StartupError(f"{file}: kv_compression cannot be compared, as answers are scored with a full KV cache")
     lines = count_valid_lines(source, max(first.max_body_size, second.max_body_size))
     shares_tokenizer = _vocabulary(base, first) == _vocabulary(candidate, second)
     if min_agreement is not None and not shares_tokenizer:

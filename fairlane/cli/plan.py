@@ -23,6 +23,8 @@ _SETTINGS = (
         "kv_cache_memory",
         "state_snapshot_memory",
         "kv_cache_dtype",
+        "kv_compression",
+        "kv_compression_tokens",
         "kv_host_memory",
         "kv_disk_space",
         "gpu_memory_utilization",

@@ -63,6 +63,8 @@ def _check_combinations(settings: Settings) -> None:
         raise StartupError("--speculative draft needs --draft-model")
     if settings.draft_model and settings.speculative in ("off", "ngram"):
         raise StartupError(f"--draft-model is not used with --speculative {settings.speculative}; remove one of them")
+    if settings.kv_compression_tokens and settings.kv_compression == "off":
+        raise StartupError("--kv-compression-tokens needs --kv-compression snapkv or h2o")
     if settings.ledger_url and not settings.redis_url:
         raise StartupError("--ledger-url needs --redis-url; without Redis, usage records are on disk in --data-dir")
     if settings.ssl_keyfile and not settings.ssl_certfile:

@@ -14,6 +14,7 @@ from fairlane.errors import StartupError
 _OWN = (
     *("model", "served_model_name", "revision", "generation_config", "chat_template", "tool_call_parser"),
     *("reasoning_parser", "dtype", "quantization", "max_model_len", "max_num_batched_tokens", "draft_model"),
+    *("kv_compression", "kv_compression_tokens"),
 )
 _INHERITED = (
     *("load_format", "max_num_seqs", "kv_cache_dtype", "cpu_activations", "speculative", "schema_in_prompt"),
@@ -45,6 +46,8 @@ def parse_model(table: Mapping[str, object], source: str) -> dict[str, Any]:
         raise StartupError(f"{source}: speculative draft needs draft_model")
     if "draft_model" in values and values.get("speculative") in ("off", "ngram"):
         raise StartupError(f"{source}: draft_model is not used with speculative {values['speculative']}")
+    if "kv_compression_tokens" in values and values.get("kv_compression", "off") == "off":
+        raise StartupError(f"{source}: kv_compression_tokens needs kv_compression snapkv or h2o")
     return {"name": values["model"]} | values
 
 

@@ -209,6 +209,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Size | None,
         _help("Disk space in --data-dir for offloading evicted KV cache pages, such as 50GiB. Default: off."),
     ] = None
+    kv_compression: Annotated[
+        Literal["off", "snapkv", "h2o"],
+        _help(
+            "Drop the least attended tokens from long sequences' KV cache, which saves memory and changes replies: "
+            "snapkv once after the prompt, h2o throughout."
+        ),
+    ] = "off"
+    kv_compression_tokens: Annotated[
+        Annotated[int, Meta(ge=64, le=2**31 - 1)] | None,
+        _help("Number of tokens that --kv-compression keeps in a sequence's KV cache. Default: 2048."),
+    ] = None
     speculative: Annotated[
         Literal["auto", "off", "ngram", "draft"],
         _help(

@@ -76,15 +76,16 @@ class StepLoop:
 
     def _step(self, *, is_shared: bool) -> list[Delta]:
         deltas = self.scheduler.commit_slow_grammars() + self.scheduler.page_adapters()
+        deltas += self.scheduler.end_failed_compressions()
         plan = scheduled = self.scheduler.schedule(may_be_large=not is_shared)
-        self.is_blocked = not (plan.chunks or self._launched)
+        self.is_blocked = not (plan.chunks or self._launched or self.scheduler.compression_s)
         self.timer.lap("plan")
         if self.speculator:
             speculation = self.speculator.add_drafts(scheduled)
             plan = speculation.plan
             self.timer.lap("draft")
 
-        self.last_step_s = self.scheduler.cost_model.predict_s(plan)
+        self.last_step_s = self.scheduler.cost_model.predict_s(plan) + self.scheduler.compression_s
         forward_ok = not plan.chunks or self._succeeds(lambda: self._runner.forward(plan))
         if plan.interrupt and plan.interrupt.is_set():
             self.scheduler.give_up(plan)

@@ -41,18 +41,28 @@ class StateSlots(NamedTuple):
     position: int  # the target gets the state of this many tokens, unless the source's has more
 
 
+class QuerySlots(NamedTuple):
+    """Where a chunk's last tokens leave their queries, for KV compression to score."""
+
+    offset: int  # of the first, in the chunk
+    first: int  # its place among the tokens whose queries the pages hold
+    pages: Sequence[int]
+
+
 class Chunk(msgspec.Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence, to be computed in this step. A Struct, as those are quick to make."""
 
     row: int
     start: int  # position of tokens[0]
     tokens: Sequence[int]
-    pages: Sequence[int]  # the whole page table, by block and cache group. While the row is kept, no page is replaced
+    pages: Sequence[int]  # the whole page table, by block and cache group. A row's pages change only as `evicted` does
     samples: bool  # the chunk reaches the sequence's end, so the next token is to be sampled
     new_request: NewRequestData | None = None  # given with the first chunk after the sequence takes the row
     drafts: int = 0  # how many of the last tokens are drafts. The token in the first draft's position is sampled
     scoring: Scoring | None = None
     state: StateSlots | None = None
+    evicted: int = 0  # tokens that KV compression has dropped. A token's place in `pages` is its position less this
+    queries: QuerySlots | None = None
 
     @property
     def scored_tokens(self) -> int:

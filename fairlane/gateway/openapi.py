@@ -52,7 +52,10 @@ _FORMS = {
     "/v1/adapters": {"name": _STRING, "model": _STRING, "config": _FILE, "weights": _FILE},
 }
 _RESPONSES = {
-    "200": {"description": "The reply, in the format of the API that the route belongs to."},
+    "200": {
+        "description": "The reply, in the format of the API that the route belongs to. One that was generated from a "
+        "compressed KV cache also has `kv_compression`, which names the method."
+    },
     "default": {"description": "An error, whose `error.message` names the cause."},
 }
 _SECURITY_SCHEMES = {

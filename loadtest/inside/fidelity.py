@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import torch
@@ -38,7 +38,12 @@ _FILLER = [
     "It had rained on the {} during the night.",
     "A bird sat for a while on the roof of the {}.",
 ]
-_REPLY_TOKENS = 8
+ANSWER_TOKENS = 8
+
+
+class Question(NamedTuple):
+    prompt: list[int]
+    number: str
 
 
 def _generate(
@@ -80,12 +85,18 @@ def _haystack(tokenizer: Tokenizer, tokens: int, rng: random.Random) -> tuple[li
     return text[:tokens], numbers
 
 
-def _facts_found(parts: EngineParts, tokenizer: Tokenizer, context_tokens: int, seed: int) -> int:
+def planted_questions(tokenizer: Tokenizer, context_tokens: int, seed: int) -> list[Question]:
+    """One haystack, followed by a question for each of its numbers. The context also has room for the answer."""
     asks = {p: tokenizer.encode(f"\nThe secret number of the {p} is", add_special_tokens=False).ids for p in _PLACES}
-    room = context_tokens - _REPLY_TOKENS - max(map(len, asks.values()))
+    room = context_tokens - ANSWER_TOKENS - max(map(len, asks.values()))
     text, numbers = _haystack(tokenizer, room, random.Random(seed))
-    replies = _generate(parts, [text + asks[place] for place in numbers], lambda _: SamplingParams(_REPLY_TOKENS, 0))
-    return sum(number in tokenizer.decode(reply) for number, reply in zip(numbers.values(), replies, strict=True))
+    return [Question(text + asks[place], number) for place, number in numbers.items()]
+
+
+def _facts_found(parts: EngineParts, tokenizer: Tokenizer, context_tokens: int, seed: int) -> int:
+    questions = planted_questions(tokenizer, context_tokens, seed)
+    replies = _generate(parts, [question.prompt for question in questions], lambda _: SamplingParams(ANSWER_TOKENS, 0))
+    return sum(each.number in tokenizer.decode(reply) for each, reply in zip(questions, replies, strict=True))
 
 
 @click.command(context_settings={"show_default": True})

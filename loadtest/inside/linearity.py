@@ -197,10 +197,10 @@ def _build_reply(top_logprobs: int, count: int) -> Work:
     lease: Any = None
 
     async def events() -> AsyncIterator[Event]:
-        yield Output([ChoiceDelta(0, "some words" * count)], Usage(), 0)
+        yield Output([ChoiceDelta(0, "some words" * count)], Usage(), 0, None)
         for _ in range(count):
-            yield Output([ChoiceDelta(0, " word", logprobs=logprobs)], Usage(), 0)
-        yield Finished([], Usage(1, 0, count), 0, out_of_credit=False, lease=lease)
+            yield Output([ChoiceDelta(0, " word", logprobs=logprobs)], Usage(), 0, None)
+        yield Finished([], Usage(1, 0, count), 0, None, out_of_credit=False, lease=lease)
 
     async def build() -> int:
         _, reply = await CompletionCall(request, Delivery(), StreamOptions()).open(context)

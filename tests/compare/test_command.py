@@ -130,3 +130,9 @@ def test_a_threshold_needs_one_tokenizer(arguments, model, tmp_path):
     (other / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}))
     result = CliRunner().invoke(main, [*arguments(candidate=f'model = "{other}"'), "--min-agreement", "0.5"])
     assert (result.exit_code, "the same tokenizer" in result.output) == (1, True)
+
+
+def test_kv_compression_is_refused_as_its_logits_would_be_the_full_caches(arguments):
+    result = CliRunner().invoke(main, arguments(candidate='kv_compression = "h2o"'))
+    assert result.exit_code
+    assert "b.toml: kv_compression cannot be compared" in result.output

@@ -218,6 +218,9 @@ class Backend(Protocol[Activations, Matrix]):
     def join(self, parts: Sequence[tuple[Activations, range]]) -> Activations:
         """Those columns of each, side by side."""
 
+    def save(self, x: Activations, out: Tensor) -> None:
+        """Copies `x` to the first rows of `out`, which outlasts the run."""
+
     def soft_cap(self, logits: Activations, cap: float) -> Activations:
         """cap * tanh(logits / cap), which may overwrite them."""
 

@@ -22,6 +22,8 @@ LAYOUT = 1  # increment with any change to a page's bytes, so that stale KV file
 MAX_KEY_NORM = 32_766
 MAX_VALUE_SIZE = 16_383
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by size in bytes
+
 
 @dataclass(frozen=True)
 class KvLayout:
@@ -90,6 +92,16 @@ class KvLayout:
         )
         return [keys, *values] if values else [keys, keys[..., : self.latent_dim]]
 
+    def token_views(self, pool: Tensor) -> list[Tensor]:
+        """All that a token has in a page, as views of integers: [page, token // 2, token % 2, ...] with pairs, and
+        otherwise [page, token, 0, ...]."""
+        if self.is_paired:
+            keys, values = self._pairs(pool)
+            halves = keys.view(torch.int32), *(scales.view(torch.int32) for scales in self._scales(pool))
+            return [values, *(torch.unflatten(each, 1, (-1, 2)) for each in halves)]
+        views = (each for part in self._parts(pool) for each in part if each is not None)
+        return [each.view(_INTEGERS[each.itemsize]).unsqueeze(2) for each in views]
+
     def _parts(self, pool: Tensor) -> list[tuple[Tensor, Tensor | None]]:
         """Views of keys and of values as [page, token, kv head, head_dim], each with its scales."""
         size = self.page_tokens * self.head_dim
@@ -100,6 +112,16 @@ class KvLayout:
         if not self.scaled:
             return [(part, None) for part in parts]
         return list(zip(parts, self._scales(pool), strict=True))
+
+    def read_keys(self, pages: Tensor) -> Tensor:
+        """Of all the slots of these pages, in order, as float32 [kv head, token, head_dim]."""
+        if self.is_paired:
+            keys, scales = self._pairs(pages)[0].movedim(2, 0), self._scales(pages)[0].movedim(2, 0)
+            floats = keys.to(torch.float32, memory_format=torch.contiguous_format).flatten(-2).mul_(scales[..., None])
+        else:
+            keys, fp8_scales = self._parts(pages)[0]
+            floats = (keys.float() if fp8_scales is None else fp8.dequantize(keys, fp8_scales)).movedim(2, 0)
+        return floats.flatten(1, 2)
 
     def _scales(self, pool: Tensor) -> tuple[Tensor, ...]:
         """Each part's, as [page, token, kv head]."""

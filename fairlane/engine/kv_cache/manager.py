@@ -58,7 +58,9 @@ class KVCacheManager:
         """If sequences of that length hold them."""
         return int(pages * self.groups.tokens_per_page(context_tokens, self._page_tokens))
 
-    def new_table(self, owner: PageOwner, namespace: Iterable[str], tokens: Sequence[int]) -> PageTable:
+    def new_table(
+        self, owner: PageOwner, namespace: Iterable[str], tokens: Sequence[int], max_output_tokens: int = 0
+    ) -> PageTable:
         return PageTable(owner, namespace, tokens, self._page_tokens)
 
     def want_logits_from(self, table: PageTable, position: int | None) -> None:

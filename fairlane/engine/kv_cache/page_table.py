@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
 
+from fairlane.engine.kv_cache.compression import Progress
 from fairlane.engine.kv_cache.pool import PageOwner
 from fairlane.engine.step_plan import NO_PAGE, NO_STATE
 
@@ -42,6 +43,9 @@ class PageTable:
         self.next_state = NO_STATE  # the one that it writes, if that is another
         self.state_tokens = 0  # that the state covers, at most
         self.snapshot_tokens = 0  # of its latest snapshot
+        self.compression: Progress | None = None  # if it may grow long enough for KV compression
+        self.evicted_tokens = 0  # by that. `slots` and `computed_tokens` include them
+        self.is_paused = False  # it has to be scored or compacted before its next token is computed
         self._page_tokens = page_tokens
         self._namespace_hash = hash_namespace(self.namespace)
         self._block_hashes: list[bytes] = []
@@ -50,10 +54,13 @@ class PageTable:
     def reusable_pages(self) -> int:
         """How many of the first pages may come from a cache, which has no logits. The last token's are needed too."""
         wanted = len(self.tokens) - 1 if self.first_wanted_logits is None else self.first_wanted_logits
+        if self.compression:
+            wanted = min(wanted, self.compression.reusable_tokens)
         return wanted // self._page_tokens
 
     def all_pages(self) -> list[int]:
-        return [page for page in self.pages if page != NO_PAGE] + self.reserved_pages
+        pages = [page for page in self.pages if page != NO_PAGE] + self.reserved_pages
+        return pages + self.compression.pages if self.compression else pages
 
     def copy_block_hashes(self, other: "PageTable") -> None:
         """From a table of the same namespace and tokens, so that a prompt's choices hash it once."""

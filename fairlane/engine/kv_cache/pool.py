@@ -76,6 +76,9 @@ class PagePool:
     def is_used(self, page: int) -> bool:
         return bool(self._ref_counts[page])
 
+    def is_shared(self, page: int) -> bool:
+        return self._ref_counts[page] > 1
+
     def is_cached(self, page: int) -> bool:
         return bool(self._block_hashes[page])
 
@@ -167,6 +170,11 @@ class PagePool:
         if block_hash not in self._page_by_hash:
             self._page_by_hash[block_hash] = page
             self._block_hashes[page] = block_hash
+
+    def uncache(self, pages: Iterable[int]) -> None:
+        """For pages that are in use, before their only holder overwrites them."""
+        if cached := list(filter(self.is_cached, pages)):
+            self._uncache(cached)
 
     def forget(self, owner: PageOwner) -> None:
         """Takes all of an owner's pages out of the prefix cache."""

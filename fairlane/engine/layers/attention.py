@@ -111,6 +111,7 @@ class Attention:
             writes_cache=not config.shares_kv,
             sinks=ctx.vector("sinks", config.heads)[heads.start : heads.stop].clone() if has_sinks else None,
         )
+        self.saved_queries: torch.Tensor | None = None  # for KV compression: [token, head and dimension], after RoPE
         self._backend = ctx.backend
 
     def use_cache(self, cache: LayerCache) -> None:
@@ -119,6 +120,8 @@ class Attention:
     def __call__(self, batch: BatchLayout, x: Activations) -> Activations:
         queries = self._backend.rope_and_cache(batch, self.qkv_proj(batch, x), self.params)
         out = self._backend.attend(batch, queries, self.params)
+        if self.saved_queries is not None:  # only now, as a backend may fuse RoPE into attention
+            self._backend.save(queries, self.saved_queries)
         if self.gate_proj:
             out = self._backend.gate(out, self.gate_proj(batch, x), SIGMOID)
         if self.outputs_only:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from fairlane.engine.backends.kv_layout import KvLayout
 from fairlane.engine.backends.state_layout import StateLayout
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.kv_cache.spec import RecurrentSpec
+from fairlane.engine.layers.attention import Attention
 from fairlane.engine.layers.mixer import LayerCache, Mixer
 from fairlane.engine.models.config import ModelConfig
 
@@ -52,6 +54,7 @@ class ModelCache:
         self.layout = layout
         self.pools: list[Tensor] = []  # of each layer that has pages
         self.state_slots = 0
+        self.queries: Tensor | None = None  # of the latest forward pass: [layer, token, head and dimension]
         self._backend = backend
         self._config = config
         self._mixers = mixers
@@ -67,6 +70,20 @@ class ModelCache:
             caches[index] = LayerCache((matrices, inputs))
         for index, mixer in self._mixers.items():
             mixer.use_cache(caches[self._config.cache_owner(index)])
+
+    def save_queries(self, max_tokens: int) -> None:
+        """For KV compression, which takes only layers that are all alike. Call it before any capture."""
+        layers = [mixer for mixer in self._mixers.values() if isinstance(mixer, Attention)]
+        shape = len(layers), max_tokens, layers[0].params.heads * layers[0].params.layout.head_dim
+        self.queries = self._backend.allocate_cache(shape, self._backend.activation_dtype)
+        for layer, queries in zip(layers, self.queries, strict=True):
+            layer.saved_queries = queries
+
+    def all_heads(self) -> tuple[KvLayout, Tensor]:
+        """Layers that are all alike, as one pool that has the KV heads of each in turn."""
+        first, pool = next(iter(self.layout.paged.values())).layout, self.pools[0]
+        layout = replace(first, kv_heads=len(self.pools) * first.kv_heads)
+        return layout, pool.as_strided(layout.shape(len(pool)), pool.stride())
 
     def _allocate_pages(self, pages: int, memory: Tensor | None) -> dict[int, LayerCache]:
         caches = {}

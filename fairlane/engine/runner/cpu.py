@@ -8,6 +8,7 @@ import torch
 from fairlane.engine.lora.store import SlotStore
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
+from fairlane.engine.runner.query_recorder import QueryRecorder
 from fairlane.engine.runner.sampling_state import SamplingState
 from fairlane.engine.runner.scoring_state import ScoringState
 from fairlane.engine.step_plan import Chunk, Masks, StepPlan, StepResult
@@ -30,6 +31,7 @@ class CpuRunner:
         self.timer = StepTimer()
         self.adapter_store = SlotStore(model.adapters, model.weight_bytes) if model.adapters.slots else None
         self._batch = batch
+        self._query_recorder = None if model.cache.queries is None else QueryRecorder(model.cache)
         self.forward_pass = backend.capture(batch, lambda: model.forward(batch))
         if (lm_head := model.lm_head) is None:  # only rank 0 samples
             return
@@ -61,6 +63,8 @@ class CpuRunner:
             self._batch.fill(plan)
             self.timer.lap("prepare")
             self.forward_pass.run(plan.interrupt)
+            if self._query_recorder:
+                self._query_recorder.store(plan.chunks)
             if communicator.send_outputs:
                 communicator.send_outputs(self.model.backend.read(self.forward_pass.output))
             if communicator.shard.awaits_outputs:

@@ -20,6 +20,7 @@ from fairlane.engine.runner.device_buffers import (
     padded,
 )
 from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
+from fairlane.engine.runner.query_recorder import DeviceQueryRecorder
 from fairlane.engine.runner.shared_prefixes import find_shared_prefixes
 from fairlane.engine.runner.staging import StagingRing
 from fairlane.engine.step_plan import PLACEHOLDER, Masks, StepPlan, StepResult
@@ -51,6 +52,9 @@ class GpuRunner:
         self.adapter_store = None
         if model.adapters.slots:
             self.adapter_store = SlotStore(model.adapters, model.weight_bytes, self._staging.upload)
+        self._query_recorder = None
+        if model.cache.queries is not None:
+            self._query_recorder = DeviceQueryRecorder(model.cache, self._staging.upload, device.run)
         self._host = batch
         self._batch = DeviceBatch(batch, device, self._staging)
         vocab_size = 1 if model.lm_head is None else model.config.vocab_size  # only rank 0 samples
@@ -147,6 +151,8 @@ class GpuRunner:
         sources = [self._sampled_outputs[row] for row in rows]
         self._upload_batch(shape, list(zip(placeholders.tolist(), sources, strict=True)))
         self._launch(shape, partial(self._forward_pass, shape), is_eager=plan.is_eager)
+        if self._query_recorder:
+            self._query_recorder.store(plan.chunks)
         self._return_outputs(exact.outputs)
         self.timer.lap("prepare")
 

@@ -40,6 +40,7 @@ class InputBatch(BatchLayout):
         self.first_scored_outputs: dict[int, int] = {}  # by row. Its other scored tokens' outputs follow
         self.page_tokens = page_tokens
         self._known_pages = [0] * max_rows
+        self._evicted = [0] * max_rows  # as of each row's known pages
         self._adapter_rows = AdapterRows(self.token_segments, self.output_segments)
         # Small writes through numpy cost a tenth of what they cost through torch, and keep the GIL.
         self._tokens = self.tokens.numpy()
@@ -88,32 +89,34 @@ class InputBatch(BatchLayout):
         self._sampled_outputs[: len(outputs)] = outputs
 
     def _extend_page_table(self, chunk: Chunk) -> None:
-        known = 0 if chunk.new_request else self._known_pages[chunk.row]
+        known = 0 if chunk.new_request or chunk.evicted != self._evicted[chunk.row] else self._known_pages[chunk.row]
         if known < (blocks := len(chunk.pages) // self._groups):
             pages = np.maximum(chunk.pages[known * self._groups :], 0)  # in place of NO_PAGE
             self._page_tables[:, chunk.row, known:blocks] = pages.reshape(-1, self._groups).T
             self._known_pages[chunk.row] = blocks
+            self._evicted[chunk.row] = chunk.evicted
             self.stale_pages[chunk.row] = slice(0 if chunk.row in self.stale_pages else known, blocks)
 
     def _append_tokens(self, chunk: Chunk) -> None:
-        """Causal attention: all three follow from the index in the sequence."""
+        """Causal attention: all three follow from the index in the sequence, and from how many have been evicted."""
+        first = chunk.start - chunk.evicted
         begin = self.token_count
         self.token_count = begin + len(chunk.tokens)
         if len(chunk.tokens) == 1:  # a decode: scalar writes take a fraction of the time of array ones
-            page, offset = divmod(chunk.start, self.page_tokens)
+            page, offset = divmod(first, self.page_tokens)
             self._tokens[begin] = chunk.tokens[0]
             self._token_rows[begin] = chunk.row
             self._positions[begin] = chunk.start
             for group in range(self._groups):
                 self._slots[group, begin] = chunk.pages[page * self._groups + group] * self.page_tokens + offset
-            self._context_lens[begin] = chunk.start + 1
+            self._context_lens[begin] = first + 1
             return
         span = slice(begin, self.token_count)
-        indices = np.arange(chunk.start, chunk.start + len(chunk.tokens))
+        indices = np.arange(first, first + len(chunk.tokens))
         pages, offsets = np.divmod(indices, self.page_tokens)
         self._tokens[span] = chunk.tokens
         self._token_rows[span] = chunk.row
-        self._positions[span] = indices
+        self._positions[span] = indices + chunk.evicted
         self._slots[:, span] = self._page_tables[:, chunk.row, pages] * self.page_tokens + offsets
         self._context_lens[span] = indices + 1
 

@@ -118,8 +118,9 @@ def _counts(plan: StepPlan) -> tuple[float, ...]:
         length = len(chunk.tokens)
         tokens += length
         samples += 1 + chunk.drafts if chunk.samples else 0
-        pairs += length * (chunk.start + length / 2)
-        reads += chunk.start + length
+        context = chunk.start - chunk.evicted
+        pairs += length * (context + length / 2)
+        reads += context + length
         if chunk.scoring:
             scored += chunk.scored_tokens
     return tokens, 1, samples, pairs, reads, scored, min(1, scored)

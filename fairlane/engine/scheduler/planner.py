@@ -10,6 +10,7 @@ has only its share of the decodes (micro_batches.py).
 from collections.abc import Collection, Container
 from typing import Final
 
+from fairlane.engine.scheduler.compression_pacing import CompressionPacer
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.decode_pacing import DecodePacer
 from fairlane.engine.scheduler.fair_queue import Flow, TierQueue
@@ -39,6 +40,7 @@ class Planner:
     ) -> None:
         self.steps = 0
         self.decode_pacer: DecodePacer | None = None  # on a decode replica
+        self.compression_pacer: CompressionPacer | None = None
         self._stages = stages
         self._was_bubble = (
             False  # the latest plan was empty, beside others in flight. It is no step, and repays no debt
@@ -113,6 +115,8 @@ class Planner:
         if self.decode_pacer and plan is self._live:
             self.decode_pacer.limit(plan, prefilling)
         self._queue.advance_clocks(plan.tiers, [sequence.flow for sequence in prefilling])
+        if self.compression_pacer:
+            self.compression_pacer.advance_streams(plan, prefilling)
 
         constrained = [s for s in others if s.request.matcher and s in plan.decodes]
         max_jump_tokens = self._pace_grammars(plan, constrained, running)
@@ -149,8 +153,9 @@ class Planner:
             last_token = sequence.tokens[-1]
             if sequence.row is None or (last_token == PLACEHOLDER and sequence.allowed_tokens <= 1):
                 continue  # the token that is being sampled will finish or park it
+            # A decode may need its row set up, as when all its pages have arrived from another replica.
             if kv.computed_tokens + 1 == len(sequence.tokens) <= kv.slots and not (
-                sequence.request.matcher or has_states or sequence.needs_row_setup  # as when all its pages have arrived
+                sequence.request.matcher or has_states or kv.compression or sequence.needs_row_setup
             ):
                 plan.decodes[sequence] = Chunk(sequence.row, kv.computed_tokens, (last_token,), kv.pages, True)
             else:
@@ -266,12 +271,16 @@ class Planner:
             self._incoming_hashes.update(awaited)
             return False
         tenant = sequence.flow.tenant
+        if self.compression_pacer and sequence.kv.is_paused:
+            self.compression_pacer.advance(plan, sequence, plan.room(tenant))
+            return False
         if not plan.free_tokens or (room := plan.room(tenant)) <= 0 or self._tenant_pacer.is_saving_up(plan, sequence):
             return False
         cost_model = self._cost_model
-        affordable = max(1, cost_model.tokens_within(room, sequence.kv.computed_tokens, scored=sequence.is_scoring))
+        context_tokens = sequence.kv.computed_tokens - sequence.kv.evicted_tokens
+        affordable = max(1, cost_model.tokens_within(room, context_tokens, scored=sequence.is_scoring))
         chunk = self._sequences.next_chunk(sequence, min(plan.free_tokens, affordable))
-        plan.spend(tenant, cost_model.prefill_cost(chunk.start, len(chunk.tokens), chunk.scored_tokens))
+        plan.spend(tenant, cost_model.prefill_cost(context_tokens, len(chunk.tokens), chunk.scored_tokens))
         plan.prefills[sequence] = chunk
         plan.prefill_tokens += len(chunk.tokens)
         self._incoming_hashes.update(self._kv_cache.hashes_filled(sequence.kv, chunk.end))

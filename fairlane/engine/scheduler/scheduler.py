@@ -9,8 +9,10 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
+from fairlane.engine.kv_cache.compressing_manager import CompressingManager
 from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.scheduler.adapter_pager import AdapterPager
+from fairlane.engine.scheduler.compression_pacing import CompressionPacer
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_queue_time_s
 from fairlane.engine.scheduler.decode_pacing import DecodePacer
@@ -96,6 +98,10 @@ class Scheduler:
         )
         self._decode_pacer = DecodePacer(self.cost_model, max_slowdown) if is_decode_replica else None
         self._planner.decode_pacer = self._decode_pacer
+        self._compression_pacer = None
+        if isinstance(kv_cache, CompressingManager):
+            self._compression_pacer = CompressionPacer(self._sequences, kv_cache, self.cost_model)
+        self._planner.compression_pacer = self._compression_pacer
         self._grammar_stats = GrammarStats()
         self._prefilled_tokens = 0
         self._scheduled_at_s = 0.0
@@ -108,6 +114,11 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._queue)
+
+    @property
+    def compression_s(self) -> float:
+        """That KV compression took while the latest step was scheduled. That step may have no chunks."""
+        return self._compression_pacer.step_s if self._compression_pacer else 0.0
 
     def stats(self) -> EngineStats:
         used_pages = self.kv_cache.pool.used_pages
@@ -141,7 +152,7 @@ class Scheduler:
     def is_light(self) -> bool:
         """Whether the live sequences only decode, and take less time than the step's fixed part."""
         running = [sequence for tier in self._queue.live for sequence in tier.running]
-        cost = sum(self.cost_model.decode_cost(len(sequence.tokens), 0) for sequence in running)
+        cost = sum(self.cost_model.decode_cost(sequence.context_tokens, 0) for sequence in running)
         only_decode = not self._queue.live_waiting and all(sequence.is_decoding for sequence in running)
         return only_decode and cost <= self.cost_model.step_cost
 
@@ -207,7 +218,13 @@ class Scheduler:
         finished = self._grammar_workers.finished(self._planner.steps)
         return [delta for sequence, advance in finished if (delta := self._commit_advance(sequence, advance))]
 
+    def end_failed_compressions(self) -> list[Delta]:
+        """Before `schedule`."""
+        return self._finish_all(self._compression_pacer.take_failed(), "error") if self._compression_pacer else []
+
     def schedule(self, *, may_be_large: bool = True) -> StepPlan:
+        if self._compression_pacer:
+            self._compression_pacer.step_s = 0.0
         began_s = self._clock()
         held = self._receive_pages()
         self._scheduled_at_s = self._clock()  # so that the cost model does not learn from the copying
@@ -270,7 +287,7 @@ class Scheduler:
             began_s = max(step.scheduled_at_s, self._active_at_s)
             self._active_at_s = self._clock()
             if self.stages == 1:  # a pipeline's loop knows which of its steps are worth timing
-                self.cost_model.observe(step.plan, self._active_at_s - began_s)
+                self.cost_model.observe(step.plan, max(0.0, self._active_at_s - began_s - self.compression_s))
         self._grammar_stats.pruned_rows += result.pruned_rows
         deltas = []
         for row, sequence in (step.scoring | step.sampling).items():
@@ -295,6 +312,8 @@ class Scheduler:
     def draft_limits(self, plan: StepPlan) -> dict[Sequence, int]:
         """The sequences that decode in this plan, and how many draft tokens each could use."""
         decoding = [self._running[chunk.row] for chunk in plan.chunks if chunk.samples and len(chunk.tokens) == 1]
+        if self._compression_pacer:
+            decoding = [sequence for sequence in decoding if not sequence.is_compressing]
         batch_tier = self._queue.batch.running
         excluded = batch_tier if len(batch_tier) < len(self._running) else ()  # its drafts would slow the live rows
         return {s: limit for s in decoding if s not in excluded and (limit := s.allowed_tokens - 1) > 0}
@@ -374,7 +393,14 @@ class Scheduler:
                 return self._finish(sequence, "length", tokens)
         if grammar_failed:
             return self._finish(sequence, "grammar_failed", tokens)
-        return Delta(request.id, tokens, None, sequence.cached_tokens, sequence.prompt_logprobs)
+        return Delta(
+            request.id,
+            tokens,
+            None,
+            sequence.cached_tokens,
+            sequence.prompt_logprobs,
+            kv_compression=sequence.kv_compression,
+        )
 
     def _finish_all(self, sequences: list[Sequence], reason: FinishReason) -> list[Delta]:
         open_sequences = [sequence for sequence in sequences if sequence.status is not Status.FINISHED]
@@ -384,7 +410,13 @@ class Scheduler:
         self._sequences.finish(sequence)
         self._grammar_workers.cancel(sequence)
         finish = Finish(reason, sequence.usage, sequence.scheduled_at_s)
-        return Delta(sequence.request.id, tokens or [], finish, prompt_logprobs=sequence.prompt_logprobs)
+        return Delta(
+            sequence.request.id,
+            tokens or [],
+            finish,
+            prompt_logprobs=sequence.prompt_logprobs,
+            kv_compression=sequence.kv_compression,
+        )
 
 
 def _up_to_end(sequence: Sequence, sampled: list[Token]) -> list[Token]:

@@ -7,7 +7,7 @@ from fairlane.engine.kv_cache.page_table import PageTable
 from fairlane.engine.scheduler.adapter_table import AdapterState
 from fairlane.engine.scheduler.fair_queue import Flow
 from fairlane.engine.step_plan import PLACEHOLDER
-from fairlane.engine_api import EngineRequest, PromptLogprobs, Usage
+from fairlane.engine_api import EngineRequest, KVCompression, PromptLogprobs, Usage
 
 
 class Status(Enum):
@@ -35,6 +35,7 @@ class Sequence:
     status: Status = Status.PARKED
     last_step: int = 0  # the latest in which it was launched
     grammar_s: float = 0.0  # that its latest token took in its grammar matcher
+    kv_compression: KVCompression | None = None  # once any of its tokens has been evicted
 
     # Of the current admission.
     row: int | None = None
@@ -73,7 +74,17 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.owed_tokens <= self.max_decode_tokens
+        return self.owed_tokens <= self.max_decode_tokens and not self.kv.is_paused
+
+    @property
+    def is_compressing(self) -> bool:
+        """KV compression scores its queries, or has done so. It then takes no drafts."""
+        return self.kv.compression is not None and self.kv.compression.is_active
+
+    @property
+    def context_tokens(self) -> int:
+        """Those that its last token attends to."""
+        return len(self.tokens) - self.kv.evicted_tokens
 
     @property
     def is_scoring(self) -> bool:

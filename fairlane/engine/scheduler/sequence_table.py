@@ -9,6 +9,9 @@ import math
 import time
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
+from fairlane.engine.kv_cache.compressing_manager import CompressingManager
 from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.kv_cache.prefix import NO_HIT, PrefixHit
 from fairlane.engine.scheduler.adapter_table import AdapterState, AdapterTable
@@ -47,7 +50,7 @@ class SequenceTable:
         for request in requests:
             flow = self.queue.open_request(request.tenant, request.tier, request.weight)
             tokens = list(request.prompt)
-            kv = self.kv_cache.new_table(flow.tenant, _cache_namespace(request), tokens)
+            kv = self.kv_cache.new_table(flow.tenant, _cache_namespace(request), tokens, request.sampling.max_tokens)
             if siblings and siblings[-1].request.prompt is request.prompt:
                 kv.copy_block_hashes(siblings[-1].kv)
                 cached_tokens = len(tokens) - siblings[-1].prefill_estimate_tokens
@@ -218,6 +221,24 @@ class SequenceTable:
             sequence.is_receiving = False
             self.receiving.pop(sequence).close()
 
+    def compact(self, sequence: Sequence, kv_cache: CompressingManager, max_s: float) -> float:
+        """As `CompressingManager.compact`. The flow is charged, unless it is recomputing by another's doing."""
+        kv, held_pages = sequence.kv, sequence.kv.held_pages
+        spent_s = kv_cache.compact(kv, max_s, sequence.cached_tokens)
+        if kv.held_pages != held_pages:
+            sequence.flow.add_pages(kv.held_pages - held_pages)
+        if kv.evicted_tokens:
+            sequence.kv_compression = kv_cache.spec.method
+        if sequence.pays_recompute or kv.computed_tokens >= sequence.peak_computed_tokens:
+            sequence.flow.charge(self._cost_model.cost_of(spent_s))
+        return spent_s
+
+    def restart_compressed(self, sequence: Sequence, kv_cache: CompressingManager) -> None:
+        """Queues a sequence that has outgrown its cache, to be computed again with its queries scored."""
+        self.preempt(sequence)
+        sequence.pays_recompute = True
+        kv_cache.activate(sequence.kv)
+
     def _free_pages(self, sequence: Sequence) -> None:
         self.idle_with_pages.pop(sequence, None)
         self.parked_with_pages.pop(sequence, None)
@@ -248,7 +269,11 @@ class SequenceTable:
         samples = end == len(sequence.tokens)
         tokens = sequence.tokens[start:end]
         scoring = _scoring(sequence, start, end)
-        return Chunk(sequence.row, start, tokens, sequence.kv.pages, samples, new_request, scoring=scoring, state=state)
+        kv = sequence.kv
+        chunk = Chunk(sequence.row, start, tokens, kv.pages, samples, new_request, scoring=scoring, state=state)
+        if kv.compression:
+            return replace(chunk, evicted=kv.evicted_tokens, queries=kv.compression.query_slots(start, end))
+        return chunk
 
     def forget_row_setup(self, sequence: Sequence) -> None:
         sequence.needs_row_setup = True
@@ -262,7 +287,7 @@ class SequenceTable:
             start = chunk.start
             end = max(prompt_end, chunk.end - 1)  # the last output token was charged when it was sampled
         if end > start:
-            sequence.flow.charge(end - start + self._cost_model.attention_cost(start, end - start))
+            sequence.flow.charge(end - start + self._cost_model.attention_cost(start - chunk.evicted, end - start))
         if chunk.scoring:
             sequence.flow.charge(self._cost_model.scoring_cost(chunk.scored_tokens))
         sequence.charged_prompt_tokens = max(sequence.charged_prompt_tokens, prompt_end)
@@ -292,7 +317,8 @@ class SequenceTable:
         """Puts one or more tokens in the placeholder's position, and parks the sequence if they use up its credit."""
         sequence.tokens[-1:] = [token.id for token in tokens]
         sequence.credit_tokens -= len(tokens)
-        attention_cost = self._cost_model.attention_cost(sequence.kv.computed_tokens, len(tokens))
+        kv = sequence.kv
+        attention_cost = self._cost_model.attention_cost(kv.computed_tokens - kv.evicted_tokens, len(tokens))
         sequence.flow.charge(
             OUTPUT_COST * len(tokens) + attention_cost + self._cost_model.adapter_cost(sequence.adapter_share)
         )

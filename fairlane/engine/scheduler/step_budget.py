@@ -50,8 +50,10 @@ class StepBudget:
         if self.large_tokens <= self.tokens or self._steps_to_wait or any(s.is_decoding for s in running):
             return False
         has_long_prompt = any(s.owed_tokens > self.tokens and s.request.tier != "batch" for s in running)
-        # Only the layers can be interrupted, and not the LM head that scores a prompt.
-        return has_long_prompt and all(_flow(s.request) == self._last_flow and not s.is_scoring for s in everyone)
+        # Only the layers can be interrupted, and not the LM head that scores a prompt, nor KV compression.
+        return has_long_prompt and all(
+            _flow(s.request) == self._last_flow and not (s.is_scoring or s.kv.is_paused) for s in everyone
+        )
 
 
 def _flow(request: EngineRequest) -> tuple[str, Tier]:

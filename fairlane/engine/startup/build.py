@@ -23,6 +23,7 @@ from fairlane.engine.machine import format_size, free_memory_bytes
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.config import ModelConfig, require_even_split
 from fairlane.engine.pipeline_step import PipelineLoop
+from fairlane.engine.runner.compactor import TorchCompactor
 from fairlane.engine.runner.cpu import CpuRunner
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.spec_decode.draft_lengths import AdaptiveLengths, FixedLengths
@@ -30,7 +31,7 @@ from fairlane.engine.spec_decode.draft_model import ModelDrafter
 from fairlane.engine.spec_decode.drafter import Drafter
 from fairlane.engine.spec_decode.ngram import NgramDrafter
 from fairlane.engine.spec_decode.speculator import Speculator
-from fairlane.engine.startup import adapter_slots, auto_settings, memory_plan, token_budget
+from fairlane.engine.startup import adapter_slots, auto_settings, compression, memory_plan, token_budget
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence, new_kv_cache
 from fairlane.engine.startup.runners import (
     ModelSource,
@@ -103,7 +104,10 @@ def start_runners(
 ) -> tuple[Sequence[AnyRunner], CacheSize]:
     """Returns a runner for each model, and the size of the cache that each has. Only the backend in use is imported."""
     shared.set_torch_threads(settings)
-    sources = [sources[0]._replace(adapter_slots=adapter_slots.on_cpu(settings)), *sources[1:]]
+    main = sources[0]._replace(
+        adapter_slots=adapter_slots.on_cpu(settings), saves_queries=settings.kv_compression != "off"
+    )
+    sources = [main, *sources[1:]]
     if settings.backend == "triton":
         from fairlane.engine.runner import device
         from fairlane.engine.startup import gpu
@@ -163,7 +167,8 @@ def _assemble(
     is_long = bool(config.short_context_tokens and runner.model.max_positions > config.short_context_tokens)
     if offload := open_offload_store(settings, folder, copier, has_long_rope=is_long):
         resources.callback(offload.close)
-    kv_cache = new_kv_cache(settings, config, size, offload, pages=None if group else ())
+    compactor = _compactor(settings, runner, context_tokens, resources)
+    kv_cache = new_kv_cache(settings, config, size, offload, pages=None if group else (), compactor=compactor)
     if not group:
         kv_cache.share = shared.join(kv_cache.pool, costs.page_bytes, resources)
     scheduler = Scheduler(
@@ -224,6 +229,17 @@ def _assemble(
         is_long,
         resources.pop_all(),
     )
+
+
+def _compactor(
+    settings: Settings, runner: AnyRunner, context_tokens: int, resources: ExitStack
+) -> TorchCompactor | None:
+    if not (spec := compression.compressed_spec(settings, runner.model.config)):
+        return None
+    compression.require_room(spec, context_tokens)
+    scales = compression.attention_scales(runner.model)
+    compactor = TorchCompactor(spec, runner.model.cache, scales, runner.synchronize, settings.threads or 1)
+    return resources.enter_context(closing(compactor))
 
 
 def _page_copier(runner: AnyRunner, group: "GroupCommunicator | None") -> PageCopier:

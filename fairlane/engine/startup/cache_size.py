@@ -8,6 +8,7 @@ import torch
 from fairlane.config import Settings
 from fairlane.engine.distributed.communicator import Communicator
 from fairlane.engine.distributed.shard import Shard
+from fairlane.engine.kv_cache.compressing_manager import Compactor, CompressingManager
 from fairlane.engine.kv_cache.eviction import recompute_cost
 from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.kv_cache.offload.store import OffloadStore
@@ -16,6 +17,7 @@ from fairlane.engine.machine import format_size
 from fairlane.engine.models.cache import CacheLayout
 from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.startup import auto_settings
+from fairlane.engine.startup.compression import compressed_spec
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.errors import StartupError
 
@@ -109,8 +111,11 @@ def new_kv_cache(
     offload: OffloadStore | None = None,
     *,
     pages: Sequence[int] | None = None,
+    compactor: Compactor | None = None,
 ) -> KVCacheManager:
     pool = PagePool(size.pages, settings.block_size, recompute_cost(config.attention_tokens), pages=pages)
+    if compactor:
+        return CompressingManager(pool, offload, compactor)
     step_tokens = max_budget_tokens(settings)
     return KVCacheManager(
         pool, offload, groups=config.cache_groups, step_tokens=step_tokens, state_slots=size.state_slots
@@ -120,5 +125,7 @@ def new_kv_cache(
 def longest_sequence(settings: Settings, config: ModelConfig, size: CacheSize) -> int:
     """That both --max-model-len and the pool allow."""
     assert settings.max_model_len
+    if spec := compressed_spec(settings, config):
+        return spec.longest_sequence(size.pages, settings.block_size, settings.max_model_len)
     step_tokens = max_budget_tokens(settings)
     return config.cache_groups.longest_sequence(size.pages, settings.block_size, step_tokens, settings.max_model_len)

@@ -22,6 +22,7 @@ from fairlane.engine.models.loader import read_config
 from fairlane.engine.runner.device import Memory
 from fairlane.engine.startup import adapter_slots, auto_settings
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence
+from fairlane.engine.startup.compression import compressed_spec, require_room
 from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.errors import StartupError
@@ -66,6 +67,7 @@ def resolve_settings(
 ) -> Settings:
     """Follows `select_device`. Only the token budget and a GPU's KV pool are then left to be measured."""
     settings = auto_settings.fill_defaults(settings, config, checkpoint_dtype)
+    require_room(compressed_spec(settings, config), settings.max_model_len or 0)
     others_bytes = shared.others_bytes if shared else 0
     if shared and shared.arena:
         settings = replace(settings, kv_cache_memory=shared.arena.size_bytes)
@@ -248,6 +250,7 @@ def plan_memory(settings: Settings, memory_bytes: int | None, others_bytes: int 
     size = CacheSize(*map(min, zip(*(each.divide(settings, pool_bytes) for each in costs), strict=True)))
     assert context_tokens
     longest_tokens = longest_sequence(settings, config, size)
+    require_room(compressed_spec(settings, config), longest_tokens)
     tokens_per_page = groups.tokens_per_page(longest_tokens, settings.block_size)
     # One of the sequences may be in its prefill, and hold a step's tokens beyond its windows.
     spare_pages = size.pages - groups.pages_for(context_tokens, settings.block_size, max_budget_tokens(settings))
@@ -279,6 +282,8 @@ def _gpu_overhead_bytes(settings: Settings, config: ModelConfig) -> int:
     hidden_bytes = 2 * max_budget_tokens(settings) * config.hidden_size  # kept for the LM head
     if settings.pipeline_parallel_size > 1:
         hidden_bytes *= 1 + settings.pipeline_parallel_size  # and received for each step in flight
+    if settings.kv_compression != "off":
+        hidden_bytes += max_budget_tokens(settings) * config.pair_parameters  # every layer's queries, in 16 bits
     return _CUDA_GRAPH_BYTES + 2 * step_bytes + hidden_bytes + 16 * (settings.max_num_seqs or 1) * config.vocab_size
 
 

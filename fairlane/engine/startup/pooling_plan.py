@@ -59,6 +59,8 @@ def plan_pooling(settings: Settings, folder: Path, pooling: PoolingConfig, free_
         raise StartupError("an embedding or reranking model cannot use tensor or pipeline parallelism")
     if settings.draft_model:
         raise StartupError("an embedding or reranking model generates nothing, so it takes no --draft-model")
+    if settings.kv_compression != "off":
+        raise StartupError("an embedding or reranking model generates nothing, so it takes no --kv-compression")
     backend = "cpu" if settings.backend == "cpu" else "reference"  # there are no Triton kernels for pooling
     if settings.quantization and backend != "cpu":
         raise StartupError("an embedding or reranking model takes --quantization only with --backend cpu")

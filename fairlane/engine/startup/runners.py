@@ -35,6 +35,7 @@ class ModelSource(NamedTuple):
     checkpoint: Checkpoint
     communicator: Communicator = SINGLE_PROCESS
     adapter_slots: int = 0
+    saves_queries: bool = False  # for KV compression
 
 
 def open_model(
@@ -97,6 +98,8 @@ def load_weights(
         max_positions=settings.max_model_len,
     )
     model.cache.allocate(size.pages, size.state_slots, pages)
+    if source.saves_queries:
+        model.cache.save_queries(max_budget_tokens(settings))
     if source.adapter_slots:
         model.allocate_adapters(source.adapter_slots, settings.max_lora_rank)
     return model

@@ -89,6 +89,7 @@ class _MessageReply(Reply):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": _usage(output) | {"service_tier": self._tier},
+            **output.notices,
         }
 
     def _stop(self, finished: Finished) -> Document:
@@ -138,7 +139,7 @@ class StreamedMessage(_MessageReply):
 
     async def end(self, finished: Finished) -> Iterator[bytes]:
         events = [*self._events(finished), *self._close_block()]
-        events.append(_event("message_delta", delta=self._stop(finished), usage=_usage(finished)))
+        events.append(_event("message_delta", delta=self._stop(finished), usage=_usage(finished), **finished.notices))
         return iter([b"".join([*events, _event("message_stop")])])
 
     def keep_alive(self) -> bytes:

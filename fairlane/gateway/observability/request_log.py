@@ -36,6 +36,7 @@ _FIELDS = (
     "remote_prefill_tokens",
     "remote_cached_tokens",
     "peer_fallback",
+    "kv_compression",
 )
 _DURATIONS = ("duration", "queue", "ttft", "tpot", "gateway", "ledger", "throttled")
 

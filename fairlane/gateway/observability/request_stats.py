@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from fairlane.engine_api import Tier, Usage
+from fairlane.engine_api import KVCompression, Tier, Usage
 from fairlane.gateway.errors import GatewayError
 from fairlane.tenancy.records import BATCH_TIER, Details, Outcome
 
@@ -58,6 +58,7 @@ class RequestStats:
     remote_prefill_tokens: int | None = None  # that arrived, computed for it there
     remote_cached_tokens: int | None = None  # that arrived from another replica's cache
     peer_fallback: str | None = None  # why some did not
+    kv_compression: KVCompression | None = None  # once any choice's output has come from a compressed KV cache
     trace: TraceNotes | None = None
 
     arrived_at: float = field(default_factory=time.time)

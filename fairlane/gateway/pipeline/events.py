@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from fairlane.engine_api import Usage
+from fairlane.engine_api import KVCompression, Usage
 from fairlane.gateway.pipeline.scored_tokens import ScoredTokens
 from fairlane.grammar.spec import Problem
 from fairlane.parsers.parsed_reply import ToolCall
@@ -62,6 +62,12 @@ class Output(Struct, frozen=True):
     deltas: list[ChoiceDelta]
     usage: Usage  # of the whole request, so far
     reasoning_tokens: int  # of its completion tokens
+    kv_compression: KVCompression | None  # once any choice's output has come from a compressed KV cache
+
+    @property
+    def notices(self) -> dict[str, str]:
+        """Fairlane's own fields, which every API adds to its reply."""
+        return {"kv_compression": self.kv_compression} if self.kv_compression else {}
 
 
 class Finished(Output, frozen=True):

@@ -157,6 +157,8 @@ class Generation(EngineRun):
             stats.longest_choice_tokens = max(stats.longest_choice_tokens, delta.finish.usage.completion_tokens)
 
     def _process(self, choice: Choice, delta: Delta) -> None:
+        if delta.kv_compression and not choice.finish_reason:  # the engine may have run on past a stop string
+            self._stats.kv_compression = delta.kv_compression
         output = choice.process(delta)
         if self._reporter:
             self._report_prompt_logprobs(self._reporter, choice, delta, output)

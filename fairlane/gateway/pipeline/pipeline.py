@@ -116,7 +116,9 @@ class Pipeline:
                         if sample:
                             sample.add(deltas)
                         if deltas and generation.running:
-                            yield Output(deltas, count_usage(choices), _reasoning_tokens(choices))
+                            yield Output(
+                                deltas, count_usage(choices), _reasoning_tokens(choices), context.stats.kv_compression
+                            )
             finally:
                 ending = await generation.finish()
                 lease = with_details(lease, context.stats)
@@ -126,7 +128,9 @@ class Pipeline:
             out_of_credit = any(choice.out_of_credit for choice in choices)
             if sample and not out_of_credit:
                 self.shadow_traffic.offer(sample)
-            yield Finished(deltas, usage, _reasoning_tokens(choices), out_of_credit, lease)
+            yield Finished(
+                deltas, usage, _reasoning_tokens(choices), context.stats.kv_compression, out_of_credit, lease
+            )
 
     def route(
         self, request: GenerationRequest, context: RequestContext

@@ -69,7 +69,7 @@ class PoolingPipeline:
                 ending, usage = await self.billing.settle(lease, ending, run.usage, stats)
             if ending.error:
                 raise ending.error
-            yield Pooled([], usage, 0, out_of_credit=False, lease=lease, results=run.results)
+            yield Pooled([], usage, 0, None, out_of_credit=False, lease=lease, results=run.results)
 
     async def tokenize(self, request: PoolRequest, context: RequestContext) -> tuple[Sequence[int], PoolingModel]:
         """The tokens that `pool` would bill for the request's one text, even if they overflow the context."""

@@ -275,6 +275,11 @@ def test_the_start_warns_if_one_input_would_be_a_long_step(tmp_path, monkeypatch
     assert ("190 tokens would hold up all other requests for about 19 s" in caplog.text) == warns
 
 
+def test_kv_compression_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="takes no --kv-compression"):
+        build(save_embedder(tmp_path, "Llama"), kv_compression="snapkv")
+
+
 def test_a_small_kv_cache_limits_a_decoders_inputs(tmp_path):
     page_bytes = 2 * 2 * 20 * 16 * 4
     assert build(save_embedder(tmp_path, "Llama"), kv_cache_memory=3 * page_bytes, **EXACT).context_tokens == 48

@@ -157,6 +157,9 @@ class CpuBackend:
     def join(self, parts: Sequence[tuple[Activations, range]]) -> Activations:
         return elementwise.join(self._program, parts)
 
+    def save(self, x: Activations, out: torch.Tensor) -> None:
+        elementwise.save(self._program, x, out)
+
     def soft_cap(self, logits: Activations, cap: float) -> Activations:
         return elementwise.soft_cap(self._program, logits, cap)
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from fairlane.engine.backends.cpu.compiler import Floats, kernel, native
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Program
@@ -96,3 +98,7 @@ def join(program: Program, parts: Sequence[tuple[Activations, range]]) -> Activa
         program.launch(_copy_columns, arguments, out.extent)
         done += len(columns)
     return out
+
+
+def save(program: Program, x: Activations, out: torch.Tensor) -> None:
+    program.launch(_copy_columns, _Columns(x.data, x.stride, out, out.stride(0), x.width), x.extent)

@@ -198,6 +198,9 @@ class TritonBackend:
     def join(self, parts: Sequence[tuple[Tensor, range]]) -> Tensor:
         return torch.cat([x[:, columns.start : columns.stop] for x, columns in parts], 1)
 
+    def save(self, x: Tensor, out: Tensor) -> None:
+        out[: len(x)].copy_(x)
+
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         return norm_activation.soft_cap(logits, cap)
 

@@ -76,6 +76,8 @@ class _StreamedReply(Reply):
     def _chunks(self, output: Output) -> list[Document]:
         chunks = [*self._first_chunks, *map(self._builder.chunk, output.deltas)]
         self._first_chunks = []
+        if output.kv_compression:
+            chunks = [chunk | output.notices for chunk in chunks]
         return [chunk | {"usage": self._builder.usage(output)} for chunk in chunks] if self._running_usage else chunks
 
 

@@ -88,7 +88,7 @@ class ResponseBuilder(ABC):
 
     def whole_in_parts(self, finished: Finished) -> Iterator[bytes]:
         """It is encoded as it is read. A small response has a single part."""
-        document = self._fields | {"choices": self._whole_choices(), "usage": self.usage(finished)}
+        document = self._fields | {"choices": self._whole_choices(), "usage": self.usage(finished)} | finished.notices
         if not self._SCORES_EACH_CHOICE:
             document |= self._whole_prompt_logprobs(self._collected[0])
         return encode_in_parts(document)
@@ -109,7 +109,9 @@ class ResponseBuilder(ABC):
         return chunk
 
     def last_chunks(self, finished: Finished) -> list[Document]:
-        return [self._chunk_fields | {"choices": [], "usage": self.usage(finished)}] if self._include_usage else []
+        if not self._include_usage:
+            return []
+        return [self._chunk_fields | {"choices": [], "usage": self.usage(finished)} | finished.notices]
 
     def usage(self, output: Output) -> Document:
         usage = output.usage

@@ -77,7 +77,7 @@ class ResponseReply(Reply):
         """The response as JSON, and what to store."""
         status = self.output.status
         items = self.output.items
-        outcome = {"output": [item.document() for item in items], "usage": _usage(finished)}
+        outcome = {"output": [item.document() for item in items], "usage": _usage(finished)} | finished.notices
         if status == "completed":
             document = self._document(status, **outcome, completed_at=int(time.time()))
         else:
