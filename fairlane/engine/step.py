@@ -22,6 +22,9 @@ class StepLoop:
 
     A sequence that a commit ends may therefore have one more token in the forward pass that is running. Its row and
     pages are freed all the same: the device works in order, and whatever takes them next is launched after that pass.
+
+    A drafter needs the last step's tokens. So a step is committed at once if it has drafts or the next would want some,
+    and steps overlap whenever speculation has backed off.
     """
 
     def __init__(
@@ -34,7 +37,7 @@ class StepLoop:
         self.scheduler = scheduler
         self.speculator = speculator
         self.timer = timer or StepTimer()
-        self.overlaps = runner.is_async and speculator is None  # a drafter needs the last step's tokens
+        self.overlaps = runner.is_async
         self.retried_steps = 0
         self.is_blocked = False  # the last step had nothing to launch or to commit
         self.last_step_s = 0.0
@@ -81,7 +84,7 @@ class StepLoop:
         self.is_blocked = not (plan.chunks or self._launched or self.scheduler.compression_s)
         self.timer.lap("plan")
         if self.speculator:
-            speculation = self.speculator.add_drafts(scheduled)
+            speculation = self.speculator.add_drafts(scheduled, is_overlapped=self._launched is not None)
             plan = speculation.plan
             self.timer.lap("draft")
 
@@ -93,7 +96,7 @@ class StepLoop:
         deltas += self._commit()  # of the previous step, if steps overlap
         if not (forward_ok and self._launch_sampling(self.scheduler.fill_placeholders(plan))):
             deltas += self._retry(self.scheduler.fill_placeholders(scheduled))
-        elif not self.overlaps:
+        elif not self.overlaps or (self.speculator and self._launched and self.speculator.awaits(self._launched)):
             deltas += self._commit()
 
         if self.speculator:

@@ -1,7 +1,7 @@
 """What the scheduler asks of a model runner, and what it gets back. Plain data, with no tensors."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ from fairlane.engine_api import Adapter, PromptLogprobs, SamplingParams, Token
 PLACEHOLDER: Final = -1  # stands for a token that has been launched for sampling, and is not yet known to the host
 NO_PAGE: Final = -1  # in a page table, for a block that has left a sliding window
 NO_STATE: Final = -1
+ROOT: Final = -1  # of a draft: the token before its first
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,9 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     state: StateSlots | None = None
     evicted: int = 0  # tokens that KV compression has dropped. A token's place in `pages` is its position less this
     queries: QuerySlots | None = None
+    # If the drafts are a tree: each node's parent's index, or ROOT. While it is verified, the drafts are the nodes
+    # after the one that is sampled, and the other tokens are the end of the path to that one.
+    parents: Sequence[int] | None = None
 
     @property
     def scored_tokens(self) -> int:
@@ -72,6 +76,31 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     def end(self) -> int:
         """The position after the last token that is not a draft."""
         return self.start + len(self.tokens) - self.drafts
+
+    def after(self, accepted: list[int]) -> "Chunk | None":
+        """The chunk that samples the token after these, if they are a path in its drafts."""
+        drafts = self.tokens[-self.drafts :]
+        nodes = len(self.parents or drafts)
+        path = follow_draft(drafts, self.parents, nodes - self.drafts - 1, accepted)
+        if len(path) < len(accepted):
+            return None
+        left = nodes - 1 - path[-1]
+        tokens = [*accepted, *drafts[self.drafts - left :]]
+        return Chunk(self.row, self.end, tokens, self.pages, True, None, left, parents=self.parents)
+
+
+def follow_draft(drafts: Sequence[int], parents: Sequence[int] | None, node: int, tokens: Iterable[int]) -> list[int]:
+    """The nodes that `tokens` lead through from `node`, while they match. `drafts` may lack the nodes up to it."""
+    path: list[int] = []
+    count = len(drafts) if parents is None else len(parents)
+    for token in tokens:
+        for child in range(node + 1, count):
+            if drafts[child - count] == token and (child - 1 if parents is None else parents[child]) == node:
+                break
+        else:
+            break
+        path.append(node := child)
+    return path
 
 
 class Interrupt:
@@ -136,6 +165,7 @@ class ModelRunner(Protocol):
         """Launches the LM head and the sampler, and the scoring of prompts.
 
         `plan` is the last `forward`'s with no placeholders. It may have lost chunks, and some may no longer sample.
+        If it verifies a tree, this first moves the KV of its chunks' accepted tokens to the sequences' own slots.
         """
 
     def collect(self) -> StepResult:

@@ -3,11 +3,18 @@
 import pytest
 
 from fairlane.engine.step_plan import RunnerLost
-from tests.support.bench import GROUPED_STEPPED_BENCHES, OverlapBench, SpeculativeBench, SteppedBench, alone
+from tests.support.bench import (
+    GROUPED_STEPPED_BENCHES,
+    OverlapBench,
+    OverlapTreeBench,
+    SpeculativeBench,
+    SteppedBench,
+    alone,
+)
 from tests.support.fake_runner import make_request
 from tests.support.matchers import constrained
 
-BENCHES = [SteppedBench, OverlapBench, SpeculativeBench]
+BENCHES = [SteppedBench, OverlapBench, SpeculativeBench, OverlapTreeBench]
 
 
 def raise_when(runner, method, condition, error=ZeroDivisionError):

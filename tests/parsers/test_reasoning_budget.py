@@ -5,6 +5,7 @@ from functools import cache, partial
 
 import pytest
 
+from fairlane.engine.spec_decode.drafter import Draft
 from fairlane.grammar.reply_grammar import ReplyGrammar
 from fairlane.grammar.runtime import GrammarRuntime
 from fairlane.grammar.spec import Choices, OutputSpec, Tools
@@ -96,7 +97,7 @@ class Reply:
             context = list(sequence.tokens)
             for _ in range(count):
                 context.append(self.next_token(context, None))
-            drafts[sequence] = context[len(sequence.tokens) :]
+            drafts[sequence] = Draft(context[len(sequence.tokens) :])
         return drafts
 
 

@@ -123,6 +123,9 @@ def launch_steps(runner):
     for lengths in ([1], [1] * 17, [40, 3], [1100, 1]):
         setups = [replace(new_request, adapter_slot=row % 3) for row in range(len(lengths))]
         runner.forward(StepPlan([Chunk(r, 0, [0] * n, pages, True, setups[r]) for r, n in enumerate(lengths)]))
+    for nodes, prompt_tokens in ((2, 1), (16, 1), (5, 1100)) if runner.takes_trees else ():
+        tree = Chunk(0, 9, [0] * (1 + nodes), pages, True, new_request, nodes, parents=[-1] * nodes)
+        runner.forward(StepPlan([tree, Chunk(1, 0, [0] * prompt_tokens, pages, True, new_request)]))
     for length in (1, 3, 40, 300, 2047):
         chunk = Chunk(0, 0, [0] * length, pages, False, new_request, scoring=Scoring(0, [0] * length, 1))
         runner.forward(plan := StepPlan([chunk]))
@@ -162,6 +165,8 @@ def main(capability):
         runner = load_gpu_runner(settings, source, MetaDevice(capability), CacheSize(1, 1))
         with recording_variants() as warmed:
             runner.warm_up()
+            if runner.takes_trees:
+                runner.capture_trees()
         runner.model.cache.allocate(1 << 17, 300)
         with recording_variants() as served:
             launch_steps(runner)

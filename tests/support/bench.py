@@ -10,6 +10,7 @@ from fairlane.engine.kv_cache.offload.store import OffloadStore
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.spec_decode.draft_lengths import FixedLengths
+from fairlane.engine.spec_decode.drafter import Draft
 from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.step import StepLoop
 from fairlane.engine.step_plan import run_plan
@@ -23,6 +24,7 @@ from tests.support.fake_runner import (
     hashed_token,
 )
 from tests.support.grouped_runner import GroupedAsyncRunner, GroupedRunner
+from tests.support.trees import FitfulTrees, TreeDrafter, WholeTrees
 
 STEP_S, TOKEN_S = 0.01, 0.001
 # Like a 135M model on two cores.
@@ -198,7 +200,7 @@ class Oracle:
             context = list(sequence.tokens)
             for _ in range(count):
                 context.append(hashed_token(context, sequence.request.sampling) + (self.rng.random() > self.accuracy))
-            drafts[sequence] = context[len(sequence.tokens) :]
+            drafts[sequence] = Draft(context[len(sequence.tokens) :])
         return drafts
 
 
@@ -208,6 +210,20 @@ class SpeculativeBench(OffloadBench):
         self.drafter = Oracle(accuracy)
         speculator = Speculator(self.scheduler, self.drafter, FixedLengths(), max_outputs=12)
         self.step_loop = StepLoop(self.scheduler, self.runner, speculator)
+
+
+class TreeBench(OffloadBench):
+    lengths_class = WholeTrees
+
+    def __init__(self, **given):
+        super().__init__(**given)
+        self.drafter = TreeDrafter(lambda s, path: hashed_token([*s.tokens, *path], s.request.sampling), 40)
+        speculator = Speculator(self.scheduler, self.drafter, self.lengths_class(), max_outputs=20, takes_trees=True)
+        self.step_loop = StepLoop(self.scheduler, self.runner, speculator)
+
+
+class OverlapTreeBench(TreeBench):
+    runner_class, lengths_class = FakeAsyncRunner, FitfulTrees
 
 
 class GroupedCache:
@@ -233,6 +249,10 @@ class WindowOverlapBench(GroupedCache, OverlapBench):
 
 
 class WindowSpeculativeBench(GroupedCache, SpeculativeBench):
+    windows = None, 1, 8
+
+
+class WindowTreeBench(GroupedCache, TreeBench):
     windows = None, 1, 8
 
 

@@ -8,6 +8,7 @@ from fairlane.engine.kv_cache.manager import KVCacheManager
 from fairlane.engine.kv_cache.pool import PagePool
 from fairlane.engine.step_plan import PLACEHOLDER, StepPlan, StepResult
 from fairlane.engine_api import EngineRequest, PromptLogprobs, SamplingParams, Token
+from tests.support.trees import paths_of
 
 
 def hashed_token(context, sampling):
@@ -81,7 +82,7 @@ class ScriptedRunner:
             if chunk.new_request:
                 self._requests[chunk.row] = chunk.new_request
                 self.last_prompt = chunk.new_request.prompt
-            self._contexts[chunk.row] = self._context(chunk)
+            self._contexts[chunk.row] = self._compute_tree(chunk) if chunk.parents else self._context(chunk)
             self.computed_tokens += len(chunk.tokens)
 
     def sample(self, plan, masks):
@@ -89,7 +90,7 @@ class ScriptedRunner:
         for chunk in plan.chunks:
             if chunk.scoring:
                 result.prompt_logprobs[chunk.row] = self._score(chunk)
-            context = self._contexts[chunk.row][: -chunk.drafts or None]
+            context = self._accept(chunk) if chunk.parents else self._contexts[chunk.row][: -chunk.drafts or None]
             sampling = self._requests[chunk.row].sampling
             mask = masks.get(chunk.row)
             for _ in range(self.tokens_a_step() if chunk.samples else 0):
@@ -148,6 +149,32 @@ class FakeRunner(ScriptedRunner):
     def _logprob(self, row, position, target):
         return hashed_logprob([*self._contexts[row][:position], target])
 
+    def _compute_tree(self, chunk):
+        """Computes each path as a chain, and leaves its last token's entries in the node's slots."""
+        stem, drafts = chunk.tokens[: -chunk.drafts], chunk.tokens[-chunk.drafts :]
+        entries = []
+        for path in paths_of(chunk.parents):
+            self._context(replace(chunk, tokens=[*stem, *(drafts[node] for node in path)], drafts=len(path)))
+            entries.append([self._slots[slot] for slot in self._slots_at(chunk, chunk.end + len(path) - 1)])
+        context = self._context(replace(chunk, tokens=stem, drafts=0))
+        for index, own in enumerate(entries, chunk.end):
+            self._slots |= zip(self._slots_at(chunk, index), own, strict=True)
+        return [*context, *drafts]
+
+    def _accept(self, chunk):
+        """Moves the entries of the tokens that were accepted last, and returns the context of the node to sample."""
+        nodes, stored = len(chunk.parents), self._contexts[chunk.row]
+        first = len(stored) - nodes
+        path = [[], *paths_of(chunk.parents)][nodes - chunk.drafts]
+        for index, node in enumerate(path, first):
+            if index >= chunk.start:
+                own = [self._slots[slot] for slot in self._slots_at(chunk, first + node)]
+                self._slots |= zip(self._slots_at(chunk, index), own, strict=True)
+        return [*stored[:first], *(stored[first + node] for node in path)]
+
+    def _slots_at(self, chunk, index):
+        return [(chunk.pages[index // self._page_tokens], index % self._page_tokens)]
+
     def _context(self, chunk):
         context, digest = [], 0
         for position in range(chunk.start + len(chunk.tokens)):
@@ -177,5 +204,5 @@ class FakeAsyncRunner(FakeRunner):
 
     def sample(self, plan, masks):
         launched = {chunk.row: chunk for chunk in self._plan.chunks}
-        assert all(list(chunk.tokens) == list(launched[chunk.row].tokens) for chunk in plan.chunks)
+        assert plan.verifies_drafts or all(list(c.tokens) == list(launched[c.row].tokens) for c in plan.chunks)
         super().sample(plan, masks)

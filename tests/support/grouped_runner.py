@@ -14,6 +14,10 @@ class GroupedRunner(FakeRunner):
         super().__init__(page_tokens, **script)
         self._windows, self._tables, self._states = windows, {}, {}
 
+    def _slots_at(self, chunk, index):
+        (block, offset), groups = divmod(index, self._page_tokens), len(self._windows)
+        return [(page, offset) for page in self._tables[chunk.row][block * groups :][:groups]]
+
     def _context(self, chunk):
         table = self._tables[chunk.row] = [] if chunk.new_request else self._tables[chunk.row]
         table += chunk.pages[len(table) :]

@@ -228,7 +228,7 @@ class Backend(Protocol[Activations, Matrix]):
         """Applies QK norm, and RoPE at `batch.positions`; writes K and V to `batch.slots`; returns the queries."""
 
     def attend(self, batch: BatchLayout, queries: Activations, attention: AttentionParams) -> Activations:
-        """Paged attention of each token over the first `batch.context_lens` keys of its row."""
+        """Paged attention of each token over the first `batch.context_lens` keys of its row, less its tree mask's."""
 
     def delta_rule(self, batch: BatchLayout, x: Activations, layer: DeltaRuleParams) -> Activations:
         """Linear attention of each chunk, from and to the slots in `batch.states`. Running it again changes nothing."""

@@ -22,6 +22,9 @@ class BatchLayout:
     - `context_lens`: it attends to this many keys, from the start of its row's page table. A layer with a sliding
       window keeps the last `window` of them. The Triton kernel needs them to rise by one a token within a chunk.
 
+    A draft tree's nodes take consecutive slots, so a node's context has other branches in it. If bit n of its entry in
+    `tree_masks` is set, it does not see the key that is n before its own, and a window does not count that key.
+
     Slots and page tables are by cache group. A block that has left a window may name any page, and is not to be read.
     """
 
@@ -37,10 +40,12 @@ class BatchLayout:
         self.sampled_count = 0  # outputs that are being sampled: at most one a row
         self.prefix_group_count = 0  # of decodes that share a prefix. Only the GPU's runner looks for them
         self.has_adapters = False  # if not, the segments' counts are 0
+        self.has_trees = False  # if not, no token has a tree mask
         self.tokens = torch.zeros(max_tokens, dtype=torch.int32)
         self.positions = torch.zeros(max_tokens, dtype=torch.int32)
         self.slots = torch.zeros(groups, max_tokens, dtype=torch.int32)
         self.context_lens = torch.zeros(max_tokens, dtype=torch.int32)
+        self.tree_masks = torch.zeros(max_tokens, dtype=torch.int32)
         self.token_rows = torch.zeros(max_tokens, dtype=torch.int32)
         self.chunk_starts = torch.zeros(max_rows + 1, dtype=torch.int32)  # followed by the end of the last chunk
         self.output_indices = torch.zeros(max_tokens, dtype=torch.int32)  # into `tokens`

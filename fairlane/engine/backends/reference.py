@@ -155,12 +155,15 @@ class ReferenceBackend:
             tokens = (token_rows == row).nonzero()[:, 0]
             ends = batch.context_lens[tokens, None]
             window = attention.window or int(ends.max())
-            context = torch.arange(max(0, int(ends.min()) - window), int(ends.max()))
+            tree_masks = batch.tree_masks[tokens, None]
+            seen_keys = ends - (tree_masks >> torch.arange(32) & 1).sum(1, keepdim=True)
+            context = torch.arange(max(0, int(seen_keys.min()) - window), int(ends.max()))
             pages = batch.page_tables[attention.cache_group, row, context // layout.page_tokens]
             keys, values = layout.read(attention.pages, pages, context % layout.page_tokens)
             grouped = torch.unflatten(queries[tokens], 1, (layout.kv_heads, -1, layout.head_dim))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * attention.scale
-            masked = (context >= ends) | (context < ends - window)
+            masked = (context >= ends) | (tree_masks >> (ends - 1 - context).clamp(0, 31) & 1).bool()
+            masked |= (~masked).flip(1).cumsum(1).flip(1) > window
             scores = scores.masked_fill(masked, -torch.inf)
             if attention.sinks is not None:
                 sinks = attention.sinks.view(layout.kv_heads, -1, 1, 1).expand(-1, -1, len(tokens), 1)

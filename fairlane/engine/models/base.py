@@ -90,6 +90,11 @@ class CausalLM(ABC):
         return hidden
 
     @property
+    def takes_trees(self) -> bool:
+        """Of draft tokens. A recurrent state follows one path, and other ranks never learn which path was right."""
+        return self.communicator.shard.ranks == 1 and not self.cache.layout.recurrent
+
+    @property
     def weight_bytes(self) -> int:
         """Of the matrices, as the backend has packed them."""
         return sum(matrix.nbytes for matrix in self._ctx.matrices.values())

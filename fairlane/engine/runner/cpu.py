@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 
@@ -11,6 +12,7 @@ from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
 from fairlane.engine.runner.query_recorder import QueryRecorder
 from fairlane.engine.runner.sampling_state import SamplingState
 from fairlane.engine.runner.scoring_state import ScoringState
+from fairlane.engine.runner.slot_copier import SlotCopier
 from fairlane.engine.step_plan import Chunk, Masks, StepPlan, StepResult
 from fairlane.engine.step_timer import StepTimer
 
@@ -28,6 +30,7 @@ class CpuRunner:
         self.model = model
         self.max_tokens = batch.max_tokens
         self.max_outputs = batch.max_outputs
+        self.takes_trees = model.takes_trees
         self.timer = StepTimer()
         self.adapter_store = SlotStore(model.adapters, model.weight_bytes) if model.adapters.slots else None
         self._batch = batch
@@ -81,6 +84,8 @@ class CpuRunner:
         self.timer.lap("forward")
 
     def sample(self, plan: StepPlan, masks: Masks) -> None:
+        if plan.verifies_drafts and (copies := self._batch.accepted_copies(plan.chunks)):
+            self._slot_copier.copy_on_host(copies)
         sampling = [chunk for chunk in plan.chunks if chunk.samples]
         for outputs in self._scoring.prepare(plan.chunks):
             self._score(outputs)
@@ -107,6 +112,10 @@ class CpuRunner:
             self._batch.choose_full(outputs)
             self._lm_head.run()
             yield self.logits()
+
+    @cached_property
+    def _slot_copier(self) -> SlotCopier:
+        return SlotCopier(self.model.cache)
 
     def _returned_hidden(self) -> object:
         def fill(hidden: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """Device copies of the input batch and the sampling and scoring states. The host uploads what changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ from fairlane.engine.backends.batch_layout import MAX_PREFIX_GROUP, MIN_PREFIX_G
 from fairlane.engine.backends.head_costs import HeadCosts
 from fairlane.engine.backends.sampling_buffers import ADJUSTED, SamplingBuffers
 from fairlane.engine.backends.scoring_buffers import ScoringBuffers
+from fairlane.engine.models.cache import ModelCache
 from fairlane.engine.runner.device import Device
 from fairlane.engine.runner.input_batch import InputBatch
 from fairlane.engine.runner.sampling_state import SamplingState
 from fairlane.engine.runner.scoring_state import ScoringState
 from fairlane.engine.runner.shared_prefixes import SharedPrefixes
+from fairlane.engine.runner.slot_copier import SlotCopier, SlotCopy
 from fairlane.engine.runner.staging import StagingRing
 from fairlane.engine.step_plan import NewRequestData
 
@@ -36,6 +39,10 @@ class BatchShape(NamedTuple):
     outputs: int
     prefix_groups: int = 0
     has_adapters: bool = False
+    has_trees: bool = False
+
+    def with_trees(self) -> "BatchShape":
+        return self._replace(has_trees=True)
 
     def with_adapters(self) -> "BatchShape":
         return self._replace(has_adapters=True)
@@ -88,6 +95,7 @@ class DeviceBatch(BatchLayout):
     def set_shape(self, shape: BatchShape) -> None:
         self.token_count, self.chunk_count, self.longest_chunk, self.output_count, self.prefix_group_count = shape[:5]
         self.has_adapters = shape.has_adapters
+        self.has_trees = shape.has_trees
 
     def upload(self, shape: BatchShape) -> None:
         """Padding tokens have slot -1, and are in no chunk."""
@@ -105,6 +113,8 @@ class DeviceBatch(BatchLayout):
             (self.output_indices, host.output_indices, host.output_count, shape.outputs, 0),
         ):
             self._staging.upload(target, padded(source.numpy()[:count], size, filler))
+        if shape.has_trees:
+            self._staging.upload(self.tree_masks, host.tree_masks.numpy()[: shape.tokens])
         page_tables = host.page_tables.numpy()
         for row, span in host.stale_pages.items():
             for group, tables in enumerate(page_tables):
@@ -129,6 +139,26 @@ class DeviceBatch(BatchLayout):
             self.prefix_groups, padded(prefixes.groups.ravel(), shape.prefix_groups * MAX_PREFIX_GROUP, -1)
         )
         self._staging.upload(self.prefix_lens, padded(prefixes.lens, shape.chunks, 0))
+
+
+class DeviceSlotCopier(SlotCopier):
+    def __init__(self, cache: ModelCache, max_copies: int, device: Device, staging: StagingRing) -> None:
+        """`max_copies` is for each cache group."""
+        super().__init__(cache)
+        self._device = device
+        self._staging = staging
+        self._indices = torch.zeros(max_copies, 2, 3, dtype=torch.int64, device=device.where)  # sources and targets
+
+    def launch(self, copies: Sequence[SlotCopy]) -> None:
+        for group in self.views:
+            indices = [(self.index(copy.source), self.index(copy.target)) for copy in copies if copy.group == group]
+            self._staging.upload(self._indices, np.array(indices, np.int64))
+            self._device.run(partial(self._copy, group, len(indices)))
+
+    def _copy(self, group: int, count: int) -> None:
+        sources, targets = (each.unbind(1) for each in self._indices[:count].unbind(1))
+        for view in self.views[group]:
+            view[targets] = view[sources]
 
 
 class DeviceScoringState(ScoringState):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from fairlane.engine.runner.device_buffers import (
     DeviceBatch,
     DeviceSamplingState,
     DeviceScoringState,
+    DeviceSlotCopier,
     padded,
 )
 from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
@@ -46,6 +47,7 @@ class GpuRunner:
         self.use_cuda_graphs = True
         self.max_tokens = batch.max_tokens
         self.max_outputs = batch.max_rows
+        self.takes_trees = model.takes_trees
         self.timer = StepTimer()
         self._device = device
         self._staging = StagingRing(device)
@@ -104,6 +106,20 @@ class GpuRunner:
         for key, work in sorted(self._graph_work(), key=lambda entry: entry[0], reverse=True):
             self._graphs[key] = self._device.capture(work)
 
+    def capture_trees(self) -> None:
+        """Between steps, if drafts will be trees. Without it, their steps compile as they come, and have no graph."""
+        largest = self._prefill_shape(self.max_tokens)
+        self._host.fill(StepPlan([]))
+        self._upload_batch(largest.with_trees(), [])
+        self._batch.upload_segments()
+        buckets = [shape for shape in self._buckets if shape.longest_chunk > 1]
+        shapes = [shape.with_trees() for shape in self._variants(reversed(buckets)) if not shape.prefix_groups]
+        for shape in (largest.with_trees(), *shapes):
+            self._device.run(partial(self._forward_pass, shape))
+        self.synchronize()
+        for shape in shapes:
+            self._graphs[shape] = self._device.capture(partial(self._forward_pass, shape))
+
     def forward(self, plan: StepPlan) -> None:
         self.begin_forward(plan)
         if self._in_flight:
@@ -140,10 +156,12 @@ class GpuRunner:
         exact = BatchShape(host.token_count, host.chunk_count, host.longest_chunk, max(1, host.output_count))
         fits = (b for b in self._buckets if b.tokens >= exact.tokens and b.longest_chunk >= exact.longest_chunk)
         shape = next(fits, exact) if exact.outputs <= self._rows else exact
+        if host.has_trees:
+            shape = shape.with_trees()
         if host.has_adapters:
             shape = shape.with_adapters()
             self._batch.upload_segments()
-        elif prefixes := find_shared_prefixes(host):
+        elif not host.has_trees and (prefixes := find_shared_prefixes(host)):
             shape = shape.with_prefixes()
             self._batch.upload_prefixes(shape, prefixes)
         (placeholders,) = np.nonzero(host.tokens.numpy()[: host.token_count] == PLACEHOLDER)
@@ -157,6 +175,8 @@ class GpuRunner:
         self.timer.lap("prepare")
 
     def sample(self, plan: StepPlan, masks: Masks) -> None:
+        if plan.verifies_drafts and (copies := self._host.accepted_copies(plan.chunks)):
+            self._slot_copier.launch(copies)
         if slices := self._scoring.prepare(plan.chunks):
             self._launch_scoring(slices)
         self._sampling.prepare(plan.chunks)
@@ -190,6 +210,11 @@ class GpuRunner:
             self._staging.upload(self._batch.full_outputs, np.array(outputs, np.int32))
             yield self._read(partial(self._full_logits, self._hidden, len(outputs)))
         self.synchronize()
+
+    @cached_property
+    def _slot_copier(self) -> DeviceSlotCopier:
+        """Made when first needed, as the KV pool is replaced after the warm-up."""
+        return DeviceSlotCopier(self.model.cache, self.max_outputs, self._device, self._staging)
 
     def _read(self, compute: Callable[[], Tensor]) -> Tensor:
         results: list[Tensor] = []

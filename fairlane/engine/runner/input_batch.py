@@ -1,5 +1,6 @@
 """Lays a step plan out in the batch buffers that backends read."""
 
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.runner.adapter_rows import AdapterRows
+from fairlane.engine.runner.slot_copier import SlotCopy
 from fairlane.engine.step_plan import Chunk, StepPlan
 
 
@@ -47,6 +49,7 @@ class InputBatch(BatchLayout):
         self._positions = self.positions.numpy()
         self._slots = self.slots.numpy()
         self._context_lens = self.context_lens.numpy()
+        self._tree_masks = self.tree_masks.numpy()
         self._token_rows = self.token_rows.numpy()
         self._chunk_starts = self.chunk_starts.numpy()
         self._output_indices = self.output_indices.numpy()
@@ -57,6 +60,9 @@ class InputBatch(BatchLayout):
 
     def fill(self, plan: StepPlan) -> None:
         self.token_count = self.output_count = 0
+        if self.has_trees:
+            self._tree_masks[:] = 0
+            self.has_trees = False
         for index, chunk in enumerate(plan.chunks):
             if chunk.new_request:
                 self._adapter_rows.set_row(chunk.row, chunk.new_request.adapter_slot)
@@ -64,6 +70,8 @@ class InputBatch(BatchLayout):
                 self._states[index] = chunk.state
             self._extend_page_table(chunk)
             self._append_tokens(chunk)
+            if chunk.parents:
+                self._mask_tree(chunk.parents)
             if chunk.scoring:
                 self._append_scored_outputs(chunk, chunk.scoring.offset)
             if chunk.samples:
@@ -73,6 +81,21 @@ class InputBatch(BatchLayout):
         self.chunk_count = len(lengths)
         self.longest_chunk = max(lengths, default=0)
         self.has_adapters = self._adapter_rows.fill(plan.chunks)
+
+    def accepted_copies(self, chunks: Iterable[Chunk]) -> list[SlotCopy]:
+        """For chunks that verify this batch's drafts: what puts their accepted tokens' KV in their own slots."""
+        copies: list[SlotCopy] = []
+        for chunk in chunks:
+            if parents := chunk.parents:
+                first_token = self._output_indices.item(self.last_outputs[chunk.row]) + 1 - len(parents)
+                path = [len(parents) - chunk.drafts - 1]
+                while len(path) < len(chunk.tokens) - chunk.drafts:
+                    path.append(parents[path[-1]])
+                for token in (first_token + node for node in reversed(path)):
+                    if skipped := self._tree_masks.item(token).bit_count():
+                        slots = self._slots[:, token].tolist(), self._slots[:, token - skipped].tolist()
+                        copies += map(SlotCopy, range(self._groups), *slots)
+        return copies
 
     def save_outputs(self) -> OutputLayout:
         return OutputLayout(self.output_count, dict(self.last_outputs), dict(self.first_scored_outputs))
@@ -119,6 +142,17 @@ class InputBatch(BatchLayout):
         self._positions[span] = indices + chunk.evicted
         self._slots[:, span] = self._page_tables[:, chunk.row, pages] * self.page_tokens + offsets
         self._context_lens[span] = indices + 1
+
+    def _mask_tree(self, parents: Sequence[int]) -> None:
+        """For the last tokens that were appended. A node masks all back to its parent, and what that one masks."""
+        masks = [0]  # the root's comes first
+        for node, parent in enumerate(parents):
+            gap = node - parent
+            masks.append(masks[parent + 1] << gap | (1 << gap) - 2)
+        span = slice(self.token_count - len(masks), self.token_count)
+        self._tree_masks[span] = masks
+        self._positions[span] -= np.bitwise_count(self._tree_masks[span])
+        self.has_trees = True
 
     def _append_scored_outputs(self, chunk: Chunk, offset: int) -> None:
         first_token = self.token_count - len(chunk.tokens) + offset

@@ -25,7 +25,7 @@ from fairlane.engine.scheduler.sequence import Sequence, Status
 from fairlane.engine.scheduler.sequence_table import SequenceTable
 from fairlane.engine.scheduler.step_budget import StepBudget
 from fairlane.engine.scheduler.tenant_pacing import TenantPacer
-from fairlane.engine.step_plan import PLACEHOLDER, AdapterStore, Chunk, Masks, StepPlan, StepResult
+from fairlane.engine.step_plan import PLACEHOLDER, AdapterStore, Masks, StepPlan, StepResult
 from fairlane.engine_api import (
     DEFAULT_MAX_SLOWDOWN,
     TIERS,
@@ -309,9 +309,11 @@ class Scheduler:
 
     # Speculative decoding.
 
-    def draft_limits(self, plan: StepPlan) -> dict[Sequence, int]:
-        """The sequences that decode in this plan, and how many draft tokens each could use."""
-        decoding = [self._running[chunk.row] for chunk in plan.chunks if chunk.samples and len(chunk.tokens) == 1]
+    def decodes_in(self, plan: StepPlan) -> list[Sequence]:
+        return [self._running[chunk.row] for chunk in plan.chunks if chunk.samples and len(chunk.tokens) == 1]
+
+    def draft_limits(self, decoding: Iterable[Sequence]) -> dict[Sequence, int]:
+        """How many draft tokens each could use."""
         if self._compression_pacer:
             decoding = [sequence for sequence in decoding if not sequence.is_compressing]
         batch_tier = self._queue.batch.running
@@ -326,13 +328,13 @@ class Scheduler:
         return min(tokens, self.kv_cache.max_drafts(sequence.kv))
 
     def unverified_drafts(self, plan: StepPlan) -> StepPlan:
-        """After a commit: the rest of each chunk whose new tokens, sampled or jumped over, all match its drafts."""
+        """After a commit: the rest of each chunk whose new tokens, sampled or jumped over, are a path in its drafts."""
         chunks = []
         for chunk in plan.chunks:
             if chunk.drafts and (sequence := self._running.get(chunk.row)):
-                drafts = chunk.tokens[-chunk.drafts :]
-                if (new := sequence.tokens[chunk.end :]) and new == drafts[: len(new)]:
-                    chunks.append(Chunk(chunk.row, chunk.end, drafts, chunk.pages, True, None, len(drafts) - len(new)))
+                new = sequence.tokens[chunk.end :]
+                if new and (rest := chunk.after(new)):
+                    chunks.append(rest)
         return StepPlan(chunks, verifies_drafts=True)
 
     def _receive_pages(self) -> Container[Sequence]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from fairlane.engine.scheduler.sequence import Sequence
+from fairlane.engine.spec_decode.drafter import Draft
 from fairlane.engine.step_plan import Chunk, ModelRunner, NewRequestData, StepPlan, run_plan
 from fairlane.engine_api import SamplingParams
 
@@ -50,7 +51,7 @@ class ModelDrafter:
         self._caches: WeakKeyDictionary[Sequence, _DraftCache] = WeakKeyDictionary()
         self._block_hashes: dict[int, bytes] = {}  # of the pages that are full in the draft model's pool
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
         self.step_s += _RECOVERY_RATE * (self._best_step_s - self.step_s)
         lengths = {s: count for s, count in lengths.items() if len(s.tokens) + count <= self._context_tokens}
         drafts = {sequence: [token] for sequence, token in self._run(self._prefill_chunks(list(lengths))).items()}
@@ -62,7 +63,7 @@ class ModelDrafter:
                 self._caches[sequence].drafts = tuple(draft)
                 if sequence in tokens:
                     draft.append(tokens[sequence])
-        return drafts
+        return {sequence: Draft(draft) for sequence, draft in drafts.items()}
 
     def _can_grow(self, sequence: Sequence, draft: list[int], length: int) -> bool:
         """A draft whose last token is computed already got nothing from the sampler, and stops."""

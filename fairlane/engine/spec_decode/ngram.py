@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 from fairlane.engine.scheduler.sequence import Sequence
+from fairlane.engine.spec_decode.drafter import Draft
 
 _MATCH_TOKENS = (2, 4, 8)
 _MAX_LOOKBACK_TOKENS = 1 << 15  # so that a step's cost has a bound, whatever the context
@@ -18,14 +19,14 @@ class NgramDrafter:
     def __init__(self) -> None:
         self._texts: WeakKeyDictionary[Sequence, bytearray] = WeakKeyDictionary()
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
         drafts = {}
         for sequence, count in lengths.items():
             text = self._texts.setdefault(sequence, bytearray())
             text += array("i", sequence.tokens[len(text) // _TOKEN_BYTES :])
             if following := _after_longest_match(text):
                 run = sequence.tokens[following : following + count]
-                drafts[sequence] = (run * count)[:count]  # a run that reaches the end is a cycle, so it repeats
+                drafts[sequence] = Draft((run * count)[:count])  # a run that reaches the end is a cycle, so it repeats
         return drafts
 
 

@@ -2,22 +2,26 @@
 
 The layers and the LM head run once over each row's last token and its drafts. The step loop then samples a position at
 a time, exactly as it would without drafts, for as long as the sampled tokens agree with them. So the text is the same,
-seeded or greedy; and grammar masks, penalties, stops and credit only ever see accepted tokens.
+seeded or greedy; and grammar masks, penalties, stops and credit only ever see accepted tokens. In a tree, each
+sampled token chooses the branch.
 """
 
 import logging
-from typing import NamedTuple
+from bisect import bisect_left
+from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
-from fairlane.engine.scheduler.scheduler import Scheduler
+from fairlane.engine.scheduler.scheduler import LaunchedStep, Scheduler
 from fairlane.engine.scheduler.sequence import Sequence
 from fairlane.engine.spec_decode.draft_lengths import DraftLengths
-from fairlane.engine.spec_decode.drafter import Drafter
-from fairlane.engine.step_plan import StepPlan
-from fairlane.engine_api import SpecDecodeStats
+from fairlane.engine.spec_decode.drafter import Draft, Drafter
+from fairlane.engine.step_plan import ROOT, StepPlan
+from fairlane.engine_api import MAX_DRAFT_TOKENS, SpecDecodeStats
 
 logger = logging.getLogger(__name__)
+
+_NO_DRAFT: Final = Draft([])
 
 
 class Speculation(NamedTuple):
@@ -25,38 +29,63 @@ class Speculation(NamedTuple):
 
     plan: StepPlan  # with the drafts
     starts: dict[Sequence, int]  # the position of each one's first draft token
-    proposals: dict[Sequence, list[int]]
-    drafts: dict[Sequence, list[int]]
+    proposals: dict[Sequence, Draft]
+    drafts: dict[Sequence, Draft]
 
 
 class Speculator:
-    def __init__(self, scheduler: Scheduler, drafter: Drafter, lengths: DraftLengths, *, max_outputs: int) -> None:
-        """`max_outputs` is the most positions that the runner can compute logits for in one step."""
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        drafter: Drafter,
+        lengths: DraftLengths,
+        *,
+        max_outputs: int,
+        takes_trees: bool = False,
+    ) -> None:
+        """`max_outputs` is the most positions that the runner can compute logits for in one step.
+
+        Unless the runner `takes_trees`, a tree is cut to its first path.
+        """
         self.stats = SpecDecodeStats()
         self._scheduler = scheduler
         self._drafter = drafter
         self._lengths = lengths
         self._max_outputs = max_outputs
+        self._takes_trees = takes_trees
 
-    def add_drafts(self, plan: StepPlan) -> Speculation:
-        limits = self._scheduler.draft_limits(plan)
+    def add_drafts(self, plan: StepPlan, *, is_overlapped: bool = False) -> Speculation:
+        """A plan that `is_overlapped` follows a step that is not committed, and gets no drafts."""
+        limits = self._scheduler.draft_limits(self._scheduler.decodes_in(plan))
         starts = {sequence: len(sequence.tokens) for sequence in limits}
+        if is_overlapped:
+            self._propose({})
+            return Speculation(plan, starts, {}, {})
         lengths = self._choose_lengths(plan, limits)
         proposals = self._propose(lengths if self._drafter.step_s else dict.fromkeys(limits, 1) | lengths)
-        drafts = {s: proposal[: lengths[s]] for s, proposal in proposals.items() if s in lengths}
+        drafts = {s: proposal.cut(lengths[s]) for s, proposal in proposals.items() if s in lengths}
         return Speculation(_with_drafts(plan, drafts) if drafts else plan, starts, proposals, drafts)
 
+    def awaits(self, step: LaunchedStep) -> bool:
+        """Whether the step must be committed before the next is planned: to verify its drafts, or to draft from it."""
+        if any(chunk.drafts for chunk in step.plan.chunks):
+            return True
+        rows = len(step.sampling)
+        limits = self._scheduler.draft_limits(step.sampling.values())
+        max_tokens = max(0, min(self._scheduler.budget.tokens, self._max_outputs) - rows)
+        return any(self._lengths.choose(limits, rows, max_tokens).values())
+
     def record_acceptance(self, speculation: Speculation) -> None:
-        """After the step's commit."""
+        """After the step's commit, or after its launch if nothing awaits that."""
         for sequence, start in speculation.starts.items():
-            proposal = speculation.proposals.get(sequence, [])
-            generated = sequence.tokens[start:]
-            compared = min(len(proposal), len(generated))
-            accepted = next((index for index in range(compared) if proposal[index] != generated[index]), compared)
-            self._lengths.observe(sequence, accepted, rejected=accepted < compared)
-            if draft := speculation.drafts.get(sequence):
-                self.stats.drafted_tokens += len(draft)
-                self.stats.accepted_lengths[min(accepted, len(draft))] += 1
+            proposal = speculation.proposals.get(sequence, _NO_DRAFT)
+            generated = sequence.tokens[start : -1 if sequence.has_placeholder else None]
+            path = proposal.path(generated)
+            rejected = len(path) < len(generated) and proposal.has_children(path[-1] if path else ROOT)
+            self._lengths.observe(sequence, len(path), rejected=rejected)
+            if drafted := len(speculation.drafts.get(sequence, _NO_DRAFT).tokens):
+                self.stats.drafted_tokens += drafted
+                self.stats.accepted_lengths[bisect_left(path, drafted)] += 1
 
     def _choose_lengths(self, plan: StepPlan, limits: dict[Sequence, int]) -> dict[Sequence, int]:
         outputs = len([chunk for chunk in plan.chunks if chunk.samples])
@@ -64,20 +93,30 @@ class Speculator:
         chosen = self._lengths.choose(limits, outputs, max_tokens)
         return {s: tokens for s, wanted in chosen.items() if (tokens := self._scheduler.reserve_draft_slots(s, wanted))}
 
-    def _propose(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    def _propose(self, lengths: dict[Sequence, int]) -> dict[Sequence, Draft]:
         try:
-            return self._drafter.propose(lengths)
+            proposals = self._drafter.propose(lengths)
+            return {s: _checked(d).cut(MAX_DRAFT_TOKENS, to_chain=not self._takes_trees) for s, d in proposals.items()}
         except Exception:
             logger.exception("The drafter failed, so this step has no drafts")
             return {}
 
 
-def _with_drafts(plan: StepPlan, drafts: dict[Sequence, list[int]]) -> StepPlan:
+def _checked(draft: Draft) -> Draft:
+    """A wrong token is harmless, but a wrong tree would put wrong keys and values in the cache."""
+    tokens, parents = draft
+    if parents is not None and (len(parents) != len(tokens) or not all(ROOT <= p < n for n, p in enumerate(parents))):
+        raise ValueError(f"each of a draft's {len(tokens)} tokens needs a parent before it, and they have {parents}")
+    return draft
+
+
+def _with_drafts(plan: StepPlan, drafts: dict[Sequence, Draft]) -> StepPlan:
     by_row = {sequence.row: sequence for sequence in drafts}
     chunks = []
     for chunk in plan.chunks:
         if sequence := by_row.get(chunk.row):
-            draft = drafts[sequence]
-            chunk = replace(chunk, tokens=[*chunk.tokens, *draft], pages=sequence.kv.pages, drafts=len(draft))
+            draft, parents = drafts[sequence]
+            tokens = [*chunk.tokens, *draft]
+            chunk = replace(chunk, tokens=tokens, pages=sequence.kv.pages, drafts=len(draft), parents=parents)
         chunks.append(chunk)
     return StepPlan(chunks)

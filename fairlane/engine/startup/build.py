@@ -269,12 +269,12 @@ def _log_limits(settings: Settings, config: ModelConfig, size: CacheSize, contex
 
 
 def _speculator(settings: Settings, scheduler: Scheduler, runner: AnyRunner, drafter: Drafter) -> Speculator | None:
-    """Speculation excludes overlap scheduling. With a runner that can overlap, `auto` prefers that to n-gram drafts."""
+    """A step that drafts overlaps no other. With a runner that can overlap, `auto` prefers that to n-gram drafts."""
     is_default = settings.speculative == "auto" and not settings.draft_model
     if settings.speculative == "off" or (is_default and runner.is_async):
         return None
     lengths = AdaptiveLengths(scheduler.cost_model, drafter) if settings.speculative == "auto" else FixedLengths()
-    return Speculator(scheduler, drafter, lengths, max_outputs=runner.max_outputs)
+    return Speculator(scheduler, drafter, lengths, max_outputs=runner.max_outputs, takes_trees=runner.takes_trees)
 
 
 def _measure(

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from fairlane.engine.spec_decode.draft_lengths import FixedLengths
+from fairlane.engine.spec_decode.drafter import Draft
 from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.step import StepLoop
 from tests.support.fake_runner import make_request
@@ -52,7 +53,7 @@ def serve(parts, requests, speculator=None, between_steps=lambda: None):
 
 
 class Drafter:
-    """Right but for its third token."""
+    """Its second branch is right but for its third token."""
 
     step_s = 0
 
@@ -61,7 +62,7 @@ class Drafter:
 
     def propose(self, lengths):
         right = {s: self.outputs[s.request.id][s.output_tokens :][:2] for s in lengths}
-        return {s: [*right[s], 0][:count] for s, count in lengths.items()}
+        return {s: Draft([right[s][0] ^ 1, *right[s], 0], [-1, -1, 1, 2]).cut(count) for s, count in lengths.items()}
 
 
 def test_with_drafts_preemption_retries_and_too_few_slots_tokens_and_prompt_logprobs_are_pefts(saved, parts, tmp_path):
@@ -86,7 +87,9 @@ def test_with_drafts_preemption_retries_and_too_few_slots_tokens_and_prompt_logp
             sequences.preempt(next(iter(sequences.running.values())))
 
     parts.runner.forward = faulty_forward
-    speculator = Speculator(parts.scheduler, Drafter(expected), FixedLengths(), max_outputs=parts.runner.max_outputs)
+    speculator = Speculator(
+        parts.scheduler, Drafter(expected), FixedLengths(), max_outputs=parts.runner.max_outputs, takes_trees=True
+    )
     tokens, last = serve(parts, requests, speculator, preempt)
     assert tokens == expected
     assert speculator.stats.accepted_lengths[2]

@@ -13,6 +13,7 @@ from fairlane.engine.backends import fp8
 from fairlane.engine.kv_cache import states
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.spec_decode.draft_lengths import FixedLengths
+from fairlane.engine.spec_decode.drafter import Draft
 from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.startup.memory_plan import resolve_settings
 from fairlane.engine.startup.runners import cpu_backend, load_cpu_runner
@@ -88,7 +89,7 @@ class Drafter:
             with torch.no_grad():
                 for _ in range(2):
                     context.append(int(self.model(torch.tensor([context])).logits[0, -1].argmax()))
-            drafts[sequence] = [*context[-2:], 0][:count]
+            drafts[sequence] = Draft([*context[-2:], 0][:count])
         return drafts
 
 

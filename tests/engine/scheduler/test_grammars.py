@@ -16,7 +16,7 @@ from fairlane.engine.backends.head_costs import HeadCosts
 from fairlane.engine.scheduler.grammar_workers import SLOW_S, GrammarWorkers
 from fairlane.engine.step_plan import Chunk, NewRequestData, StepPlan, run_plan
 from fairlane.engine_api import GrammarFailed, SamplingParams
-from tests.support.bench import AttentionBench, Bench, OverlapBench, SpeculativeBench, SteppedBench
+from tests.support.bench import AttentionBench, Bench, OverlapBench, OverlapTreeBench, SpeculativeBench, SteppedBench
 from tests.support.fake_runner import make_request
 from tests.support.matchers import VOCAB, constrained, mask_of
 from tests.support.tiny_models import build, run_to_end, save_tiny
@@ -37,7 +37,7 @@ def test_jump_forward_tokens_are_computed_as_one_chunk_and_cut_to_credit_and_max
 
 
 @pytest.mark.parametrize("seed", range(30))
-@pytest.mark.parametrize("bench_class", [Bench, OverlapBench, SpeculativeBench])
+@pytest.mark.parametrize("bench_class", [Bench, OverlapBench, SpeculativeBench, OverlapTreeBench])
 def test_under_any_load_a_constrained_request_gets_the_tokens_that_it_gets_alone_without_jump_forward(
     seed, bench_class, monkeypatch
 ):
@@ -73,7 +73,7 @@ def test_under_any_load_a_constrained_request_gets_the_tokens_that_it_gets_alone
         assert crowded.tokens[request.id] == alone.tokens[request.id]
 
 
-@pytest.mark.parametrize("bench_class", [SteppedBench, OverlapBench, SpeculativeBench])
+@pytest.mark.parametrize("bench_class", [SteppedBench, OverlapBench, SpeculativeBench, OverlapTreeBench])
 def test_masks_that_are_computed_on_a_thread_change_no_token(bench_class, monkeypatch):
     monkeypatch.setattr(bench_class, "slow_grammar_s", -1)
     for seed in range(4):
@@ -93,7 +93,7 @@ def test_masks_that_are_computed_on_a_thread_change_no_token(bench_class, monkey
         assert crowded.tokens == expected.tokens
 
 
-@pytest.mark.parametrize("bench_class", [SteppedBench, OverlapBench, SpeculativeBench])
+@pytest.mark.parametrize("bench_class", [SteppedBench, OverlapBench, SpeculativeBench, OverlapTreeBench])
 def test_once_a_tenants_mask_was_slow_others_go_on_during_its_next(bench_class, monkeypatch):
     monkeypatch.setattr(bench_class, "slow_grammar_s", SLOW_S)
     release, calls = threading.Event(), itertools.count()

@@ -13,9 +13,11 @@ from tests.support.bench import (
     OffloadBench,
     OffloadOverlapBench,
     OverlapBench,
+    OverlapTreeBench,
     RecurrentBench,
     SpeculativeBench,
     WindowBench,
+    WindowTreeBench,
     alone,
     scored_alone,
 )
@@ -72,6 +74,7 @@ def random_mix(bench_class, seed):
     "bench_class",
     [
         *(Bench, OverlapBench, SpeculativeBench),
+        *(pytest.param(each, marks=pytest.mark.long) for each in (OverlapTreeBench, WindowTreeBench)),
         *(
             pytest.param(each, marks=pytest.mark.long)
             for each in (OffloadBench, OffloadOverlapBench, WindowBench, RecurrentBench, *GROUPED_STEPPED_BENCHES)

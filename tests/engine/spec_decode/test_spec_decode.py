@@ -1,6 +1,6 @@
 """Speculation changes how fast tokens come, and nothing else."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -12,15 +12,15 @@ from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.sequence_table import SequenceTable
 from fairlane.engine.spec_decode.draft_lengths import AdaptiveLengths
 from fairlane.engine.spec_decode.draft_model import ModelDrafter
+from fairlane.engine.spec_decode.drafter import Draft
 from fairlane.engine.spec_decode.ngram import NgramDrafter
 from fairlane.engine_api import MAX_DRAFT_TOKENS
 from fairlane.errors import StartupError
 from tests.support.bench import SpeculativeBench
 from tests.support.fake_runner import fake_kv_cache, make_request
 from tests.support.matchers import constrained
+from tests.support.speculation import VOCAB, mixed_requests, serve
 from tests.support.tiny_models import build, logits_at, random_tokens, save_tiny
-
-VOCAB = 12  # so small that lookups find matches, and are sometimes right
 
 
 @pytest.fixture(scope="module")
@@ -33,42 +33,6 @@ def folder(tmp_path_factory):
 def draft_folder(tmp_path_factory):
     save_tiny(path := tmp_path_factory.mktemp("draft"), "Mistral", vocab_size=VOCAB, max_position_embeddings=64)
     return path
-
-
-def serve(parts, requests):
-    """Each request's tokens and usage. Credit comes a few tokens at a time."""
-    tokens, finishes = defaultdict(list), {}
-    for request in requests:
-        assert not parts.scheduler.add(request)
-    while len(finishes) < len(requests):
-        for request in requests if not parts.step_loop.has_work else ():
-            parts.scheduler.grant(request.id, 3)
-        for delta in parts.step_loop.step():
-            tokens[delta.request_id] += delta.tokens
-            finishes |= (
-                {delta.request_id: (delta.finish.reason, delta.finish.usage.completion_tokens)} if delta.finish else {}
-            )
-        parts.scheduler.audit()
-    return dict(tokens), finishes
-
-
-def mixed_requests():
-    legal = [[1, 2, 3], [4], [5], range(VOCAB), [6, 7]]
-    options = [
-        {"temperature": 0},
-        {"temperature": 0.3, "top_logprobs": 3},
-        {"temperature": 0.2, "frequency_penalty": 0.3, "repetition_penalty": 1.2},
-        {"temperature": 0.5, "min_tokens": 9, "stop_tokens": frozenset([3, 4])},
-        {"temperature": 0, "credit": 2},
-    ]
-    plain = [
-        make_request(f"p{n}", random_tokens(30, n, VOCAB), max_tokens=45, seed=n, **o) for n, o in enumerate(options)
-    ]
-    options[3] = {"top_k": 2}
-    return plain + [
-        constrained(f"g{n}", legal, random_tokens(9, n, VOCAB), vocab_size=VOCAB, max_tokens=40, seed=n, **o)
-        for n, o in enumerate(options)
-    ]
 
 
 @pytest.mark.parametrize("pool_bytes", [4 << 20, 100_000], ids=["roomy", "crowded"])
@@ -151,7 +115,7 @@ def sequence_of(tokens):
     ],
 )
 def test_lookup_drafts_what_followed_before(tokens, draft):
-    assert NgramDrafter().propose({(sequence := sequence_of(tokens)): 3}).get(sequence) == draft
+    assert NgramDrafter().propose({(sequence := sequence_of(tokens)): 3}).get(sequence) == (draft and Draft(draft))
 
 
 def test_lengths_follow_acceptance_and_load_down_to_zero():

@@ -13,6 +13,7 @@ import numpy as np
 
 from fairlane.engine.backends.base import AttentionParams
 from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.backends.cpu import attention_tree as tree
 from fairlane.engine.backends.cpu import kv_prefetch
 from fairlane.engine.backends.cpu.attention_scratch import (
     CONTEXTS,
@@ -44,6 +45,7 @@ from fairlane.engine.backends.cpu.attention_tiles import (
     BLOCK_KEYS,
     COLUMNS,
     MAX_ROWS,
+    STORED_KEYS,
     TILE_ROWS,
     VECTORS,
     key_tile,
@@ -128,7 +130,7 @@ def _find_block(a: Any, row: int, kv_head: int, base: int, begin: int, end: int,
                 store(own + (KEY_SCALES + offset), load(scales + offset) * unit)
                 store(own + (VALUE_SCALES + offset), load(scales + (a.value_scales_start + offset)) * unit)
     for run in range(runs, runs + VECTORS):  # these fill the last tile, and their scores are never read
-        run_starts[run], run_columns[run] = run_starts[runs - 1], BLOCK_KEYS
+        run_starts[run], run_columns[run] = run_starts[runs - 1], STORED_KEYS
 
 
 @native
@@ -170,20 +172,22 @@ def _attend_block(a: Any, first: int, stop: int, base: int, begin: int, end: int
     """Rows `first` up to `stop`, in tiles."""
     run_starts, run_columns = as_longs(scratch + RUN_STARTS), as_longs(scratch + RUN_COLUMNS)
     contexts, queries = as_ints(scratch + CONTEXTS), scratch + (SUMS + MAX_ROWS * a.sum_stride)
+    forks = tree.forks_before(end, scratch)
     for tiles_left in range(-(-(stop - first) // TILE_ROWS), 0, -1):
         height, longest = -(-(stop - first) // tiles_left), 0
         for r in range(first, first + height):
             longest = max(longest, contexts[r])
         count, run, depth = min(end, longest) - base, 0, a.head_dim >> a.is_paired
         if count > begin - base:
-            while run_columns[run] < count:
+            stored = tree.stored_end(first, first + height, end, scratch) - base if forks else count
+            while run_columns[run] < stored:
                 key_tile(
                     height, queries + first, depth, a.pages, a.page_format, run_starts + run, run_columns + run,
                     a.page_tokens, scratch + KEY_SCALES, scratch + SCORES, _ahead(a, depth, scratch),
                 )  # fmt: skip
                 run += VECTORS
-            update_softmax(first, height, base, count, a.window, a.sum_stride, a.scaled, a.is_paired, scratch)
-            _sum_values(a, first, height, begin - base, count, scratch)
+            update_softmax(first, height, base, count, stored, a.window, a.sum_stride, a.scaled, a.is_paired, scratch)
+            _sum_values(a, first, height, begin - base, stored, scratch)
         first += height
 
 
@@ -208,8 +212,9 @@ def _attend_keys(a: Any, task: Any, rows: int, first: int, stop: int, keys: Any,
             kv_prefetch.queue_block(a, queue, row, task[1], task[2], high, end)
         else:
             _queue_start(a, following[0], following[1], following[2], scratch)
+        stored_high = tree.stored_end(first, stop, high, scratch) if tree.forks_before(high, scratch) else high
         for nth in range(task[2]):
-            _find_block(a, row, task[1] + nth, base, low, high, scratch)
+            _find_block(a, row, task[1] + nth, base, low, stored_high, scratch)
             _attend_block(a, nth * rows + first, nth * rows + stop, base, low, high, scratch)
         kv_prefetch.prefetch_rest(a, queue)
 
@@ -228,7 +233,8 @@ def _load_queries(a: Any, task: Any, first: int, rows: int, scratch: Any) -> Non
     scale = np.float32(a.scale * _LOG2_E)
     for r in range(task[2] * rows):
         token = group[TOKENS + (first + r % rows) // (a.heads // a.kv_heads)]
-        as_ints(scratch + ROW_TOKENS)[r], as_ints(scratch + CONTEXTS)[r] = token, a.context_lens[token]
+        as_ints(scratch + ROW_TOKENS)[r] = token
+        tree.set_context(r, a.context_lens[token], a.tree_masks[token], scratch)
         scratch[PEAKS + r] = _LOWEST
         store(scratch + (TOTALS + r * LANES), splat(0.0))
         for i in range(0, a.sum_stride, LANES):
@@ -313,7 +319,7 @@ def attend(
     out = program.buffer(layer.heads * layer.layout.value_dim, Extent.TOKENS)
     arguments = paged_arguments(program, batch, qkv, queries, layer)
     spare_floats = max(
-        BLOCK_KEYS * layer.layout.latent_dim + COLUMNS, TILE_ROWS * arguments.sum_stride, padded(arguments.head_dim)
+        STORED_KEYS * layer.layout.latent_dim + COLUMNS, TILE_ROWS * arguments.sum_stride, padded(arguments.head_dim)
     )
     program.launch(
         _attend,

@@ -3,12 +3,19 @@
 from typing import Final
 
 from fairlane.engine.backends.cpu import kv_prefetch
-from fairlane.engine.backends.cpu.attention_tiles import MAX_ROWS, SCORE_STRIDE, TILE_ROWS
+from fairlane.engine.backends.cpu.attention_tiles import MAX_ROWS, SCORE_STRIDE, TILE_ROWS, TREE_KEYS
 from fairlane.engine.backends.cpu.processor import LANES
 
+# For a draft tree, as in attention_tree.py.
+FIRST_FORK: Final = 0  # of all a task's rows
+FORKS: Final = FIRST_FORK + 16
+PATHS: Final = FORKS + MAX_ROWS
+PATH_SCALES: Final = PATHS + MAX_ROWS * TREE_KEYS  # for one row at a time
+
 # For a block of keys.
+_BLOCK: Final = -(-(PATH_SCALES + SCORE_STRIDE) // 1024) * 1024
 _TABLE: Final = 16 * -(-max(SCORE_STRIDE, kv_prefetch.QUEUE_SIZE) // 8)  # an int64 for each key, in whole cache lines
-RUN_STARTS, RUN_COLUMNS, VALUE_STARTS, QUEUE, KEY_SCALES = range(0, 5 * _TABLE, _TABLE)
+RUN_STARTS, RUN_COLUMNS, VALUE_STARTS, QUEUE, KEY_SCALES = range(_BLOCK, _BLOCK + 5 * _TABLE, _TABLE)
 VALUE_SCALES: Final = KEY_SCALES + SCORE_STRIDE
 
 # For each row of a tile.

@@ -7,9 +7,11 @@ from typing import Any, Final
 
 import numpy as np
 
+from fairlane.engine.backends.cpu import attention_tree as tree
 from fairlane.engine.backends.cpu.attention_scratch import (
     BLOCK_PEAKS,
     CONTEXTS,
+    PATH_SCALES,
     PEAKS,
     PROB_FACTORS,
     PROB_SCALES,
@@ -26,6 +28,7 @@ from fairlane.engine.backends.cpu.gemm_inputs import store_int16
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.simd import (
     as_ints,
+    copy,
     exp2,
     lane_max,
     lane_sum,
@@ -74,13 +77,13 @@ def _exponentiate(r: int, scores: Any, count: int, scratch: Any) -> None:
 
 
 @native
-def _exponentiate_scaled(r: int, scores: Any, count: int, scratch: Any) -> Any:
+def _exponentiate_scaled(r: int, scores: Any, value_scales: Any, count: int, scratch: Any) -> Any:
     """Multiplies by the values' scales, of which a masked one may be anything. Returns the products' int16 scale."""
     totals, query_scale = load(scratch + (TOTALS + r * LANES)), splat(scratch[QUERY_SCALES + r])
     sums = peaks = splat(0.0)
     for i in range(0, count, LANES):
         probs = exp2(load(scores + i) * query_scale - splat(scratch[PEAKS + r]))
-        scaled = where_at_least(probs, splat(_TINY), probs * load(scratch + (VALUE_SCALES + i)))
+        scaled = where_at_least(probs, splat(_TINY), probs * load(value_scales + i))
         store(scores + i, scaled)
         totals, sums, peaks = totals + probs, sums + scaled, maximum(scaled, peaks)
     store(scratch + (TOTALS + r * LANES), totals)
@@ -90,11 +93,36 @@ def _exponentiate_scaled(r: int, scores: Any, count: int, scratch: Any) -> Any:
 
 
 @native
+def _path_scales(r: int, base: int, count: int, stored: int, scratch: Any) -> Any:
+    copy(scratch + VALUE_SCALES, scratch + PATH_SCALES, stored)
+    tree.gather(r, base, count, scratch + PATH_SCALES, scratch)
+    return scratch + PATH_SCALES
+
+
+@native
+def _gather_scores(first: int, height: int, base: int, count: int, scratch: Any) -> None:
+    for nth in range(height):
+        tree.gather(first + nth, base, count, scratch + (SCORES + nth * SCORE_STRIDE), scratch)
+
+
+@native
+def _scatter_probs(first: int, height: int, base: int, count: int, stored: int, scratch: Any) -> None:
+    for nth in range(height):
+        probs = scratch + (SCORES + nth * SCORE_STRIDE)
+        for i in range(-(-count // LANES) * LANES, stored, LANES):
+            store(probs + i, splat(0.0))
+        tree.scatter(first + nth, base, count, probs, scratch)
+
+
+@native
 def update_softmax(
-    first: int, height: int, base: int, count: int, window: int, sum_stride: int, scaled: int, is_paired: int,
-    scratch: Any,
+    first: int, height: int, base: int, count: int, stored: int, window: int, sum_stride: int, scaled: int,
+    is_paired: int, scratch: Any,
 ) -> None:  # fmt: skip
-    """For the task's rows from `first`, and `count` keys from the position `base`."""
+    """For the task's rows from `first`, and `count` keys from the position `base`, which are among `stored` keys."""
+    forks = tree.forks_before(base + count, scratch)
+    if forks:
+        _gather_scores(first, height, base, count, scratch)
     for nth in range(height):
         end = as_ints(scratch + CONTEXTS)[first + nth] - base
         peak = _masked_peak(scratch + (SCORES + nth * SCORE_STRIDE), end - window, min(end, count), count)
@@ -105,11 +133,14 @@ def update_softmax(
     for nth in range(height):
         scores = scratch + (SCORES + nth * SCORE_STRIDE)
         if scaled:
-            scale = scratch[PROB_SCALES + nth] = _exponentiate_scaled(first + nth, scores, count, scratch)
+            value_scales = _path_scales(first + nth, base, count, stored, scratch) if forks else scratch + VALUE_SCALES
+            scale = scratch[PROB_SCALES + nth] = _exponentiate_scaled(first + nth, scores, value_scales, count, scratch)
             scratch[PROB_FACTORS + nth] = np.float32(1) / scale
         else:
             _exponentiate(first + nth, scores, count, scratch)
+    if forks:
+        _scatter_probs(first, height, base, count, stored, scratch)
     for nth in range(height if is_paired else 0):
         probs, factor = scratch + (SCORES + nth * SCORE_STRIDE), splat(scratch[PROB_FACTORS + nth])
-        for i in range(0, count, LANES):
+        for i in range(0, stored, LANES):
             store_int16(probs + (i >> 1), load(probs + i) * factor)

@@ -24,7 +24,9 @@ VECTORS: Final = 4
 COLUMNS: Final = VECTORS * LANES
 MAX_ROWS: Final = 48  # query rows that take each block of keys while it is in the cache
 BLOCK_KEYS: Final = 128
-SCORE_STRIDE: Final = BLOCK_KEYS + 32  # with room for vectors past the end
+TREE_KEYS: Final = 16  # the most nodes in a draft tree
+STORED_KEYS: Final = BLOCK_KEYS + TREE_KEYS  # among which a block's are, if a tree's other branches lie between them
+SCORE_STRIDE: Final = STORED_KEYS + 16  # with room for vectors past the end
 
 STREAMS: Final = 4  # from which a tile prefetches in turn
 _LINES: Final = 2 if LANES == 16 else 1  # cache lines that a tile reads for each k; twice as many of int16 pairs

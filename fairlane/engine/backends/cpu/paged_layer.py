@@ -17,6 +17,7 @@ class PagedLayer(NamedTuple):
     positions: Ints
     slots: Ints
     context_lens: Ints
+    tree_masks: Ints
     token_rows: Ints
     token_span: Ints
     page_tables: Ints
@@ -93,6 +94,7 @@ def paged_arguments(
         positions=batch.positions,
         slots=batch.slots[layer.cache_group],
         context_lens=batch.context_lens,
+        tree_masks=batch.tree_masks,
         token_rows=batch.token_rows,
         token_span=program.span(Extent.TOKENS),
         page_tables=page_tables,

@@ -222,7 +222,8 @@ class TritonBackend:
         starts = batch.chunk_starts[: batch.chunk_count + 1]
         groups = batch.prefix_groups[: batch.prefix_group_count]
         prefixes = Prefixes(groups, batch.prefix_lens) if len(groups) else None
-        chunks = paged.Chunks(starts, batch.token_rows, batch.context_lens, batch.longest_chunk, prefixes)
+        tree_masks = batch.tree_masks if batch.has_trees else None
+        chunks = paged.Chunks(starts, batch.token_rows, batch.context_lens, batch.longest_chunk, prefixes, tree_masks)
         out = paged.attend(
             queries, _pages(batch, attention), chunks, attention.scale, attention.window, self._chip, attention.sinks
         )

@@ -17,6 +17,7 @@ from fairlane.engine.runner.shared_prefixes import find_shared_prefixes
 from fairlane.engine.step_plan import Chunk, StepPlan
 from tests.support.fp8_cases import HARD_NUMBERS
 from tests.support.gpu import DEVICE, DTYPES, TOLERANCES, assert_close, batch_on_device
+from tests.support.trees import random_parents
 
 KV_DTYPES = [*DTYPES, fp8.CODES]
 REFERENCE, TRITON = ReferenceBackend(), TritonBackend(torch.float32, DEVICE.where, DEVICE.chip)
@@ -27,7 +28,20 @@ RAGGED = [(0, 1), (15, 1), (16, 1), (63, 1), (64, 1), (126, 4), (0, 37), (29, 6)
 class Case:
     """One layer and one batch, for both backends."""
 
-    def __init__(self, spans, kv_dtype, *, head_dim=64, heads=6, kv_heads=2, page_tokens=16, window=None, normed=False):
+    def __init__(
+        self,
+        spans,
+        kv_dtype,
+        *,
+        head_dim=64,
+        heads=6,
+        kv_heads=2,
+        page_tokens=16,
+        window=None,
+        normed=False,
+        trees=None,
+    ):
+        """`trees` has the parents of a row's last tokens."""
         torch.manual_seed(0)
         layout, longest = KvLayout(page_tokens, kv_heads, head_dim, kv_dtype), max(map(sum, spans))
         each = -(-longest // page_tokens)
@@ -39,7 +53,8 @@ class Case:
             own, at = pages[row * each :][: -(-(old + new) // page_tokens)], torch.arange(old)
             earlier = torch.randn(2, old, kv_heads, head_dim) * torch.rand(2, old, kv_heads, 1).mul(2)
             layout.write(pool, torch.tensor(own)[at // page_tokens], at % page_tokens, *earlier)
-            chunks.append(Chunk(row, old, [0] * new, own, True))
+            parents = (trees or {}).get(row)
+            chunks.append(Chunk(row, old, [0] * new, own, True, drafts=len(parents or ()), parents=parents))
         self.batch = InputBatch(
             max_tokens=sum(new for _, new in spans), max_rows=len(spans), max_pages=each, page_tokens=page_tokens
         )
@@ -103,6 +118,23 @@ def test_windows_and_odd_shapes_match_the_reference(kv_dtype, shape):
 )
 def test_long_contexts_are_split_and_merged(kv_dtype, spans, window):
     Case(spans, kv_dtype, window=window).check_attention()
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "shape"),
+    [
+        (torch.float32, {"heads": 2}),
+        (fp8.CODES, {}),
+        (torch.float32, {"window": 3}),
+        (torch.float32, {"window": 40, "heads": 14}),
+    ],
+    ids=str,
+)
+def test_a_trees_nodes_see_only_their_paths(kv_dtype, shape):
+    """In decode tiles, across a split, and in prefill tiles that begin inside a tree."""
+    rng, spans = random.Random(0), [(0, 4), (254, 5), (25, 17), (40, 1), (61, 17), (90, 9), (7, 20)]
+    trees = {row: random_parents(rng, spans[row][1] - 1) for row in (0, 1, 2, 5)} | {4: [-1] * 15 + [0]}
+    Case(spans, kv_dtype, head_dim=16, trees=trees, **shape).check_attention()
 
 
 def test_a_sink_is_counted_once_whether_or_not_the_context_is_split():

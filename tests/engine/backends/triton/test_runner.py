@@ -13,6 +13,7 @@ from fairlane.engine.kv_cache.offload.copier import PoolCopier
 from fairlane.engine.runner import staging
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.spec_decode.draft_lengths import FixedLengths
+from fairlane.engine.spec_decode.drafter import Draft
 from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.step import StepLoop
 from fairlane.engine.step_plan import Chunk, NewRequestData, Scoring, StepPlan, run_plan
@@ -31,6 +32,7 @@ from tests.support.tiny_models import (
     save_tiny,
     score_all,
 )
+from tests.support.trees import FitfulTrees, replaying
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32, "intermediate_size": 24}
 PAGES, PAGE_TOKENS, ROWS, BUDGET = 13, 4, 3, 16
@@ -82,9 +84,11 @@ def requests():
     ]
 
 
-def serve(runner, drafter=None):
+def serve(runner, drafter=None, lengths=None):
     scheduler = Scheduler(fake_kv_cache(PAGES, PAGE_TOKENS), rows=ROWS, budget_tokens=BUDGET, context_tokens=256)
-    speculator = drafter and Speculator(scheduler, drafter, FixedLengths(), max_outputs=runner.max_outputs)
+    speculator = drafter and Speculator(
+        scheduler, drafter, lengths or FixedLengths(), max_outputs=runner.max_outputs, takes_trees=runner.takes_trees
+    )
     step_loop, tokens, reasons = StepLoop(scheduler, runner, speculator), defaultdict(list), {}
     for request in requests():
         assert not scheduler.add(request)
@@ -132,12 +136,42 @@ def test_drafts_change_no_token(folder):
 
         def propose(self, wanted):
             known = {s: [token.id for token in expected[s.request.id][s.output_tokens :]] for s in wanted}
-            return {s: [*known[s][:2], 0, 0][:count] for s, count in wanted.items()}
+            return {s: Draft([*known[s][:2], 0, 0][:count]) for s, count in wanted.items()}
 
     tokens, _, _, step_loop = serve(runner, Drafter())
     assert step_loop.speculator.stats.accepted_lengths[2]
     for name in expected.keys() - {"aborted"}:
         assert [token.id for token in tokens[name]] == [token.id for token in expected[name]]
+
+
+@pytest.mark.long
+def test_trees_between_overlapped_steps_change_no_token_or_logprob(folder):
+    expected, *_ = serve(build(folder, backend="reference", **LIMITS).runner)
+    runner = gpu_runner(folder, pages=PAGES, graphs=True, **LIMITS | {"max_num_seqs": 12})
+    runner.capture_trees()
+    tokens, _, _, step_loop = serve(runner, replaying(expected, 211), FitfulTrees())
+    assert sum(step_loop.speculator.stats.accepted_lengths[2:])
+    assert step_loop.retried_steps == 0
+    for name in expected.keys() - {"aborted"}:
+        assert [token.id for token in tokens[name]] == [token.id for token in expected[name]]
+        assert [t.logprob for t in tokens[name]] == pytest.approx([t.logprob for t in expected[name]], abs=1e-4)
+
+
+@needs_fake_device
+@pytest.mark.parametrize("kv_dtype", ["float16", "fp8"])
+def test_a_trees_step_is_replayed_and_its_accepted_kv_is_moved_with_no_wait(folder, kv_dtype):
+    limits = LIMITS | {"max_num_seqs": 5, "kv_cache_dtype": kv_dtype}
+    runner, prompt = gpu_runner(folder, device := new_device(), **limits), random_tokens(3)
+    runner.capture_trees()
+    logits_at(runner, prompt[:2], [2], [3, 1])
+    tree = Chunk(0, 2, [prompt[2], 5, 6, 7, 8], [3, 1], True, drafts=4, parents=[-1, -1, 1, 2])
+    replays, waits = device.replays, device.waits
+    runner.forward(StepPlan([tree]))
+    runner.sample(StepPlan([tree.after([6, 7, 8])], verifies_drafts=True), {})
+    assert (device.replays, device.waits) == (replays + 1, waits)
+    run_plan(runner, StepPlan([Chunk(0, 6, [9], [3, 1], True)]))
+    moved = runner.logits()
+    assert_close(moved, logits_at(runner, [*prompt, 6, 7, 8, 9], [7], [4, 5]), 1e-3)
 
 
 @pytest.mark.long

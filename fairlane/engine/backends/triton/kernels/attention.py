@@ -17,7 +17,7 @@ from torch import Tensor
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.backends.triton.kernels.pages import Pages
 from fairlane.engine.backends.triton.kernels.shared_prefix import Prefixes, attend_prefix
-from fairlane.engine.backends.triton.kernels.softmax import load_tails, online_softmax
+from fairlane.engine.backends.triton.kernels.softmax import load_tails, online_softmax, tree_windows
 from fairlane.engine.backends.triton.kernels.split_kv import find_split, find_tile
 
 _MIN_SPAN_TOKENS = 128  # a shorter split costs more to merge than it saves
@@ -33,12 +33,13 @@ class Chunks(NamedTuple):
     context_lens: Tensor
     longest: int  # no chunk has more tokens
     prefixes: Prefixes | None = None
+    tree_masks: Tensor | None = None  # by token: bit n hides the key that is n before its own
 
 
 @triton.jit(do_not_specialize=["chunks", "table_stride", "short_tokens", "wanted", "min_span", "window"])
 def _attend(
     queries: tl.tensor, out: tl.tensor, pool: tl.tensor, tables: tl.tensor, sinks: tl.tensor,
-    starts: tl.tensor, token_rows: tl.tensor, context_lens: tl.tensor,
+    starts: tl.tensor, token_rows: tl.tensor, context_lens: tl.tensor, tree_masks: tl.tensor,
     parts: tl.tensor, part_totals: tl.tensor, part_ranges: tl.tensor, prefix_lens: tl.tensor,
     chunks: tl.tensor, table_stride: tl.tensor, short_tokens: tl.tensor, wanted: tl.tensor, min_span: tl.tensor,
     window: tl.tensor, scale: tl.tensor,
@@ -63,11 +64,16 @@ def _attend(
     splits = tl.maximum(splits, 1)  # Triton 3.7 and 3.8 fail to compile a division by what may fold to a constant 0
 
     last_key = tl.load(context_lens + first_token) - 1  # of the tile's first token; each later token sees one more
-    first_block, end = tl.maximum(last_key + 1 - window, 0) // KEYS, last_key + tokens
+    row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
+    first_key, masks = last_key + 1 - window, None
+    if tree_masks is not None:
+        masks = tl.load(tree_masks + first_token + row // GROUP, row < tokens * GROUP, 0)
+        if SLIDES:
+            first_key = tl.min(last_key + row // GROUP + 1 - tree_windows(masks, window))
+    first_block, end = tl.maximum(first_key, 0) // KEYS, last_key + tokens
     if prefix_lens is not None:
         first_block = tl.load(prefix_lens + chunk) // KEYS
     blocks = tl.cdiv(end, KEYS) - first_block
-    row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     inside = (row < tokens * GROUP)[:, None] & (dim < HEAD)
     first_head = (first_token.to(tl.int64) * KV_HEADS + kv_head) * GROUP
     head = row // GROUP * (KV_HEADS * GROUP) + row % GROUP  # after the first
@@ -75,7 +81,7 @@ def _attend(
     acc, totals = online_softmax(
         tl.load(queries + (head[:, None] * (HEAD + TAIL) + dim), inside, 0.0),
         load_tails(queries, head, row < tokens * GROUP, HEAD, TAIL) if TAIL > 0 else None, last_key + row // GROUP,
-        pool + kv_head * ENTRY, tables + tl.load(token_rows + first_token).to(tl.int64) * table_stride,
+        masks, pool + kv_head * ENTRY, tables + tl.load(token_rows + first_token).to(tl.int64) * table_stride,
         (first_block + blocks * split // splits) * KEYS,
         tl.minimum((first_block + blocks * (split + 1) // splits) * KEYS, end),
         window, scale, PAGE, HEAD, TAIL, STRIDE, NATIVE, SLIDES, KEYS, STAGES,
@@ -211,8 +217,8 @@ def attend(
     def launch(programs: int, parts: tuple[Tensor | None, ...], tile: dict[str, int]) -> None:
         _attend[pages.kv_heads, programs](
             queries, out, pages.pool, pages.tables, sinks, chunks.starts, chunks.token_rows, chunks.context_lens,
-            *parts, count, pages.tables.stride(0), decode_rows // group, wanted, _MIN_SPAN_TOKENS, window, scale,
-            **constants, SLIDES=slides, **tile,
+            chunks.tree_masks, *parts, count, pages.tables.stride(0), decode_rows // group, wanted, _MIN_SPAN_TOKENS,
+            window, scale, **constants, SLIDES=slides, **tile,
         )  # fmt: skip
 
     max_splits = min(wanted + count, count * triton.cdiv(window, _MIN_SPAN_TOKENS))

@@ -42,7 +42,7 @@ def attend_prefix(
     acc, totals = online_softmax(
         tl.load(queries + head[:, None] * (HEAD + TAIL) + dim, inside, 0.0),
         load_tails(queries, head, chunk >= 0, HEAD, TAIL) if TAIL > 0 else None,
-        tl.zeros([ROWS], tl.int32) + (length - 1),
+        tl.zeros([ROWS], tl.int32) + (length - 1), None,
         pool + kv_head * ENTRY, tables + tl.load(token_rows + tl.load(starts + leader)).to(tl.int64) * table_stride,
         length // KEYS * split // splits * KEYS, length // KEYS * (split + 1) // splits * KEYS,
         length, scale, PAGE, HEAD, TAIL, STRIDE, NATIVE, False, KEYS, STAGES,

@@ -6,6 +6,8 @@ import triton.language as tl
 from fairlane.engine.backends.triton.kernels.fp8_codec import widen
 from fairlane.engine.backends.triton.kernels.pages import scales_of
 
+TREE_KEYS = tl.constexpr(16)  # the most nodes in a draft tree, and so the bits in a tree mask
+
 
 @triton.jit
 def load_tails(
@@ -17,9 +19,18 @@ def load_tails(
 
 
 @triton.jit
+def tree_windows(tree_masks: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """How far back each row's window reaches, as it does not count the keys that the row's mask hides."""
+    windows = tl.zeros_like(tree_masks) + window
+    for back in tl.static_range(1, TREE_KEYS):
+        windows += tl.where(back < windows, (tree_masks >> back) & 1, 0)
+    return windows
+
+
+@triton.jit
 def online_softmax(
-    queries: tl.tensor, tails: tl.tensor, last_keys: tl.tensor, pool: tl.tensor, table: tl.tensor,
-    begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
+    queries: tl.tensor, tails: tl.tensor, last_keys: tl.tensor, tree_masks: tl.tensor, pool: tl.tensor,
+    table: tl.tensor, begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
     PAGE: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, STRIDE: tl.constexpr,
     NATIVE: tl.constexpr, SLIDES: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -34,6 +45,12 @@ def online_softmax(
     acc = tl.zeros(queries.shape, tl.float32)
     unit = 1e-30 if pool.dtype.element_ty == tl.uint8 else 1.0  # of `acc`: in FP8, the largest value scale so far
     seen_from, seen_to = tl.max(last_keys) + 1 - window, tl.min(last_keys) + 1  # by every row
+    first_seen, windows = seen_to - window, window  # by any row
+    if tree_masks is not None:
+        if SLIDES:
+            windows = tree_windows(tree_masks, window)[:, None]
+            first_seen = tl.min(last_keys[:, None] + 1 - windows)
+        seen_to -= TREE_KEYS
     # A loop that names its stages has all its loads fetched ahead, the scales too, and not just the dots' operands.
     for first in tl.range(begin, end, KEYS, num_stages=STAGES):
         at = tl.multiple_of(first, KEYS) + within
@@ -49,7 +66,7 @@ def online_softmax(
         keys = tl.load((entries + offset)[None, :] + dim[:, None] * PAGE, dim[:, None] < HEAD, 0)
         is_written = at < end
         if SLIDES:  # a page before the window may be another sequence's by now
-            is_written &= at >= seen_to - window
+            is_written &= at >= first_seen
         if pool.dtype.element_ty == tl.uint8:
             keys = widen(keys, NATIVE)
         if TAIL > 0:
@@ -66,7 +83,10 @@ def online_softmax(
             scores *= tl.load(scales)[None, :]
         if (first < seen_from) | (first + KEYS > seen_to):
             back = last_keys[:, None] - at[None, :]
-            scores = tl.where((back >= 0) & (back < window), scores, float("-inf"))
+            is_seen = (back >= 0) & (back < windows)
+            if tree_masks is not None:
+                is_seen &= (tree_masks[:, None] >> tl.minimum(tl.maximum(back, 0), TREE_KEYS)) & 1 == 0
+            scores = tl.where(is_seen, scores, float("-inf"))
         new_peaks = tl.maximum(peaks, tl.max(scores, 1) * scale)
         probs, rescale = tl.exp2(scores * scale - new_peaks[:, None]), tl.exp2(peaks - new_peaks)
         peaks, totals = new_peaks, totals * rescale + tl.sum(probs, 1)
