@@ -1,7 +1,7 @@
 """All that the gateway and the engine share: requests go in, deltas come out."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +25,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 
 DEFAULT_MAX_SLOWDOWN = 1.6
 MAX_TOP_LOGPROBS = 20
+MAX_PROFILE_S = 60
 MAX_DRAFT_TOKENS = 16  # for one request in one step
 MAX_RUN_BYTES = 32 << 20  # of KV pages that travel between replicas together
 
@@ -377,6 +378,12 @@ class EnginePort(Protocol):
 
     def audit(self) -> Future[str | None]:
         """Checks the KV cache's reference counts between two steps. The result describes the fault, if any."""
+
+    def start_profile(self) -> None:
+        """Records steps, phases and kernels, from the next step on. One profile is taken at a time."""
+
+    def stop_profile(self) -> Future[Iterator[bytes]]:
+        """The trace, in Chrome's JSON format. Any thread may iterate, and each part takes about a millisecond."""
 
     def abandon(self) -> None:
         """Ends every open request now, with an error, without waiting for a step that may never end."""

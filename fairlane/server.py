@@ -20,6 +20,7 @@ from fairlane.engine.core import Engine
 from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.distributed.torchrun import torchrun_rank
 from fairlane.engine.kv_cache.offload import disk
+from fairlane.engine.profiling.torch_profiler import TorchProfiler
 from fairlane.engine.startup.auto_settings import select_device
 from fairlane.engine.startup.build import EngineParts, kv_folder
 from fairlane.errors import StartupError
@@ -86,7 +87,11 @@ def open_gateway(
         note_files_folder(settings.data_folder, settings.files_folder if settings.files_dir else None)
     if not settings.kv_disk_space:
         disk.erase(kv_folder(settings))
-    engine = Engine(stuck_after_s=settings.step_timeout, max_slowdown=settings.max_slowdown)
+    engine = Engine(
+        stuck_after_s=settings.step_timeout,
+        max_slowdown=settings.max_slowdown,
+        new_device_profiler=lambda: TorchProfiler() if settings.device == "cuda" else None,
+    )
     loader = resources.enter_context(closing(ModelLoader(settings, engine)))
     first = loader.load_first()
     if first.parts and (group := first.parts.group):

@@ -20,6 +20,7 @@ from fairlane.cli.payments import corrections, credit_commands
 from fairlane.cli.plan import plan
 from fairlane.cli.plans import plans
 from fairlane.cli.prices import prices
+from fairlane.cli.profile import profile
 from fairlane.cli.requests import requests
 from fairlane.cli.serve import serve
 from fairlane.cli.signals import end_on_sigterm
@@ -42,7 +43,7 @@ class _Commands(click.Group):
     commands=[
         *(serve, batch, compare, plan, doctor, backup, restore, repair, move_to_redis),
         *(tenants, keys, plans, prices, credit_commands, corrections, invoice, usage, requests, admins, webhooks),
-        *(models, aliases, adapters),
+        *(models, aliases, adapters, profile),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

@@ -46,6 +46,9 @@ class AdminClient:
     def download(self, *path: str, query: Query) -> str:
         return self._send("GET", path, None, query).text
 
+    def post_for_file(self, *path: str, body: object) -> bytes:
+        return self._send("POST", path, body, {}).content
+
     def pages(self, path: str, query: Query, cursor_field: str = "next") -> Iterator[dict[str, Any]]:
         while True:
             yield (page := self.request("GET", path, query=query))

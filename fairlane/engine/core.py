@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -15,6 +15,8 @@ from fairlane.engine import stats_total
 from fairlane.engine.device_queue import DeviceQueue
 from fairlane.engine.kv_cache.exporter import PageExporter
 from fairlane.engine.model_loop import Demand, ModelLoop
+from fairlane.engine.profiling import chrome_trace
+from fairlane.engine.profiling.recording import DeviceProfiler, Recording, current_recording
 from fairlane.engine.step_plan import RunnerLost
 from fairlane.engine_api import (
     DEFAULT_MAX_SLOWDOWN,
@@ -47,8 +49,10 @@ class Engine:
         *,
         stuck_after_s: float = math.inf,
         max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
+        new_device_profiler: Callable[[], DeviceProfiler | None] = lambda: None,
     ) -> None:
         self.stuck_after_s = stuck_after_s
+        self._new_device_profiler = new_device_profiler
         self._models = dict(models or {})  # replaced and never changed, as other threads read it
         self._exporters: dict[str, PageExporter] = {}  # likewise; of the models whose pages other replicas may have
         self._stats: dict[str | None, EngineStats] = {None: EngineStats()}  # None has the models that have gone
@@ -179,6 +183,22 @@ class Engine:
         self._inbox.put(check)
         return verdict
 
+    def start_profile(self) -> None:
+        self._inbox.put(lambda: self._record_into(Recording(self._new_device_profiler())))
+
+    def stop_profile(self) -> Future[Iterator[bytes]]:
+        trace: Future[Iterator[bytes]] = Future()
+        trace.set_running_or_notify_cancel()
+
+        def stop() -> None:
+            if recording := current_recording.get():
+                recording.finish()
+                self._record_into(None)
+                trace.set_result(chrome_trace.encode(recording))
+
+        self._inbox.put(stop)
+        return trace
+
     def abandon(self) -> None:
         with self._lock:
             for request_id in self._open_ids:
@@ -213,6 +233,14 @@ class Engine:
         model = self._open_ids.get(request_id)
         return None if model is None else self._models.get(model)
 
+    def _record_into(self, recording: Recording | None) -> None:
+        current_recording.set(recording)
+        self._restart_timers()
+
+    def _restart_timers(self) -> None:
+        for loop in self._models.values():
+            loop.timer.restart()
+
     def _audit(self) -> None:
         for loop in self._models.values():
             loop.audit()
@@ -235,8 +263,7 @@ class Engine:
 
     def _iterate(self) -> None:
         deltas = self._wait_for_command()() or []
-        for loop in self._models.values():
-            loop.timer.restart()
+        self._restart_timers()
         for _ in range(self._inbox.qsize()):
             deltas += self._inbox.get()() or []
         ready = {name: loop for name, loop in self._models.items() if loop.has_work and name not in self._blocked}
@@ -258,6 +285,8 @@ class Engine:
                 self._inbox.put(lambda: None)  # so that an idle engine does not wait with exports left
         if self._latest in ready:
             ready[self._latest].timer.lap("deliver")
+            if recording := current_recording.get():
+                recording.end_step(self._latest, ready[self._latest].last_step_s, self._stats[self._latest])
 
     def _step(self, ready: Mapping[str, ModelLoop]) -> list[Delta]:
         now_s = time.monotonic()

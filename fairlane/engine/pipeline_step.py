@@ -75,6 +75,7 @@ class PipelineLoop(StepLoop):
             speculation = self.speculator.add_drafts(plan)
             plan = speculation.plan
             self.timer.lap("draft")
+        self.timer.note_chunks(plan.chunks)
         self.last_step_s = self.scheduler.cost_model.predict_s(plan)
         self._runner.begin_forward(plan)
         sequences = self.scheduler.sequences_in(plan)

@@ -88,6 +88,7 @@ class StepLoop:
             plan = speculation.plan
             self.timer.lap("draft")
 
+        self.timer.note_chunks(plan.chunks)
         self.last_step_s = self.scheduler.cost_model.predict_s(plan) + self.scheduler.compression_s
         forward_ok = not plan.chunks or self._succeeds(lambda: self._runner.forward(plan))
         if plan.interrupt and plan.interrupt.is_set():

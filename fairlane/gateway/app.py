@@ -23,6 +23,7 @@ from fairlane.gateway.admin.keys import KeyRoutes
 from fairlane.gateway.admin.models import ModelRoutes
 from fairlane.gateway.admin.payments import PaymentRoutes
 from fairlane.gateway.admin.plans import PlanRoutes
+from fairlane.gateway.admin.profile import ProfileRoutes
 from fairlane.gateway.admin.records import RecordRoutes
 from fairlane.gateway.admin.status import StatusRoutes
 from fairlane.gateway.admin.tenants import TenantRoutes
@@ -289,6 +290,7 @@ class Gateway:
             ),
             *AliasRoutes(bodies, stored, self.models, self.catalogue, self.pipeline.shadow_traffic).routes(guard),
             *status.routes(guard),
+            *ProfileRoutes(bodies, directory, self.engine_client.engine, self.state, self.registry.id).routes(guard),
             metrics_route(self.metrics, self.auth.require_metrics_key),
             *console_routes(),
         ]

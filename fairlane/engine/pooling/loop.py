@@ -156,6 +156,7 @@ class PoolingLoop:
     def _run(self, work: Sequence[tuple[Job, list[Piece]]]) -> list[Delta]:
         """If the runner raises, the work is retried in halves until only the requests at fault fail."""
         pieces = [piece for _, own in work for piece in own]
+        self.timer.note_chunks(pieces)
         began_s = self._clock()
         try:
             hidden = self._runner.run(pieces)

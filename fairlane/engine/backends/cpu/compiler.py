@@ -58,6 +58,7 @@ class Kernel:
     """
 
     def __init__(self, arguments: type[tuple[Any, ...]], function: Callable[[Any, int, Any], None]) -> None:
+        self.name = function.__name__.lstrip("_")
         self._type = _numba_type(arguments)
         signature = types.void(types.CPointer(self._type), types.int64, FLOATS)
         self._compiled = _CACHE.compile(partial(numba.cfunc, signature, **_OPTIONS), function)

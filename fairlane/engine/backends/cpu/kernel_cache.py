@@ -31,6 +31,7 @@ _CONSTANTS = (
     "backends/grouped.py",
     "backends/kv_layout.py",
     "backends/lora.py",
+    "profiling/recording.py",
 )
 _DIGEST = "[0-9a-f]" * 16
 _UNUSED_FOR_S = 7 * 86_400  # a running server has its kernels in memory, so only a start uses a folder

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import compress, pairwise
+from itertools import compress, pairwise, starmap
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -158,7 +158,11 @@ class Program:
         scratch, counts = [row.data_ptr() for row in self._scratch], [each.task_count for each in self._launches]
         kept = np.array([has_adapters or not launch.for_adapters for launch in self._launches], bool)
         cuts = [0, *(end for end, _, _ in self._pauses), len(stages)]
-        parts = [Work(stages[first:end][kept[first:end]], scratch, counts) for first, end in pairwise(cuts)]
+        names = [launch.kernel.name for launch in self._launches]
+        parts = [
+            Work(stages[part][kept[part]], scratch, counts, tuple(compress(names[part], kept[part])))
+            for part in starmap(slice, pairwise(cuts))
+        ]
         return _Variant(stages[kept], parts, {launch.shape for launch in compress(self._launches, kept)})
 
     def run(self, interrupt: Interrupt | None = None) -> None:

@@ -7,6 +7,7 @@ core to the event loop, delays at most the one task that it has claimed.
 import ctypes
 import os
 import threading
+import time
 import weakref
 from contextlib import suppress
 from queue import SimpleQueue
@@ -15,12 +16,14 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
-from fairlane.engine.backends.cpu.compiler import FLOATS, INTS, entry_point, native, primitive
+from fairlane.engine.backends.cpu.compiler import FLOATS, INTS, LONGS, entry_point, native, primitive
 from fairlane.engine.backends.cpu.encodings import PLANES
 from fairlane.engine.backends.cpu.processor import IS_X86
 from fairlane.engine.backends.cpu.simd import F32, I32, I64, Builder, Value, call, prefetch
+from fairlane.engine.profiling.recording import BEGAN, ENDED, STAGE_TIME_SIZE, TASKS, current_recording
 
 # A stage's fields. It has TASKS_ACROSS tasks for every ROWS_PER_TASK of the run's rows[EXTENT]; or, unless COUNT is 0,
 # for each of the int32 at that address. NEXT_PLANES are the weights that a later stage will read first.
@@ -59,6 +62,14 @@ def _sleep(builder: Builder) -> None:
     call(builder, "usleep", I32, I32(_SLEEP_US))
 
 
+@primitive(_INT())
+def _now_ns(builder: Builder) -> Value:
+    timespec = cgutils.alloca_once(builder, I64, size=2)
+    call(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), timespec)
+    seconds = builder.load(timespec)
+    return builder.add(builder.mul(seconds, I64(10**9)), builder.load(builder.gep(timespec, [I32(1)])))
+
+
 @primitive(types.void(_INT, _INT, _INT, _INT))
 def _call_kernel(builder: Builder, address: Value, *arguments: Value) -> None:
     builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), arguments)
@@ -74,6 +85,11 @@ def _set_once(builder: Builder, address: Value, value: Value) -> Value:
 @primitive(INTS(_INT))
 def _ints_at(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, I32.as_pointer())
+
+
+@primitive(LONGS(_INT))
+def _longs_at(builder: Builder, address: Value) -> Value:
+    return builder.inttoptr(address, I64.as_pointer())
 
 
 @primitive(FLOATS(_INT))
@@ -103,9 +119,12 @@ def _await_count(address: int, count: int, ahead: int, ahead_end: int, plane_byt
     return ahead
 
 
-@entry_point(types.void(_INT[:, ::1], types.UniTuple(_INT, 5), _INT[:, :, ::1], _INT, _INT, _INT))
-def _run_stages(stages: Any, rows: Any, counters: Any, interrupt: int, thread: int, scratch: int) -> None:
-    """Each thread starts on its own consecutive tasks, which suits prefetching, then steals from the others."""
+@entry_point(types.void(_INT[:, ::1], types.UniTuple(_INT, 5), _INT[:, :, ::1], _INT, _INT, _INT, _INT))
+def _run_stages(stages: Any, rows: Any, counters: Any, interrupt: int, times: int, thread: int, scratch: int) -> None:
+    """Each thread starts on its own consecutive tasks, which suits prefetching, then steals from the others.
+
+    It writes to `times` only while it holds up a stage, so one that wakes after the run never touches that memory.
+    """
     size = counters.shape[1] - 1
     planes = ahead = ahead_end = 0
     for stage in range(len(stages)):
@@ -116,6 +135,7 @@ def _run_stages(stages: Any, rows: Any, counters: Any, interrupt: int, thread: i
             count = _ints_at(stages[stage, COUNT])[0]
             count = (_set_once(finished + 8, count + 1) or count + 1) - 1
         tasks = count * stages[stage, TASKS_ACROSS]
+        began_ns = _now_ns() if times else 0
         for turn in range(size):
             owner = (thread + turn) % size
             first, end = -(-tasks * owner // size), -(-tasks * (owner + 1) // size)
@@ -130,6 +150,11 @@ def _run_stages(stages: Any, rows: Any, counters: Any, interrupt: int, thread: i
                         _call_kernel(stages[stage, KERNEL], stages[stage, ARGUMENTS], task, scratch)
                     done += 1
         if done:
+            if times:
+                noted = _longs_at(times) + (thread * len(stages) + stage) * STAGE_TIME_SIZE
+                noted[BEGAN] = began_ns
+                noted[ENDED] = _now_ns()
+                noted[TASKS] = done
             _fetch_add(finished, done)
         plane_bytes = stages[stage, NEXT_PLANE_BYTES]
         if stages[stage, NEXT_PLANES] != planes:
@@ -143,10 +168,13 @@ class Work(NamedTuple):
     stages: NDArray[np.int64]
     scratch: list[int]  # each thread's address
     counts: object = None  # holds the memory that COUNT points at, for a thread that wakes after its program has gone
+    kernels: tuple[str, ...] = ()  # the stages' names in a profile
 
 
-def _run_as(work: Work, rows: tuple[int, ...], counters: NDArray[np.int64], interrupt: int, thread: int) -> None:
-    _run_stages(work.stages, rows, counters, interrupt, thread, work.scratch[thread])
+def _run_as(
+    work: Work, rows: tuple[int, ...], counters: NDArray[np.int64], interrupt: int, times: int, thread: int
+) -> None:
+    _run_stages(work.stages, rows, counters, interrupt, times, thread, work.scratch[thread])
 
 
 def _serve(runs: SimpleQueue[Any]) -> None:
@@ -172,12 +200,15 @@ class ThreadPool:
         """Runs the stages in order, `alone` on this thread. Tasks are skipped once the int32 at `interrupt` is set."""
         # New counters for each run: a thread that only wakes after the run finds every task claimed.
         counters = np.zeros((len(work.stages), self.size + 1, _LINE), dtype=np.int64)
+        times = 0
+        if (recording := current_recording.get()) and len(work.kernels) == len(work.stages):
+            times = recording.add_run(work.kernels, 1 if alone else self.size)
         if not alone:
             if _current_core and (core := _current_core()) != self._avoided_core:
                 self._avoid_core(core)
             for thread, queue in enumerate(self._queues, 1):
-                queue.put((work, rows, counters, interrupt, thread))
-        _run_as(work, rows, counters, interrupt, 0)
+                queue.put((work, rows, counters, interrupt, times, thread))
+        _run_as(work, rows, counters, interrupt, times, 0)
 
     def _avoid_core(self, core: int) -> None:
         """Keeps the other threads off the caller's core.

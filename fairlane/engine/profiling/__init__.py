@@ -1,0 +1,1 @@
+"""Profiles of a live engine: its steps, their phases and their kernels."""
