@@ -9,9 +9,14 @@ from typing import Literal, NamedTuple, Protocol, get_args
 
 import msgspec
 
+from fairlane.logits_processors import LogitsProcessor
+
 # "shed": dropped from a full queue. "deadline": it could not have finished in time. Neither has computed anything.
 # "grammar_failed": its grammar reached a limit or a dead end.
-FinishReason = Literal["stop", "length", "abort", "error", "shed", "deadline", "grammar_failed"]
+# "processor_failed": a logits processor is at fault. "no_token_left": its processors' bans left nothing to sample.
+FinishReason = Literal[
+    "stop", "length", "abort", "error", "shed", "deadline", "grammar_failed", "processor_failed", "no_token_left"
+]
 ServiceTier = Literal["priority", "default", "flex"]  # that a request can ask for
 Tier = Literal["priority", "default", "flex", "batch"]  # the Batch API's requests take only idle capacity
 KVCompression = Literal["snapkv", "h2o"]
@@ -28,6 +33,21 @@ MAX_TOP_LOGPROBS = 20
 MAX_PROFILE_S = 60
 MAX_DRAFT_TOKENS = 16  # for one request in one step
 MAX_RUN_BYTES = 32 << 20  # of KV pages that travel between replicas together
+
+
+@dataclass(eq=False, slots=True)
+class InstalledProcessor:
+    """One model's instance of a logits processor."""
+
+    name: str  # as in --logits-processors
+    order: int  # its place there
+    instance: LogitsProcessor
+    failures: int = 0  # that the engine has counted
+
+
+class ProcessorUse(NamedTuple):
+    processor: InstalledProcessor
+    arguments: object  # from its `prepare`
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +70,7 @@ class SamplingParams:
     choice: int = 0
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
+    processors: Sequence[ProcessorUse] = ()
 
 
 class GrammarFailed(Exception):

@@ -29,10 +29,12 @@ from fairlane.errors import StartupError
 from fairlane.gateway.pipeline.catalogue import HostedModel
 from fairlane.gateway.pipeline.generation_config import Defaults, read_defaults
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
+from fairlane.gateway.pipeline.logits_processors import LogitsProcessors, import_processors
 from fairlane.gateway.pipeline.pooling_model import EmbeddingModel, RerankModel
 from fairlane.gateway.pipeline.served_model import describe_model
 from fairlane.grammar.runtime import GrammarRuntime
 from fairlane.heap import trim_heap
+from fairlane.logits_processors import Model
 from fairlane.model_folder import commit_of, find_model
 from fairlane.parsers.registry import detect_formats
 from fairlane.pooling_config import read_pooling_config
@@ -60,6 +62,7 @@ class ModelLoader:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self._settings = settings
         self._engine = engine
+        self._processor_classes = import_processors(settings.logits_processors)
         self._shared = SharedDevice(engine.call)
         self._loaded: dict[str, _Loaded] = {}
         # So that the KV arena, which the first of them sizes, leaves room for all that the settings name.
@@ -134,7 +137,9 @@ class ModelLoader:
             )
             resources.callback(grammar_runtime.close)
         kv_format, exporter = share_pages(parts, folder) if settings.has_peers else (None, None)
-        model = GenerativeModel(served, parts.settings, parts.capacity, grammar_runtime, kv_format)
+        described = Model(served.name, encoder.tokenizer, served.vocab_size, served.end_tokens, parts.settings.device)
+        processors = resources.enter_context(closing(LogitsProcessors(self._processor_classes, described)))
+        model = GenerativeModel(served, parts.settings, parts.capacity, grammar_runtime, kv_format, processors)
         return Built(model, parts.step_loop, parts.settings, parts, exporter=exporter)
 
 

@@ -16,7 +16,7 @@ _SETTINGS = (
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_memory", "kv_cache_dtype"),
     *("gpu_memory_utilization", "speculative", "draft_model", "max_body_size", "max_choices", "grammar_timeout"),
     *("kv_compression", "kv_compression_tokens"),
-    *("tensor_parallel_size", "pipeline_parallel_size"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "logits_processors"),
 )
 _MAX_FAILURES_SHOWN = 20
 

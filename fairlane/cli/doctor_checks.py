@@ -28,6 +28,7 @@ from fairlane.errors import StartupError
 from fairlane.gateway.http.listeners import load_tls
 from fairlane.gateway.peers.link import open_peer_link
 from fairlane.gateway.pipeline.generation_config import read_defaults
+from fairlane.gateway.pipeline.logits_processors import import_processors
 from fairlane.model_folder import commit_of, find_config, find_model, find_pooling_config
 from fairlane.parsers.registry import detect_formats
 from fairlane.pooling_config import PoolingConfig, read_pooling_config
@@ -62,6 +63,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         **({"ledger": _ledger} if settings.redis_url else {}),
         "files": _files,
         **({"peers": _peers} if settings.has_peers else {}),
+        **({"logits": _logits_processors} if settings.logits_processors else {}),
         **({"tls": _tls} if settings.ssl_certfile else {}),
     }
     failed: set[str] = set()
@@ -219,6 +221,11 @@ def _peers(settings: Settings) -> Result:
         link = open_peer_link(replace(settings, peer_port=0), read_secret("FAIRLANE_PEER_KEY"), resources)
         assert link
         return "ok", f"FAIRLANE_PEER_KEY is set, and NIXL starts on {link.listener.getsockname()[0]}"
+
+
+def _logits_processors(settings: Settings) -> Result:
+    classes = import_processors(settings.logits_processors)
+    return "ok", "; ".join(f"{each.name} takes {', '.join(sorted(each.keys)) or 'no arguments'}" for each in classes)
 
 
 def _tls(settings: Settings) -> Result:

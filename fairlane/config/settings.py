@@ -28,6 +28,7 @@ FilePath = Annotated[str, Meta(min_length=1, title="FILE")]
 FolderPath = Annotated[str, Meta(min_length=1, title="FOLDER")]
 Prices = Annotated[dict[Tier, Price], Meta(title="JSON")]
 Origins = Annotated[tuple[str, ...], Meta(title="LIST")]  # each as a browser sends it, or "*" alone
+Classes = Annotated[tuple[str, ...], Meta(title="LIST")]  # each as module:Class
 Models = Annotated[tuple[dict[str, Any], ...], Meta(title="LIST")]  # each as config/models.py returns it
 ToolCallParser = Literal[
     "auto", "deepseek_v3", "deepseek_v31", "gemma4", "glm45", "glm47", "granite", "hermes", "llama3_json", "mistral",
@@ -118,6 +119,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     schema_in_prompt: Annotated[
         bool, _help("In chat, add response_format's JSON schema to the prompt. It is billed as prompt tokens.")
     ] = True
+    logits_processors: Annotated[
+        Classes,
+        _help(
+            "Comma-separated logits processors to install, each as module:Class. A request gives their arguments in "
+            "vllm_xargs. Default: none."
+        ),
+    ] = ()
 
     device: Annotated[
         Literal["auto", "cpu", "cuda"], _help("Device that runs the model; auto is cuda if there is a supported GPU.")

@@ -26,6 +26,8 @@ def parse_value(name: str, value: object, source: str) -> object:
     kind, notes = declared(name)
     if name == "allowed_origins":
         return _parse_origins(value, source)
+    if name == "logits_processors":
+        return _parse_classes(value, source)
     if name == "kv_events_config":
         return parse_kv_events(value, source)
     if name == "otlp_traces_endpoint":
@@ -92,6 +94,22 @@ def _parse_http_url(value: object, source: str) -> str:
         if url.scheme in ("http", "https") and url.hostname and url.port != 0 and " " not in url.netloc:
             return url.geturl()
     raise StartupError(f"{source}: give an http or https URL, such as http://localhost:4318")
+
+
+def _parse_classes(value: object, source: str) -> tuple[str, ...]:
+    """From comma-separated text, or from a list in the file."""
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    names = [text for item in items if (text := str(item).strip())]
+    for name in names:
+        module, _, kind = name.partition(":")
+        if module.endswith(".py") or not all(part.isidentifier() for part in (*module.split("."), kind)):
+            raise StartupError(
+                f"{source}: {name!r} is not a class; write it as module:Class, like my_hooks:BannedWords for a class "
+                "in my_hooks.py, whose folder is in PYTHONPATH"
+            )
+        if names.count(name) > 1:
+            raise StartupError(f"{source}: {name} is listed twice")
+    return tuple(names)
 
 
 def _parse_origins(value: object, source: str) -> tuple[str, ...]:

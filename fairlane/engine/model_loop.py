@@ -33,7 +33,7 @@ class ModelLoop(Protocol):
 
     @property
     def last_step_s(self) -> float:
-        """The device time that was predicted for the last step."""
+        """The device time that was predicted for the last step, and that its logits processors took."""
 
     def demand(self) -> Demand: ...
 

@@ -91,7 +91,8 @@ class PipelineLoop(StepLoop):
         result = self._sample(step.launched.plan, step.masks)
         sampled_at_s = self._clock()
         if step.neighbour_s <= _MAX_NEIGHBOUR * step.predicted_s:  # or else it has waited for a longer one
-            self.scheduler.cost_model.observe(step.launched.plan, sampled_at_s - step.launched.scheduled_at_s)
+            step_s = sampled_at_s - step.launched.scheduled_at_s - result.processors_s
+            self.scheduler.cost_model.observe(step.launched.plan, step_s)
         # A chunk that samples nothing can fail too, in setting up its row.
         sampling = step.launched.sampling | {row: step.sequences[row] for row in result.failed_rows}
         deltas = self.scheduler.commit(step.launched._replace(sampling=sampling), result)

@@ -74,6 +74,7 @@ class StepLoop:
 
     def step(self, *, is_shared: bool = False) -> list[Delta]:
         deltas = self._step(is_shared=is_shared)
+        self.last_step_s += self.scheduler.processor_pacer.report_s()
         self.scheduler.budget.interrupt.clear()  # a request that is announced after this interrupts a large step
         return deltas
 
@@ -171,6 +172,7 @@ class StepLoop:
             first.tokens | second.tokens,
             first.failed_rows | second.failed_rows,
             prompt_logprobs=first.prompt_logprobs | second.prompt_logprobs,
+            processed=first.processed | second.processed,
         )
 
 

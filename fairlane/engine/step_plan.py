@@ -7,12 +7,26 @@ from typing import Final, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from fairlane.engine_api import Adapter, PromptLogprobs, SamplingParams, Token
+from fairlane.engine_api import Adapter, FinishReason, PromptLogprobs, SamplingParams, Token
 
 PLACEHOLDER: Final = -1  # stands for a token that has been launched for sampling, and is not yet known to the host
 NO_PAGE: Final = -1  # in a page table, for a block that has left a sliding window
 NO_STATE: Final = -1
 ROOT: Final = -1  # of a draft: the token before its first
+
+
+class Processing(NamedTuple):
+    """What a sequence's logits processors need."""
+
+    tenant: str
+    tokens: Sequence[int]  # the scheduler's own list, so it has every accepted token, and perhaps a placeholder
+
+
+class Processed(NamedTuple):
+    """What a row's logits processors did for one token."""
+
+    elapsed_s: float
+    failure: FinishReason | None = None  # if so, the row has no token
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +38,7 @@ class NewRequestData:
     output: Sequence[int]
     constrained: bool = False  # later chunks may hold jump-forward tokens, which the runner never sampled
     adapter_slot: int | None = None  # which keeps its adapter for as long as the sequence keeps the row
+    processing: Processing | None = None  # if it uses logits processors
 
 
 class Scoring(NamedTuple):
@@ -142,6 +157,11 @@ class StepResult:
     failed_rows: set[int] = field(default_factory=set)
     pruned_rows: int = 0
     prompt_logprobs: dict[int, PromptLogprobs] = field(default_factory=dict)  # by row: its chunk's targets'
+    processed: dict[int, Processed] = field(default_factory=dict)  # by row
+
+    @property
+    def processors_s(self) -> float:
+        return sum([each.elapsed_s for each in self.processed.values()])
 
 
 Masks = Mapping[int, bytes]  # by row, as `GrammarMatcher.mask` gives them. A row without one may sample any token

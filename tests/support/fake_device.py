@@ -70,6 +70,7 @@ class Recording(TorchDispatchMode):
 class FakeDevice:
     where = torch.device("cpu")
     chip = Chip(80, 8)
+    work_s = 1e-5
 
     def __init__(self, memory=lambda: Memory(1 << 40, 1 << 40), peak_bytes=0):
         self.memory, self._peak_bytes = memory, peak_bytes
@@ -89,6 +90,13 @@ class FakeDevice:
     def run(self, work):
         self.eager_runs.append(recording := Recording(work))
         self.stream.append(recording.replay)
+
+    def timed(self, work):
+        """Every work takes `work_s`, which cannot be read before it is done."""
+        times_s = []
+        self.run(work)
+        self.stream.append(lambda: times_s.append(self.work_s))
+        return lambda: times_s[0]
 
     def capture(self, work):
         recording = Recording(work)

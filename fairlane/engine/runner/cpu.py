@@ -9,6 +9,7 @@ import torch
 from fairlane.engine.lora.store import SlotStore
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
+from fairlane.engine.runner.processor_step import ProcessorStep, Workspace, timed_on_host
 from fairlane.engine.runner.query_recorder import QueryRecorder
 from fairlane.engine.runner.sampling_state import SamplingState
 from fairlane.engine.runner.scoring_state import ScoringState
@@ -44,6 +45,7 @@ class CpuRunner:
             self._hidden = backend.capture(batch, self._returned_hidden)
         self._sampling = SamplingState(batch.max_rows, model.config.vocab_size, backend.head_costs if pruning else None)
         self._last_logits_rows: dict[int, int] = {}  # by row: where the logits of its last output are
+        self._workspace = Workspace()
         self._scoring = ScoringState(batch, model.config.vocab_size)
         self._lm_head = backend.capture(batch, lambda: lm_head(batch, backend.select_full(batch, self._hidden.output)))
 
@@ -151,7 +153,21 @@ class CpuRunner:
         self._batch.choose_sampled([self._batch.last_outputs[chunk.row] - chunk.drafts for chunk in sampling])
         self._sampling.set_full_rows([self._last_logits_rows.get(chunk.row, 0) - chunk.drafts for chunk in sampling])
         self.timer.lap("prepare")
+        processors = self._run_processors()
         if sampling:
             self._sampler.run()
         self.timer.lap("sample")
-        return self._sampling.collect()
+        result = self._sampling.collect()
+        if processors:
+            processors.collect(result)
+        return result
+
+    def _run_processors(self) -> ProcessorStep | None:
+        if not (outputs := self._sampling.processed_outputs()):
+            return None
+        if self.model.backend.name == "cpu" and torch.get_num_threads() > 1:
+            torch.set_num_threads(1)  # its threads would spin on the kernels' cores
+        processors = ProcessorStep(outputs, self._sampling, self._workspace, timed_on_host)
+        logits = self._lm_head.output
+        processors.launch(logits if isinstance(logits, torch.Tensor) else logits.view())
+        return processors

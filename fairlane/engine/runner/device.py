@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.machine import free_memory_bytes
+from fairlane.engine.runner.processor_step import timed_on_host
 
 Work = Callable[[], object]  # launches operations on fixed buffers, and never waits for the device
 
@@ -34,6 +35,9 @@ class Device(Protocol):
     def copy(self, target: Tensor, source: Tensor) -> None: ...
 
     def run(self, work: Work) -> None: ...
+
+    def timed(self, work: Work) -> Callable[[], float]:
+        """As `run`. Once the work is done, the function gives its seconds on the device, with any wait for the host."""
 
     def capture(self, work: Work) -> Callable[[], None]:
         """Returns a function that replays the work. Graphs share a memory pool, so work must keep nothing in it."""
@@ -70,6 +74,13 @@ class CudaDevice:
 
     def run(self, work: Work) -> None:
         work()
+
+    def timed(self, work: Work) -> Callable[[], float]:
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        began.record()
+        work()
+        ended.record()
+        return lambda: float(began.elapsed_time(ended)) / 1000
 
     def capture(self, work: Work) -> Callable[[], None]:
         self._graphs.append(graph := torch.cuda.CUDAGraph())
@@ -113,6 +124,9 @@ class InterpretedDevice:
     def run(self, work: Work) -> None:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # padding may hold anything
             work()
+
+    def timed(self, work: Work) -> Callable[[], float]:
+        return timed_on_host(work)
 
     def capture(self, work: Work) -> Callable[[], None]:
         return lambda: self.run(work)

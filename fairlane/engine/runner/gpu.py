@@ -21,6 +21,7 @@ from fairlane.engine.runner.device_buffers import (
     padded,
 )
 from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
+from fairlane.engine.runner.processor_step import ProcessorStep, Workspace
 from fairlane.engine.runner.query_recorder import DeviceQueryRecorder
 from fairlane.engine.runner.shared_prefixes import find_shared_prefixes
 from fairlane.engine.runner.staging import StagingRing
@@ -35,6 +36,7 @@ class GpuRunner:
     """A step is padded to a bucket, and is then two CUDA graphs: the forward pass, and the LM head with the sampler.
 
     Prompts are scored between the two, with no graph. Nor has the forward pass one with more outputs than rows.
+    A step with logits processors runs them between the LM head and the sampler, so those have no graph either.
     With several ranks, the forward pass's graph holds its collectives. Every rank picks the same one, from the plan.
     """
 
@@ -79,6 +81,8 @@ class GpuRunner:
         self._in_flight: deque[tuple[OutputLayout, Tensor, int, Callable[[], object]]] = deque()
         self._graphs: dict[tuple[int, ...], Callable[[], None]] = {}
         self._sampled_outputs: dict[int, int] = {}  # by row, in the last step that was sampled
+        self._processors: ProcessorStep | None = None  # of that step
+        self._workspace = Workspace()
 
     def warm_up(self) -> None:
         """Runs steps that are all padding, to compile every kernel that a step can need. They touch no KV page."""
@@ -184,7 +188,11 @@ class GpuRunner:
         self._sampled_outputs = {chunk.row: output for output, chunk in enumerate(sampling)}
         size = next(size for size in self._row_buckets if size >= len(sampling))
         self._upload_sampling(size, [self._host.last_outputs[chunk.row] - chunk.drafts for chunk in sampling], masks)
-        if sampling:
+        self._processors = None
+        if processed := self._sampling.processed_outputs():
+            self._processors = ProcessorStep(processed, self._sampling.on_device, self._workspace, self._device.timed)
+            self._sample_with_processors(size, self._processors)
+        elif sampling:
             key = size, size if self._host.full_count else 0
             self._launch(key, partial(self._lm_head_and_sampler, *key), is_eager=not self.use_cuda_graphs)
         self._sampling.download.start()
@@ -194,7 +202,10 @@ class GpuRunner:
         self._scoring.download.finish()
         self._sampling.download.finish()
         self.timer.lap("forward")  # the host can measure only how long it waited
-        return self._scoring.collect(self._sampling.collect())
+        result = self._sampling.collect()
+        if self._processors:
+            self._processors.collect(result)
+        return self._scoring.collect(result)
 
     def synchronize(self) -> None:
         self._device.record_event()()
@@ -282,9 +293,20 @@ class GpuRunner:
         self.model.backend.score(self._batch, self._full_logits(self._hidden, size), self._scoring.on_device)
 
     def _lm_head_and_sampler(self, size: int, full: int) -> None:
+        self.model.backend.sample(*self._lm_head(size, full), self._sampling.on_device)
+
+    def _sample_with_processors(self, size: int, processors: ProcessorStep) -> None:
+        heads: list[tuple[Tensor, Tensor]] = []
+        self._device.run(lambda: heads.append(self._lm_head(size, size)))
+        logits, candidate_logits = heads[0]
+        processors.launch(logits)
+        self._device.run(lambda: self.model.backend.sample(logits, candidate_logits, self._sampling.on_device))
+
+    def _lm_head(self, size: int, full: int) -> tuple[Tensor, Tensor]:
+        """The full outputs' logits, and the pruned ones' candidates'."""
         assert self.model.lm_head
-        backend, hidden, buffers = self.model.backend, self._sampled_hidden(size), self._sampling.on_device
-        backend.sample(self._full_logits(hidden, full), self.model.lm_head.candidate_logits(hidden, buffers), buffers)
+        hidden = self._sampled_hidden(size)
+        return self._full_logits(hidden, full), self.model.lm_head.candidate_logits(hidden, self._sampling.on_device)
 
     def _sampled_hidden(self, size: int) -> Tensor:
         self._batch.sampled_count = size

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fairlane.engine.backends.head_costs import HeadCosts
 from fairlane.engine.backends.sampling_buffers import ADJUSTED, MAX_CANDIDATES, NO_TOKEN, SamplingBuffers
+from fairlane.engine.runner.processor_step import ProcessedOutput, ProcessedSequence
 from fairlane.engine.step_plan import Chunk, Masks, NewRequestData, StepResult
 from fairlane.engine_api import SamplingParams, Token
 
@@ -45,6 +46,7 @@ class SamplingState(SamplingBuffers):
         self._sampling: dict[int, SamplingParams] = {}
         self._banned_for = [0] * rows  # output tokens still to come before a stop token is allowed
         self._sampled_rows: list[int] = []
+        self._processed: dict[int, ProcessedSequence] = {}  # by row
 
     def prepare(self, chunks: Sequence[Chunk]) -> None:
         """Sets up the rows that have a new sequence, and draws a number for each output."""
@@ -61,6 +63,9 @@ class SamplingState(SamplingBuffers):
                 self._output_rows[output] = chunk.row
                 self._uniforms[output] = uniform(sampling.seed, sampling.choice, chunk.start + known)
                 self._sampled_rows.append(chunk.row)
+        for row in self._sampled_rows if self._processed else ():
+            if row in self._processed and self._has_bias(row):
+                self._write_bias(row)  # as the last step's logits processors have added to it
 
     def constrain(self, masks: Masks, drafts: Sequence[int] = (), *, has_logits: bool = False) -> list[int]:
         """Masks or prunes this step's outputs, and returns those that need the whole LM head.
@@ -82,15 +87,32 @@ class SamplingState(SamplingBuffers):
         """Gives each output's row in the logits, when those include draft tokens' rows too."""
         self._full_rows[: len(full_rows)] = full_rows
 
+    def processed_outputs(self) -> list[ProcessedOutput]:
+        """Those that use logits processors, once their rows in the logits are known."""
+        outputs = []
+        for output, row in enumerate(self._sampled_rows if self._processed else ()):
+            if sequence := self._processed.get(row):
+                is_masked = self._masked[output]
+                legal = int(np.bitwise_count(self._masks[output].view(np.uint32)).sum()) if is_masked else None
+                logits_row = int(self._full_rows[output])
+                outputs.append(ProcessedOutput(sequence, row, output, logits_row, legal, self._has_bias(row)))
+        return outputs
+
+    def _has_bias(self, row: int) -> bool:
+        return bool(self._sampling[row].logit_bias or self._banned_for[row])
+
+    def _needs_whole_head(self, row: int) -> bool:
+        """Logprobs are the unmasked model's, and logits processors take whole rows."""
+        return self._sampling[row].top_logprobs is not None or row in self._processed
+
     def _worth_pruning(self, masked: list[int], words: NDArray[np.int32], drafts: Sequence[int]) -> list[int]:
-        """Logprobs are the unmasked model's, so they need the whole LM head."""
         if self._head_costs is None:
             return []
         counts = np.bitwise_count(words.view(np.uint32)).sum(1, dtype=np.uint32).tolist()
         few = {
             output: count
             for output, count in zip(masked, counts, strict=True)
-            if 0 < count <= MAX_CANDIDATES and self._sampling[self._sampled_rows[output]].top_logprobs is None
+            if 0 < count <= MAX_CANDIDATES and not self._needs_whole_head(self._sampled_rows[output])
         }
         drafting = {output: count for output, count in enumerate(drafts) if count}
         return self._head_costs.choose(few, drafting, len(self._sampled_rows), self.vocab_size)
@@ -125,7 +147,10 @@ class SamplingState(SamplingBuffers):
         sampling = self._sampling[row] = new_request.sampling
         self._banned_for[row] = max(0, sampling.min_tokens - len(new_request.output))
         penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
-        adjusted = bool(penalties != (1, 0, 0) or sampling.logit_bias or self._banned_for[row])
+        self._processed.pop(row, None)
+        if new_request.processing:
+            self._processed[row] = ProcessedSequence(sampling, new_request.prompt, new_request.processing)
+        adjusted = penalties != (1, 0, 0) or self._has_bias(row) or row in self._processed
         self._settings[row] = (
             sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
             sampling.top_k if sampling.top_k < self.vocab_size else 0,

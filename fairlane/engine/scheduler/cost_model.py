@@ -58,9 +58,9 @@ class CostModel:
     def prefill_cost(self, start: int, tokens: int, scored_tokens: int) -> float:
         return tokens + self.attention_cost(start, tokens) + self.scoring_cost(scored_tokens)
 
-    def decode_cost(self, context_tokens: int, grammar_s: float) -> float:
-        """Of one sampled token."""
-        return 1 + self.cost_of(self.sample_s + (self.pair_s + self.read_s) * context_tokens + grammar_s)
+    def decode_cost(self, context_tokens: int, own_s: float) -> float:
+        """Of one sampled token, whose grammar matcher and logits processors take `own_s`."""
+        return 1 + self.cost_of(self.sample_s + (self.pair_s + self.read_s) * context_tokens + own_s)
 
     def tokens_within(self, cost: float, start: int, *, scored: bool = False) -> int:
         """The length of the longest chunk after `start` tokens of context that costs no more than this."""

@@ -7,7 +7,7 @@ The batch tier is planned in the same way afterwards, out of what the live tiers
 has only its share of the decodes (micro_batches.py).
 """
 
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from typing import Final
 
 from fairlane.engine.scheduler.compression_pacing import CompressionPacer
@@ -18,6 +18,7 @@ from fairlane.engine.scheduler.grammar_pacing import GrammarPacer
 from fairlane.engine.scheduler.micro_batches import charge_bursts, surplus_decodes
 from fairlane.engine.scheduler.partial_plan import PartialPlan
 from fairlane.engine.scheduler.preemption import Preemptor
+from fairlane.engine.scheduler.processor_pacing import ProcessorPacer
 from fairlane.engine.scheduler.sequence import Sequence, Status
 from fairlane.engine.scheduler.sequence_table import SequenceTable
 from fairlane.engine.scheduler.tenant_pacing import TenantPacer
@@ -35,6 +36,7 @@ class Planner:
         preemptor: Preemptor,
         tenant_pacer: TenantPacer,
         grammar_pacer: GrammarPacer,
+        processor_pacer: ProcessorPacer,
         cost_model: CostModel,
         stages: int = 1,
     ) -> None:
@@ -51,18 +53,21 @@ class Planner:
         self._preemptor = preemptor
         self._tenant_pacer = tenant_pacer
         self._grammar_pacer = grammar_pacer
+        self._processor_pacer = processor_pacer
         self._cost_model = cost_model
         self._incoming_hashes: set[bytes] = set()  # of the pages that this step fills, or that are being restored
         # The latest step's two parts, to which drafts may still be added.
         self._live = PartialPlan(0, self._queue.live, 0)
         self._batch = self._live
 
-    def plan(self, budget_tokens: int, held: Container[Sequence]) -> StepPlan:
+    def plan(self, budget_tokens: int, held: Collection[Sequence]) -> StepPlan:
         """`held` sequences keep their rows, and get no chunk."""
         if not self._was_bubble:
             self.steps += 1
             charge_bursts(self._live, self._stages)
             self._tenant_pacer.settle(self._live, budget_tokens)
+        if paced := self._processor_pacer.held(budget_tokens):
+            held = {*held, *paced}
         self._incoming_hashes.clear()
         batch_tier = self._queue.batch
         running: Collection[Sequence] = self._sequences.running.values()
@@ -89,7 +94,7 @@ class Planner:
     def add_drafts(self, sequence: Sequence, tokens: int) -> int:
         """Spends what is left of the latest step's budget on a decode's draft tokens. Returns how many fit."""
         plan = self._batch if sequence.flow.tier is self._queue.batch else self._live
-        return self._extend(plan, sequence, tokens)
+        return self._extend(plan, sequence, self._processor_pacer.max_drafts(sequence, tokens))
 
     def _batch_tier_budget(self, live: PartialPlan) -> int:
         """All that is left, a little beside live decodes, or nothing while a live request waits or prefills."""
@@ -275,6 +280,8 @@ class Planner:
             self.compression_pacer.advance(plan, sequence, plan.room(tenant))
             return False
         if not plan.free_tokens or (room := plan.room(tenant)) <= 0 or self._tenant_pacer.is_saving_up(plan, sequence):
+            return False
+        if not self._processor_pacer.takes_turn(sequence, plan.free_tokens):
             return False
         cost_model = self._cost_model
         context_tokens = sequence.kv.computed_tokens - sequence.kv.evicted_tokens

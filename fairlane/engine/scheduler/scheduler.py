@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Final, NamedTuple
 
@@ -21,6 +21,7 @@ from fairlane.engine.scheduler.grammar_pacing import GrammarPacer
 from fairlane.engine.scheduler.grammar_workers import SLOW_S, Advance, GrammarWorkers
 from fairlane.engine.scheduler.planner import Planner
 from fairlane.engine.scheduler.preemption import Preemptor
+from fairlane.engine.scheduler.processor_pacing import ProcessorPacer
 from fairlane.engine.scheduler.sequence import Sequence, Status
 from fairlane.engine.scheduler.sequence_table import SequenceTable
 from fairlane.engine.scheduler.step_budget import StepBudget
@@ -93,9 +94,9 @@ class Scheduler:
         self._grammar_pacer = GrammarPacer(self.cost_model)
         self._grammar_workers = GrammarWorkers(slow_grammar_s)
         tenant_pacer = TenantPacer(self.cost_model, max_slowdown)
-        self._planner = Planner(
-            self._sequences, self._preemptor, tenant_pacer, self._grammar_pacer, self.cost_model, stages
-        )
+        self.processor_pacer = ProcessorPacer(self._queue, self.cost_model, max_slowdown)
+        pacers = tenant_pacer, self._grammar_pacer, self.processor_pacer
+        self._planner = Planner(self._sequences, self._preemptor, *pacers, self.cost_model, stages)
         self._decode_pacer = DecodePacer(self.cost_model, max_slowdown) if is_decode_replica else None
         self._planner.decode_pacer = self._decode_pacer
         self._compression_pacer = None
@@ -287,11 +288,12 @@ class Scheduler:
             began_s = max(step.scheduled_at_s, self._active_at_s)
             self._active_at_s = self._clock()
             if self.stages == 1:  # a pipeline's loop knows which of its steps are worth timing
-                self.cost_model.observe(step.plan, max(0.0, self._active_at_s - began_s - self.compression_s))
+                step_s = self._active_at_s - began_s - self.compression_s - result.processors_s
+                self.cost_model.observe(step.plan, max(0.0, step_s))
         self._grammar_stats.pruned_rows += result.pruned_rows
-        deltas = []
+        deltas = self._commit_processors(step, result) if result.processed else []
         for row, sequence in (step.scoring | step.sampling).items():
-            if sequence.status is Status.FINISHED:  # aborted since the launch
+            if sequence.status is Status.FINISHED:  # aborted since the launch, or ended by a logits processor
                 continue
             if row in result.failed_rows:
                 logger.error("Request %s failed: its logits are not finite, or all are banned", sequence.request.id)
@@ -337,7 +339,7 @@ class Scheduler:
                     chunks.append(rest)
         return StepPlan(chunks, verifies_drafts=True)
 
-    def _receive_pages(self) -> Container[Sequence]:
+    def _receive_pages(self) -> Collection[Sequence]:
         """Returns the running sequences that get no chunk, as they wait for more pages or for a grammar matcher."""
         pending = self._grammar_workers.pending
         if not (receiving := self._sequences.receiving):
@@ -354,6 +356,16 @@ class Scheduler:
         latest_start_s, _ = sequence.queue_key
         queue_s = min_queue_time_s(self.cost_model, sequence, self._sequences.rows) / self.stages
         return self._clock() + queue_s > latest_start_s
+
+    def _commit_processors(self, step: LaunchedStep, result: StepResult) -> list[Delta]:
+        """Charges their time, and ends the sequences that they have left without a token."""
+        deltas = []
+        for row, (elapsed_s, failure) in result.processed.items():
+            if sequence := step.sampling.get(row):
+                self._sequences.charge_processors(sequence, elapsed_s)
+                self.processor_pacer.charge(sequence, elapsed_s)
+                deltas += self._finish_all([sequence], failure) if failure else []
+        return deltas
 
     def _commit_tokens(self, sequence: Sequence, sampled: list[Token]) -> Delta | None:
         if not sequence.request.sampling.max_tokens:

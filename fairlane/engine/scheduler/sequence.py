@@ -35,6 +35,7 @@ class Sequence:
     status: Status = Status.PARKED
     last_step: int = 0  # the latest in which it was launched
     grammar_s: float = 0.0  # that its latest token took in its grammar matcher
+    processor_s: float = 0.0  # and in its logits processors
     kv_compression: KVCompression | None = None  # once any of its tokens has been evicted
 
     # Of the current admission.

@@ -19,7 +19,7 @@ from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_latency_s
 from fairlane.engine.scheduler.fair_queue import OUTPUT_COST, FairQueue
 from fairlane.engine.scheduler.sequence import Sequence, Status
-from fairlane.engine.step_plan import PLACEHOLDER, Chunk, NewRequestData, Scoring
+from fairlane.engine.step_plan import PLACEHOLDER, Chunk, NewRequestData, Processing, Scoring
 from fairlane.engine_api import EngineRequest, PageStream, PromptLogprobs, Token
 
 
@@ -262,7 +262,9 @@ class SequenceTable:
             request = sequence.request
             output = sequence.tokens[len(request.prompt) :]
             slot = sequence.adapter.slot if sequence.adapter else None
-            new_request = NewRequestData(request.sampling, request.prompt, output, request.matcher is not None, slot)
+            processing = Processing(request.tenant, sequence.tokens) if request.sampling.processors else None
+            constrained = request.matcher is not None
+            new_request = NewRequestData(request.sampling, request.prompt, output, constrained, slot, processing)
             sequence.needs_row_setup = False
         start = sequence.kv.computed_tokens
         end, state = self.kv_cache.plan_chunk(sequence.kv, max_tokens)
@@ -295,6 +297,10 @@ class SequenceTable:
     def charge_grammar(self, sequence: Sequence, grammar_s: float) -> None:
         sequence.grammar_s = grammar_s
         sequence.flow.charge(self._cost_model.cost_of(grammar_s))
+
+    def charge_processors(self, sequence: Sequence, processor_s: float) -> None:
+        sequence.processor_s = processor_s
+        sequence.flow.charge(self._cost_model.cost_of(processor_s))
 
     def launch(self, sequence: Sequence, chunk: Chunk, step: int) -> None:
         """Counts the chunk as computed, so that the next step can be scheduled before this one ends."""

@@ -112,7 +112,7 @@ class TenantPacer:
         return least_cost > allowance.rate / 2 and allowance.limit < _MAX_LONE_BURST * allowance.rate
 
     def decode_cost(self, sequence: Sequence) -> float:
-        cost = self._cost_model.decode_cost(sequence.context_tokens, sequence.grammar_s)
+        cost = self._cost_model.decode_cost(sequence.context_tokens, sequence.grammar_s + sequence.processor_s)
         return cost + self._cost_model.adapter_cost(sequence.adapter_share) if sequence.adapter else cost
 
     def _demands(self, running: Collection[Sequence]) -> dict[Tenant, _Demand]:

@@ -10,7 +10,7 @@ from fairlane.gateway.inference.call import DeadlineMs
 from fairlane.gateway.inference.history import EXAMPLE_MESSAGES, MAX_MESSAGES
 from fairlane.gateway.inference.tools import MAX_TOOLS, ToolName
 from fairlane.gateway.json_decoding import decode_object
-from fairlane.gateway.pipeline.request import MAX_STOPS, Probability, Stop, TokenBudget, TopK
+from fairlane.gateway.pipeline.request import MAX_STOPS, Probability, ProcessorArguments, Stop, TokenBudget, TopK
 from fairlane.gateway.validation import Lenient, Strict, convert, without_nulls
 
 MESSAGES_PATH = "/v1/messages"
@@ -82,6 +82,7 @@ class _Fields(Strict, kw_only=True):
     cache_salt: Annotated[str, Meta(max_length=256)] = ""
     deadline_ms: DeadlineMs | None = None
     schema_in_prompt: bool | None = None
+    vllm_xargs: ProcessorArguments = {}
     # Labels and hints, which cannot change a reply.
     metadata: dict[str, Any] = {}
     cache_control: dict[str, Any] = {}

@@ -43,6 +43,7 @@ def to_generation_request(body: _Body) -> GenerationRequest:
         top_k=body.top_k,
         seed=body.seed,
         stop=body.stop_sequences,
+        processor_arguments=body.vllm_xargs,
     )
     return GenerationRequest(
         model=body.model,

@@ -22,6 +22,7 @@ from fairlane.gateway.pipeline.request import (
     Count,
     Penalty,
     Probability,
+    ProcessorArguments,
     ReasoningEffort,
     RepetitionPenalty,
     Stops,
@@ -62,6 +63,7 @@ class SharedFields(Strict, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: Stops | None = None
     ignore_eos: bool = False
+    vllm_xargs: ProcessorArguments = {}
     stream: bool = False
     cache_salt: Annotated[str, Meta(max_length=256)] = ""
     service_tier: RequestedTier = "auto"

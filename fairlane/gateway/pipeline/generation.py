@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fairlane.engine_api import Delta, EngineRequest, FinishReason
-from fairlane.gateway.errors import GatewayError
+from fairlane.gateway.errors import GatewayError, invalid
 from fairlane.gateway.observability.metrics import Metrics
 from fairlane.gateway.pipeline.billing import Ending
 from fairlane.gateway.pipeline.credit import CreditManager
@@ -15,6 +15,7 @@ from fairlane.gateway.pipeline.engine_run import EngineRun
 from fairlane.gateway.pipeline.events import ChoiceDelta
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.pipeline.kv_sources import KVSources
+from fairlane.gateway.pipeline.logits_processors import XARGS
 from fairlane.gateway.pipeline.output_processor import Choice
 from fairlane.gateway.pipeline.preprocess import PreparedRequest
 from fairlane.gateway.pipeline.prompt_logprobs import PromptLogprobReporter
@@ -196,4 +197,11 @@ class Generation(EngineRun):
             param = self._spec.param
             message = f"{param} is too complex to enforce, or left the reply no way to continue. Simplify it."
             return Ending("cancelled", GatewayError(400, message, param=param, code="grammar_too_complex"))
+        if reason == "no_token_left":
+            message = f"The request's constraints together ban every token that could come next. Loosen {XARGS}."
+            return Ending("cancelled", invalid(XARGS, message, "no_token_left"))
+        if reason == "processor_failed":
+            logger.error("Request %s failed in a logits processor", self._stats.request_id)
+            message = "One of this server's logits processors failed on this request, which is not billed."
+            return Ending("failed", GatewayError(500, message, code="logits_processor_failed", retryable=False))
         return super()._abnormal_ending(reason)

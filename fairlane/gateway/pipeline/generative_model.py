@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fairlane.config import Settings
 from fairlane.engine_api import Capacity, KVFormat
 from fairlane.gateway.pipeline.catalogue import HostedModel
+from fairlane.gateway.pipeline.logits_processors import LogitsProcessors
 from fairlane.gateway.pipeline.preprocess import Preprocessor
 from fairlane.gateway.pipeline.request import GenerationRequest
 from fairlane.gateway.pipeline.served_model import ServedModel
@@ -23,6 +24,7 @@ class GenerativeModel(HostedModel):
         capacity: Capacity,
         grammar_runtime: GrammarRuntime | None = None,
         kv_format: KVFormat | None = None,
+        processors: LogitsProcessors | None = None,
     ) -> None:
         super().__init__(
             name=served.name, context_tokens=served.context_tokens, capacity=capacity, created_at=served.created_at
@@ -38,7 +40,7 @@ class GenerativeModel(HostedModel):
         self.served = served
         self.kv_format = kv_format  # if its KV pages are exchanged with other replicas
         self.structured_output = StructuredOutput(grammars)
-        self.preprocessor = Preprocessor(served, self.structured_output, settings)
+        self.preprocessor = Preprocessor(served, self.structured_output, processors or LogitsProcessors(), settings)
 
     async def tokenize(self, request: GenerationRequest, queue: str) -> Sequence[int]:
         """The tokens that the request's first prompt would be billed for, even if they overflow the context."""

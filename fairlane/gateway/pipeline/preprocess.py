@@ -3,14 +3,16 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from fairlane.config import Settings
-from fairlane.engine_api import SamplingParams
+from fairlane.engine_api import ProcessorUse, SamplingParams
 from fairlane.gateway.errors import GatewayError, invalid
+from fairlane.gateway.pipeline.logits_processors import LogitsProcessors
 from fairlane.gateway.pipeline.request import ChatInput, FieldName, GenerationRequest, RequestContext, TextInput
 from fairlane.gateway.pipeline.sampling import check_token_ids, resolve_sampling, resolve_stops
 from fairlane.gateway.pipeline.served_model import ServedModel
@@ -49,7 +51,10 @@ class PreparedRequest(Struct, frozen=True):
 
 
 class Preprocessor:
-    def __init__(self, model: ServedModel, structured_output: StructuredOutput, settings: Settings) -> None:
+    def __init__(
+        self, model: ServedModel, structured_output: StructuredOutput, processors: LogitsProcessors, settings: Settings
+    ) -> None:
+        self._processors = processors
         self._model = model
         self._structured_output = structured_output
         self._max_choices = min(settings.max_choices, settings.max_tenant_queue_depth)
@@ -64,6 +69,7 @@ class Preprocessor:
                 f"and the limit is {self._max_choices:,}."
             )
             raise invalid(param, message)
+        self._processors.check_keys(request.sampling.processor_arguments)
         if request.output.tools and self._model.formats.tool_format is None:
             param = request.param("tools")
             message = (
@@ -87,6 +93,8 @@ class Preprocessor:
         else:
             prompts = await self._text_prompts(request, request.input, stops, queue)
             spec = request.output
+        if processors := await self._processors.prepare(request.sampling.processor_arguments, queue):
+            prompts = [_with_processors(prompt, processors) for prompt in prompts]
         constraints = Constraints(spec)
         if spec.is_constrained:
             began_s = time.monotonic()
@@ -219,6 +227,12 @@ def schema_note(chat: ChatInput, spec: OutputSpec, *, by_default: bool) -> str:
         return ""
     lines = ["Give your answer as JSON that follows this JSON Schema:", spec.answer.source.decode()]
     return "\n".join([*lines, chat.schema_description] if chat.schema_description else lines)
+
+
+def _with_processors(prompt: Prompt, processors: Sequence[ProcessorUse]) -> Prompt:
+    if not prompt.sampling.max_tokens:
+        return prompt
+    return msgspec.structs.replace(prompt, sampling=replace(prompt.sampling, processors=processors))
 
 
 def _template_variables(chat: ChatInput) -> dict[str, Any]:

@@ -28,6 +28,7 @@ TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
 Stops = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 TokenBudget = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+ProcessorArguments = Annotated[dict[str, Any], Meta(max_length=64, description="an object of at most 64 entries")]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # The fields that the pipeline's errors may blame.
@@ -89,6 +90,7 @@ class SamplingOptions(Struct, frozen=True, kw_only=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    processor_arguments: dict[str, Any] = field(default_factory=dict)  # unchecked; for the logits processors
     seed: int | None = None
     stop: Sequence[str] | None = None
     stop_token_ids: Sequence[int] = ()

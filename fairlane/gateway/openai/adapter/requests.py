@@ -87,6 +87,7 @@ def shared_sampling(body: SharedFields) -> SamplingOptions:
         seed=body.seed,
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,
         ignore_eos=body.ignore_eos,
+        processor_arguments=body.vllm_xargs,
     )
 
 
