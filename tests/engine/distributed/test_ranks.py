@@ -92,7 +92,7 @@ def test_shards_give_one_ranks_logits_with_prefix_cache_grammar_and_preemption(
 @pytest.mark.parametrize(
     ("family", "config", "tensor"),
     [
-        ("Llama", LLAMA | {"num_attention_heads": 12, "intermediate_size": 72}, 4),
+        ("Llama", LLAMA | {"num_attention_heads": 12, "head_dim": 10, "intermediate_size": 72}, 4),
         *(
             (FAMILY_CASES[case][0], FAMILY_CASES[case][1] | {"num_key_value_heads": 1}, 2)
             for case in ("olmo2", "qwen3_5")
