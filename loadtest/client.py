@@ -52,7 +52,7 @@ class Client:
         """
         rng = random.Random(seed)
         results = [] if ended is None else ended
-        chat = self._chat or workload.notes
+        chat = self._chat or workload.notes or workload.questions
         bodies = [self._body(workload, text, n, chat=chat) for n, text in enumerate(workload.prompts(rng))]
         if workload.is_open_loop:
             arrivals = zip(bodies, workload.offsets_s(rng), strict=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadtest import documents
+from loadtest.questions import QUESTIONS
 from loadtest.traces import Replay
 from loadtest.words import some_words
 
@@ -27,6 +28,8 @@ class Workload:
     constrained: bool = False  # replies follow the order's strict schema
     enums: int = 0  # or else one of this many 40-way enums, and all have the same note
     copies: bool = False  # greedy requests to repeat `input_tokens` words of order notes
+    questions: bool = False  # chat requests of everyday questions, whose replies end by themselves
+    is_greedy: bool = False
     counts_prompts: bool = False  # its throughput is in prompt tokens
     replay: Replay | None = None  # a trace's sizes and times, at its own pace unless there is a `rate`
 
@@ -53,6 +56,8 @@ class Workload:
             return [documents.order_note(random.Random(0))] * self.requests
         if self.notes:
             return [documents.order_note(rng) for _ in range(self.requests)]
+        if self.questions:
+            return list(itertools.islice(itertools.cycle(QUESTIONS), self.requests))
         if self.copies:
             return [_copy_task(rng, self.input_tokens) for _ in range(self.requests)]
         shared = some_words(rng, self.shared_tokens)
@@ -66,6 +71,8 @@ class Workload:
         constraint = {"response_format": documents.response_format(schema), "schema_in_prompt": False}
         ending = constraint if self.constrained else {"ignore_eos": True}
         sampling = {"temperature": 0, **ending} if self.notes or self.copies else SAMPLING
+        if self.questions:  # seeded, so that servers that are exact write the same text
+            sampling = SAMPLING | {"ignore_eos": False, "seed": number} | ({"temperature": 0} if self.is_greedy else {})
         lengths = self.replay.output_lengths if self.replay else self.output_lengths or (self.output_tokens,)
         return {"model": model, **text, "max_tokens": lengths[number % len(lengths)], **sampling, **streaming}
 
@@ -81,6 +88,8 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("solo", clients=1, requests=4, input_tokens=32, output_tokens=128),
+        Workload("questions", 1, len(QUESTIONS), input_tokens=0, output_tokens=128, questions=True),
+        Workload("questions-greedy", 1, len(QUESTIONS), 0, output_tokens=128, questions=True, is_greedy=True),
         Workload("chat", clients=16, requests=32, input_tokens=128, output_tokens=128),
         Workload("prefix", clients=16, requests=48, input_tokens=32, output_tokens=64, shared_tokens=1024),
         Workload("long", clients=2, requests=4, input_tokens=1900, output_tokens=4, counts_prompts=True),
