@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+HEAD_FILES = (WEIGHTS_FILE, "medusa_lm_head.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
 
 _OPTIONAL_FILES = [
     "generation_config.json",
@@ -48,6 +49,15 @@ def find_model(model: str, revision: str | None = None, *, weights: bool) -> Pat
 def find_config(model: str, revision: str | None = None) -> Path:
     """A folder that has the model's config.json. Nothing else is downloaded."""
     return _find(model, revision, lambda snapshot: None)
+
+
+def find_head(name: str) -> Path:
+    """The folder of a draft head, with its weights."""
+
+    def fetch(snapshot: Snapshot) -> None:
+        any(snapshot.fetch(file, optional=True) for file in HEAD_FILES)
+
+    return _find(name, None, fetch)
 
 
 def find_pooling_config(model: str, revision: str | None = None) -> Path:

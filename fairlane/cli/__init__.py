@@ -25,6 +25,7 @@ from fairlane.cli.requests import requests
 from fairlane.cli.serve import serve
 from fairlane.cli.signals import end_on_sigterm
 from fairlane.cli.tenants import tenants
+from fairlane.cli.train_draft import train_draft
 from fairlane.cli.usage import usage
 from fairlane.cli.webhooks import webhooks
 from fairlane.errors import StartupError
@@ -41,7 +42,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(serve, batch, compare, plan, doctor, backup, restore, repair, move_to_redis),
+        *(serve, batch, compare, plan, train_draft, doctor, backup, restore, repair, move_to_redis),
         *(tenants, keys, plans, prices, credit_commands, corrections, invoice, usage, requests, admins, webhooks),
         *(models, aliases, adapters, profile),
     ],

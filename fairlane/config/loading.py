@@ -8,7 +8,7 @@ from typing import Any
 
 from fairlane.config.fields import FIELDS, flag
 from fairlane.config.models import as_settings, parse_models
-from fairlane.config.settings import Settings
+from fairlane.config.settings import NEED_DRAFT_MODEL, Settings
 from fairlane.config.toml_file import read_toml
 from fairlane.config.values import parse_value
 from fairlane.errors import StartupError
@@ -59,9 +59,9 @@ def _check_combinations(settings: Settings) -> None:
     names = [settings.model_name, *(model["name"] for model in settings.extra_models)]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise StartupError(f"two models are named {twice}; give each its own `name` under [[models]] in the file")
-    if settings.speculative == "draft" and not settings.draft_model:
-        raise StartupError("--speculative draft needs --draft-model")
-    if settings.draft_model and settings.speculative in ("off", "ngram"):
+    if settings.speculative in NEED_DRAFT_MODEL and not settings.draft_model:
+        raise StartupError(f"--speculative {settings.speculative} needs --draft-model")
+    if settings.draft_model and settings.speculative not in ("auto", *NEED_DRAFT_MODEL):
         raise StartupError(f"--draft-model is not used with --speculative {settings.speculative}; remove one of them")
     if settings.kv_compression_tokens and settings.kv_compression == "off":
         raise StartupError("--kv-compression-tokens needs --kv-compression snapkv or h2o")

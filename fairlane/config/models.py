@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from fairlane.config.fields import FIELDS
-from fairlane.config.settings import Settings
+from fairlane.config.settings import NEED_DRAFT_MODEL, Settings
 from fairlane.config.values import parse_value
 from fairlane.errors import StartupError
 
@@ -42,9 +42,9 @@ def parse_model(table: Mapping[str, object], source: str) -> dict[str, Any]:
         values[name] = parse_value("served_model_name" if name == "name" else name, value, f"{source}: {key}")
     if "model" not in values:
         raise StartupError(f"{source}: a model needs `model`, its hub name or folder")
-    if values.get("speculative") == "draft" and "draft_model" not in values:
-        raise StartupError(f"{source}: speculative draft needs draft_model")
-    if "draft_model" in values and values.get("speculative") in ("off", "ngram"):
+    if values.get("speculative") in NEED_DRAFT_MODEL and "draft_model" not in values:
+        raise StartupError(f"{source}: speculative {values['speculative']} needs draft_model")
+    if "draft_model" in values and values.get("speculative", "auto") not in ("auto", *NEED_DRAFT_MODEL):
         raise StartupError(f"{source}: draft_model is not used with speculative {values['speculative']}")
     if "kv_compression_tokens" in values and values.get("kv_compression", "off") == "off":
         raise StartupError(f"{source}: kv_compression_tokens needs kv_compression snapkv or h2o")
@@ -55,7 +55,7 @@ def settings_for(server: Settings, model: Mapping[str, Any]) -> Settings:
     """The settings that a further model is loaded with. KV offload and KV events serve only the first model."""
     first_only = ("kv_host_memory", "kv_disk_space", "kv_events_config", "extra_models")
     values = {name: FIELDS[name].default for name in (*_OWN, *first_only)}
-    if server.speculative == "draft" or "draft_model" in model:
+    if server.speculative in (*NEED_DRAFT_MODEL, "mtp") or "draft_model" in model:
         values["speculative"] = "auto"
     return replace(server, **values | as_settings(model))
 

@@ -41,6 +41,9 @@ def _help(text: str) -> Any:
     return Meta(description=text)
 
 
+NEED_DRAFT_MODEL = ("draft", "eagle", "medusa")  # of --speculative. auto may have one, and the rest take none
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Each field is a flag, a variable and a key of the file. None is off, or chosen at startup."""
 
@@ -229,15 +232,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _help("Number of tokens that --kv-compression keeps in a sequence's KV cache. Default: 2048."),
     ] = None
     speculative: Annotated[
-        Literal["auto", "off", "ngram", "draft"],
+        Literal["auto", "off", "ngram", "draft", "eagle", "medusa", "mtp"],
         _help(
-            "Speculative decoding: ngram drafts by prompt lookup, draft with --draft-model, and auto speculates only "
-            "while it measures a gain."
+            "Speculative decoding: ngram drafts by prompt lookup; draft, eagle and medusa with that kind of "
+            "--draft-model; and mtp with the checkpoint's own layer. auto takes whichever is there, and speculates "
+            "only while that gains."
         ),
     ] = "auto"
     draft_model: Annotated[
         Name | None,
-        _help("Hub name or folder of a draft model for speculative decoding. It needs the main model's tokenizer."),
+        _help(
+            "Hub name or folder of what drafts for speculative decoding: an EAGLE-3 or Medusa head made for the main "
+            "model, or a small model with its tokenizer."
+        ),
     ] = None
 
     max_loras: Annotated[

@@ -98,6 +98,8 @@ class StepLoop:
         deltas += self._commit()  # of the previous step, if steps overlap
         if not (forward_ok and self._launch_sampling(self.scheduler.fill_placeholders(plan))):
             deltas += self._retry(self.scheduler.fill_placeholders(scheduled))
+            if self.speculator:  # the retry has overwritten the pass's hidden states
+                speculation = speculation._replace(sequences={})
         elif not self.overlaps or (self.speculator and self._launched and self.speculator.awaits(self._launched)):
             deltas += self._commit()
 

@@ -1,6 +1,7 @@
 """What the scheduler asks of a model runner, and what it gets back. Plain data, with no tensors."""
 
 import ctypes
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Protocol, TypeVar
@@ -13,6 +14,13 @@ PLACEHOLDER: Final = -1  # stands for a token that has been launched for samplin
 NO_PAGE: Final = -1  # in a page table, for a block that has left a sliding window
 NO_STATE: Final = -1
 ROOT: Final = -1  # of a draft: the token before its first
+GREEDY_BELOW: Final = 1e-5
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so batching and preemption cannot change a seeded reply."""
+    digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
 class Processing(NamedTuple):

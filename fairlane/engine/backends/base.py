@@ -191,6 +191,12 @@ class Backend(Protocol[Activations, Matrix]):
     def allocate_residual(self, batch: BatchLayout, width: int, *, outputs: bool) -> Activations:
         """A float32 buffer to receive a residual into: for each token, or for each output."""
 
+    def store_rows(self, x: Activations, out: Tensor) -> None:
+        """Copies `x` into the first rows of a float32 tensor that outlives the run."""
+
+    def load_rows(self, batch: BatchLayout, source: Tensor, rows: Tensor) -> Activations:
+        """For each token, its one of `rows` in such a tensor. The result may serve as a residual."""
+
     def communicate(self, x: Activations, collective: Callable[[Tensor], None]) -> None:
         """At this point of each run, calls `collective` with `x` as a tensor that it may change in place."""
 

@@ -1,15 +1,18 @@
 """What all families share: the embedding, the layers of a pipeline stage, the final norm and the LM head."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
 from fairlane.engine.backends.batch_layout import BatchLayout
-from fairlane.engine.layers.context import Activations, LayerContext
+from fairlane.engine.layers.context import Activations, LayerContext, NamedTensors
 from fairlane.engine.layers.embedding import Embedding, LMHead, load_embedding_and_head
 from fairlane.engine.layers.mixer import Mixer
 from fairlane.engine.layers.norm import Residual, RMSNorm
+from fairlane.engine.lora.sites import AdapterSites
 from fairlane.engine.models.cache import CacheLayout, ModelCache
 from fairlane.engine.models.config import LayerConfig, ModelConfig
+from fairlane.engine.models.features import Features
 from fairlane.engine.models.hf_config import HFConfig
 
 
@@ -59,8 +62,11 @@ class CausalLM(ABC):
         layout = CacheLayout(config, ctx.shard, ctx.page_tokens, ctx.kv_dtype, ctx.backend.activation_dtype)
         mixers = {index: layer.self_attn for index, layer in zip(indices, self.layers, strict=True)}
         self.cache = ModelCache(ctx.backend, config, layout, mixers)
-        self.layers[-1].self_attn.outputs_only = ctx.shard.is_last_stage
-        self.adapters.narrow_to_outputs(f"model.layers.{len(config.layers) - 1}")
+        self.features: Features | None = None  # for a draft head. Set it before the forward pass is captured
+        self._taps_final_norm = len(config.layers) in config.taps.layers  # for every token, and not only the outputs
+        if not self._taps_final_norm:
+            self.layers[-1].self_attn.outputs_only = ctx.shard.is_last_stage
+            self.adapters.narrow_to_outputs(f"model.layers.{len(config.layers) - 1}")
         self.norm = RMSNorm(ctx.at("model.norm"), config.hidden_size, config.hf.rms_norm_eps, output_scale=logit_scale)
 
     @abstractmethod
@@ -81,13 +87,22 @@ class CausalLM(ABC):
         width = self.config.hidden_size
         x = self.embedding(batch) if self.embedding else self.backend.allocate_residual(batch, width, outputs=False)
         residual = Residual(ctx, batch, ctx.communicate(x, communicator.recv))
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            if self.features and index in self.config.taps.layers:
+                self.features.record(index, residual.normalize(None))
             if layer.self_attn.outputs_only:
                 residual.narrow_to_outputs()
             layer(batch, residual)
         hidden = self.norm(residual)  # on every stage, as it applies the last pending addition
         ctx.communicate(residual.values, communicator.send)
+        if self.features and self._taps_final_norm:
+            self.features.record(len(self.layers), hidden)
+            return self.backend.select_outputs(batch, hidden)
         return hidden
+
+    def head_context(self, checkpoint: NamedTensors, norm_offset: float) -> LayerContext:
+        """For a draft head's layers, which no adapter changes."""
+        return replace(self._ctx, checkpoint=checkpoint, norm_offset=norm_offset, matrices={}, adapters=AdapterSites())
 
     @property
     def takes_trees(self) -> bool:

@@ -15,6 +15,7 @@ from fairlane.engine.kv_cache.spec import CacheSpec, PagedSpec, RecurrentSpec
 from fairlane.engine.layers.attention import AttentionConfig
 from fairlane.engine.layers.mixer import MixerConfig
 from fairlane.engine.layers.mlp import MLPConfig
+from fairlane.engine.models.features import NO_TAPS, Taps
 from fairlane.engine.models.hf_config import HFConfig
 from fairlane.engine.models.quantized.registry import read_scheme
 from fairlane.engine.models.quantized.scheme import Scheme
@@ -54,6 +55,7 @@ class ModelConfig:
     short_context_tokens: int | None = None  # with LongRoPE, the longest context that takes its short factors
     scheme: Scheme | None = field(default=None, compare=False)  # of a quantized checkpoint
     keeps_all_blocks: bool = False  # even those that have left a sliding window
+    taps: Taps = NO_TAPS  # the hidden states that a draft head reads
 
     @classmethod
     def parse(cls, raw: dict[str, Any], hf_class: type[HFConfig]) -> "ModelConfig":

@@ -12,7 +12,7 @@ from fairlane.engine.layers.mlp import MLP, MLPConfig
 from fairlane.engine.layers.moe import COMMON_EXPERTS, MoE, read_router
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.config import LayerConfig
-from fairlane.engine.models.hf_config import Count, HFConfig, Positive
+from fairlane.engine.models.hf_config import Count, HFConfig, MtpNames, Positive
 from fairlane.engine.models.llama import LlamaDecoderLayer
 from fairlane.errors import StartupError
 
@@ -41,10 +41,19 @@ class GroupedMoeConfig(HFConfig, frozen=True):
     num_mtp_layers: Count = 1  # which follow the others in a checkpoint, and predict further tokens
     num_nextn_predict_layers: Count | None = None  # another name for it
 
+    @property
+    def _mtp_layers(self) -> int:
+        return self.num_mtp_layers if self.num_nextn_predict_layers is None else self.num_nextn_predict_layers
+
+    @property
+    def mtp_names(self) -> MtpNames | None:
+        layer = f"model.layers.{self.num_hidden_layers}"
+        parts = (f"{layer}.{part}" for part in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+        return MtpNames(layer, *parts) if self._mtp_layers else None
+
     def is_unused(self, tensor_name: str) -> bool:
-        count = self.num_mtp_layers if self.num_nextn_predict_layers is None else self.num_nextn_predict_layers
         found = re.match(r"model\.layers\.(\d+)\.", tensor_name)
-        return bool(found and 0 <= int(found[1]) - self.num_hidden_layers < count)
+        return bool(found and 0 <= int(found[1]) - self.num_hidden_layers < self._mtp_layers)
 
     def mlp(self, index: int) -> MLPConfig:
         if index < self.first_k_dense_replace:

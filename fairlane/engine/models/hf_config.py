@@ -1,6 +1,6 @@
 """config.json as a family reads it."""
 
-from typing import Annotated, Any, ClassVar, Final
+from typing import Annotated, Any, ClassVar, Final, NamedTuple
 
 import msgspec
 
@@ -18,6 +18,16 @@ FULL: Final = "full_attention"
 SLIDING: Final = "sliding_attention"
 
 _GATES: Final = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
+
+
+class MtpNames(NamedTuple):
+    """Of the parts of a checkpoint's first multi-token prediction layer."""
+
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
 
 
 class HFConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,6 +68,11 @@ class HFConfig(msgspec.Struct, frozen=True, kw_only=True):
     def single_rank_keys(self) -> list[str]:
         """Those that rule out tensor and pipeline parallelism."""
         return []
+
+    @property
+    def mtp_names(self) -> MtpNames | None:
+        """None if the config names no such layer. A fine-tuned checkpoint often names one and lacks it."""
+        return None
 
     def is_unused(self, tensor_name: str) -> bool:
         """For a checkpoint's tensor that text generation has no need of."""

@@ -13,7 +13,7 @@ from fairlane.engine.layers.moe import MoE
 from fairlane.engine.layers.rope import RopeConfig
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.config import LayerConfig
-from fairlane.engine.models.hf_config import FULL, HFConfig, Positive
+from fairlane.engine.models.hf_config import FULL, Count, HFConfig, MtpNames, Positive
 from fairlane.engine.models.llama import LlamaDecoderLayer
 from fairlane.errors import StartupError
 
@@ -40,6 +40,12 @@ class Qwen3_5TextConfig(HFConfig, frozen=True):
     linear_key_head_dim: Positive = 128
     linear_value_head_dim: Positive = 128
     linear_conv_kernel_dim: Positive = 4
+    mtp_num_hidden_layers: Count = 1
+
+    @property
+    def mtp_names(self) -> MtpNames | None:
+        names = MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+        return names if self.mtp_num_hidden_layers else None
 
     def is_unused(self, tensor_name: str) -> bool:
         return tensor_name.startswith("mtp.")

@@ -1,8 +1,6 @@
 """Keeps each row's sampling parameters and penalty counts up to date in the sampler's buffers."""
 
-import hashlib
 from collections.abc import Sequence
-from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +8,8 @@ from numpy.typing import NDArray
 from fairlane.engine.backends.head_costs import HeadCosts
 from fairlane.engine.backends.sampling_buffers import ADJUSTED, MAX_CANDIDATES, NO_TOKEN, SamplingBuffers
 from fairlane.engine.runner.processor_step import ProcessedOutput, ProcessedSequence
-from fairlane.engine.step_plan import Chunk, Masks, NewRequestData, StepResult
+from fairlane.engine.step_plan import GREEDY_BELOW, Chunk, Masks, NewRequestData, StepResult, uniform
 from fairlane.engine_api import SamplingParams, Token
-
-GREEDY_BELOW: Final = 1e-5
-
-
-def uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else, so batching and preemption cannot change a seeded reply."""
-    digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
 class SamplingState(SamplingBuffers):

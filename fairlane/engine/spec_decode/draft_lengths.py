@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.sequence import Sequence
 from fairlane.engine.spec_decode.drafter import Drafter
+from fairlane.engine.spec_decode.head_drafter import HeadDrafter
 from fairlane.engine_api import MAX_DRAFT_TOKENS
 
 _FIXED_TOKENS: Final = 4
@@ -15,6 +16,11 @@ _LEARNING_RATE: Final = 0.15  # of a sequence's acceptance rate, for each draft 
 _RECOVERY_RATE: Final = 0.01  # toward the prior, for each step in which none is
 _PRIOR_ACCEPTANCE: Final = 0.7
 _PRIOR_ACCEPTANCE_IF_FREE: Final = 0.3  # a free drafter's rate is learned without verifying, so it can start low
+_MAX_TREE_TOKENS: Final = 8
+_MAX_ROWS_SHARE: Final = 0.45  # of a step's time
+_TYPICAL_DRAFT_TOKENS: Final = 2.5  # with a head, for a row and step
+_TYPICAL_STEP_TOKENS: Final = 1.8
+_MIN_CHANCE: Final = 0.05
 
 
 class DraftLengths(Protocol):
@@ -80,3 +86,29 @@ class AdaptiveLengths:
 
     def _acceptance_rate(self, sequence: Sequence) -> float:
         return self._acceptance_rates.get(sequence, self._prior)
+
+
+class HeadLengths:
+    """A head knows each token's chance, so it gets room for a whole tree, and the least chance that pays for a token.
+
+    Once the rows' own tokens take much of a step, no chance pays for the head, and it does not run at all.
+    """
+
+    def __init__(self, cost_model: CostModel, drafter: HeadDrafter) -> None:
+        self._cost_model = cost_model
+        self._drafter = drafter
+
+    def choose(self, limits: Mapping[Sequence, int], rows: int, max_tokens: int) -> dict[Sequence, int]:
+        verify_s = self._cost_model.token_s + self._cost_model.sample_s
+        plain_s = self._cost_model.step_s + rows * verify_s
+        if rows * verify_s > _MAX_ROWS_SHARE * plain_s:
+            self._drafter.min_chance = 1.0
+            return {}
+        drafting_s = plain_s + rows * _TYPICAL_DRAFT_TOKENS * verify_s + _TYPICAL_DRAFT_TOKENS * self._drafter.step_s
+        worth = _TYPICAL_STEP_TOKENS * max(1, rows) * verify_s / drafting_s if verify_s else 0.0
+        self._drafter.min_chance = min(max(worth, _MIN_CHANCE), _MAX_ROWS_SHARE)
+        each = min(_MAX_TREE_TOKENS, max_tokens // max(1, len(limits)))
+        return {sequence: min(limit, each) for sequence, limit in limits.items()} if each else {}
+
+    def observe(self, sequence: Sequence, accepted: int, *, rejected: bool) -> None:
+        """The drafter keeps its own record, which needs no draft to be verified."""

@@ -8,6 +8,7 @@ sampled token chooses the branch.
 
 import logging
 from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from typing import Final, NamedTuple
 
 from msgspec.structs import replace
@@ -31,6 +32,7 @@ class Speculation(NamedTuple):
     starts: dict[Sequence, int]  # the position of each one's first draft token
     proposals: dict[Sequence, Draft]
     drafts: dict[Sequence, Draft]
+    sequences: Mapping[int, Sequence] = {}  # by row, if the drafter reads the forward pass
 
 
 class Speculator:
@@ -42,10 +44,12 @@ class Speculator:
         *,
         max_outputs: int,
         takes_trees: bool = False,
+        read_pass: Callable[[StepPlan, Mapping[int, Sequence]], None] | None = None,
     ) -> None:
         """`max_outputs` is the most positions that the runner can compute logits for in one step.
 
-        Unless the runner `takes_trees`, a tree is cut to its first path.
+        Unless the runner `takes_trees`, a tree is cut to its first path. `read_pass` is told of each forward pass
+        whose hidden states are still on the device.
         """
         self.stats = SpecDecodeStats()
         self._scheduler = scheduler
@@ -53,18 +57,20 @@ class Speculator:
         self._lengths = lengths
         self._max_outputs = max_outputs
         self._takes_trees = takes_trees
+        self._read_pass = read_pass
 
     def add_drafts(self, plan: StepPlan, *, is_overlapped: bool = False) -> Speculation:
         """A plan that `is_overlapped` follows a step that is not committed, and gets no drafts."""
         limits = self._scheduler.draft_limits(self._scheduler.decodes_in(plan))
         starts = {sequence: len(sequence.tokens) for sequence in limits}
+        sequences = self._scheduler.sequences_in(plan) if self._read_pass else {}
         if is_overlapped:
             self._propose({})
-            return Speculation(plan, starts, {}, {})
+            return Speculation(plan, starts, {}, {}, sequences)
         lengths = self._choose_lengths(plan, limits)
         proposals = self._propose(lengths if self._drafter.step_s else dict.fromkeys(limits, 1) | lengths)
         drafts = {s: proposal.cut(lengths[s]) for s, proposal in proposals.items() if s in lengths}
-        return Speculation(_with_drafts(plan, drafts) if drafts else plan, starts, proposals, drafts)
+        return Speculation(_with_drafts(plan, drafts) if drafts else plan, starts, proposals, drafts, sequences)
 
     def awaits(self, step: LaunchedStep) -> bool:
         """Whether the step must be committed before the next is planned: to verify its drafts, or to draft from it."""
@@ -77,6 +83,8 @@ class Speculator:
 
     def record_acceptance(self, speculation: Speculation) -> None:
         """After the step's commit, or after its launch if nothing awaits that."""
+        if self._read_pass and speculation.sequences:
+            self._read_pass(speculation.plan, speculation.sequences)
         for sequence, start in speculation.starts.items():
             proposal = speculation.proposals.get(sequence, _NO_DRAFT)
             generated = sequence.tokens[start : -1 if sequence.has_placeholder else None]

@@ -1,5 +1,6 @@
 """Builds an engine from settings: device, memory plan, weights, token budget, KV offload, scheduler and step loop."""
 
+import gc
 import hashlib
 import logging
 from collections.abc import Sequence
@@ -22,26 +23,24 @@ from fairlane.engine.lora.store import SlotStore
 from fairlane.engine.machine import format_size, free_memory_bytes
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.config import ModelConfig, require_even_split
+from fairlane.engine.models.heads.base import Head
 from fairlane.engine.pipeline_step import PipelineLoop
 from fairlane.engine.runner.compactor import TorchCompactor
 from fairlane.engine.runner.cpu import CpuRunner
+from fairlane.engine.runner.head import BaseHeadRunner
 from fairlane.engine.scheduler.scheduler import Scheduler
-from fairlane.engine.spec_decode.draft_lengths import AdaptiveLengths, FixedLengths
-from fairlane.engine.spec_decode.draft_model import ModelDrafter
-from fairlane.engine.spec_decode.drafter import Drafter
-from fairlane.engine.spec_decode.ngram import NgramDrafter
-from fairlane.engine.spec_decode.speculator import Speculator
 from fairlane.engine.startup import adapter_slots, auto_settings, compression, memory_plan, token_budget
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence, new_kv_cache
+from fairlane.engine.startup.drafts import open_draft, read_drafts, tapped_for
 from fairlane.engine.startup.runners import (
     ModelSource,
     cpu_backend,
-    find_draft_model,
     limit_context,
-    load_cpu_runner,
+    load_cpu_runners,
     open_model,
 )
 from fairlane.engine.startup.shared_device import SharedDevice
+from fairlane.engine.startup.speculation import new_drafter, new_speculator
 from fairlane.engine.step import StepLoop
 from fairlane.engine_api import Capacity
 from fairlane.errors import StartupError
@@ -54,6 +53,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 AnyRunner: TypeAlias = "CpuRunner | GpuRunner"
+DraftRunner: TypeAlias = "AnyRunner | BaseHeadRunner | None"
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,22 @@ def build_engine(
     require_even_split(settings, config)
     config = config.served_with(settings)
     settings = auto_settings.select_device(settings)
-    models = [open_model(settings, folder, config)]
-    if settings.draft_model:
-        models.append(open_model(settings, *find_draft_model(settings, folder, config)))
-    drafts = [model.config for model in models[1:]]
+    drafts = read_drafts(settings, folder, config)
+    if drafts and settings.speculative == "auto" and not settings.draft_model:
+        try:
+            return _build(settings, folder, config, drafts, shared)
+        except StartupError as error:
+            logger.warning("Starting again without the checkpoint's MTP layer: %s", error)
+        drafts = []
+        gc.collect()
+    return _build(settings, folder, config, drafts, shared)
+
+
+def _build(
+    settings: Settings, folder: Path, config: ModelConfig, drafts: list[ModelConfig], shared: SharedDevice
+) -> EngineParts:
+    config = tapped_for(config, drafts)
+    models = [open_model(settings, folder, config), *(open_draft(settings, folder, config, each) for each in drafts)]
     settings = memory_plan.resolve_settings(settings, config, models[0].checkpoint.dtype, drafts, shared)
     group = None
     with ExitStack() as resources:
@@ -93,16 +105,16 @@ def build_engine(
 
             group = resources.enter_context(closing(RankLauncher(settings, folder))).group
             models[0] = open_model(settings, folder, config, group)
-        runners, size = start_runners(settings, models, shared)
+        runner, draft, size = start_runners(settings, models, shared)
         if group:
             group.wait_until_loaded()
-        return _assemble(settings, folder, runners, size, group, shared, resources)
+        return _assemble(settings, folder, runner, draft, size, group, shared, resources)
 
 
 def start_runners(
     settings: Settings, sources: list[ModelSource], shared: SharedDevice
-) -> tuple[Sequence[AnyRunner], CacheSize]:
-    """Returns a runner for each model, and the size of the cache that each has. Only the backend in use is imported."""
+) -> tuple[AnyRunner, DraftRunner, CacheSize]:
+    """The model's runner, any draft's, and the size of the cache that each has. Only the backend in use is imported."""
     shared.set_torch_threads(settings)
     main = sources[0]._replace(
         adapter_slots=adapter_slots.on_cpu(settings), saves_queries=settings.kv_compression != "off"
@@ -122,29 +134,28 @@ def start_runners(
         logger.warning("Triton's kernels are interpreted: this is for testing, and a step takes seconds or minutes")
         interpreter = device.InterpretedDevice()
         pages = shared.pages(gpu.gpu_backend(settings, interpreter), settings, costs, size)
-        return [
-            gpu.load_gpu_runner(*model, interpreter, size, own) for model, own in zip(limited, pages, strict=True)
-        ], size
+        return *gpu.load_gpu_runners(limited, interpreter, size, pages), size
     backend = cpu_backend(settings)
     pages = shared.pages(backend, settings, costs, size)
-    return [load_cpu_runner(*model, backend, size, own) for model, own in zip(limited, pages, strict=True)], size
+    return *load_cpu_runners(limited, backend, size, pages), size
 
 
-def _cache_costs(settings: Settings, models: Sequence[ModelSource | CausalLM]) -> CacheCosts:
+def _cache_costs(settings: Settings, models: Sequence[ModelSource | CausalLM | Head]) -> CacheCosts:
     return CacheCosts.of(settings, *((model.config, model.communicator.shard) for model in models))
 
 
 def _assemble(
     settings: Settings,
     folder: Path,
-    runners: Sequence[AnyRunner],
+    runner: AnyRunner,
+    draft: DraftRunner,
     size: CacheSize,
     group: "GroupCommunicator | None",
     shared: SharedDevice,
     resources: ExitStack,
 ) -> EngineParts:
-    runner = runners[0]
-    costs = _cache_costs(settings, [each.model for each in runners])
+    models = [runner.model, draft.model] if draft else [runner.model]
+    costs = _cache_costs(settings, models)
     config = runner.model.config
     context_tokens = longest_sequence(settings, config, size)
     tokens_per_page = config.cache_groups.tokens_per_page(context_tokens, settings.block_size)
@@ -159,7 +170,8 @@ def _assemble(
     with shared.borrow(token_budget.pages_needed(settings, len(config.cache_groups)), size, costs) as pages:
         timing, *draft_timings = (
             token_budget.Timing() if interpreted else _measure(each, settings, context_tokens, pages, shared)
-            for each in runners
+            for each in (runner, draft)
+            if each and not isinstance(each, BaseHeadRunner)
         )
     budget_tokens = token_budget.step_budget(settings, timing, runner.max_tokens)
     most_budget_tokens, large_step_tokens = token_budget.growth(settings, timing, runner.max_tokens)
@@ -191,18 +203,9 @@ def _assemble(
     )
     if scheduler.adapter_pager:
         resources.callback(scheduler.adapter_pager.close)
-    drafter: Drafter = NgramDrafter()
-    for draft_runner, draft_timing in zip(runners[1:], draft_timings, strict=True):
-        drafter = ModelDrafter(
-            draft_runner,
-            page_tokens=settings.block_size,
-            target_groups=len(config.cache_groups),
-            context_tokens=min(context_tokens, draft_runner.model.config.context_tokens),
-            budget_tokens=token_budget.draft_budget(settings, draft_timing, draft_runner.max_tokens),
-            step_s=draft_timing.decode_s or 1,
-        )
+    drafter = new_drafter(settings, runner, draft, draft_timings, context_tokens)
     loop_class = PipelineLoop if settings.pipeline_parallel_size > 1 else StepLoop
-    step_loop = loop_class(scheduler, runner, _speculator(settings, scheduler, runner, drafter), runner.timer)
+    step_loop = loop_class(scheduler, runner, new_speculator(settings, scheduler, runner, drafter), runner.timer)
     settings = replace(
         settings,
         max_num_seqs=rows,
@@ -213,7 +216,7 @@ def _assemble(
     capacity = Capacity(
         int(size.pages * tokens_per_page),
         costs.page_bytes / tokens_per_page,
-        sum(r.model.weight_bytes for r in runners),
+        sum(model.weight_bytes for model in models),
         adapter_store.targets if adapter_store else {},
     )
     return EngineParts(
@@ -268,15 +271,6 @@ def _log_limits(settings: Settings, config: ModelConfig, size: CacheSize, contex
         )
 
 
-def _speculator(settings: Settings, scheduler: Scheduler, runner: AnyRunner, drafter: Drafter) -> Speculator | None:
-    """A step that drafts overlaps no other. With a runner that can overlap, `auto` prefers that to n-gram drafts."""
-    is_default = settings.speculative == "auto" and not settings.draft_model
-    if settings.speculative == "off" or (is_default and runner.is_async):
-        return None
-    lengths = AdaptiveLengths(scheduler.cost_model, drafter) if settings.speculative == "auto" else FixedLengths()
-    return Speculator(scheduler, drafter, lengths, max_outputs=runner.max_outputs, takes_trees=runner.takes_trees)
-
-
 def _measure(
     runner: AnyRunner, settings: Settings, context_tokens: int, pages: Sequence[int], shared: SharedDevice
 ) -> token_budget.Timing:
@@ -313,10 +307,10 @@ def open_offload_store(
     return OffloadStore(copier, host_bytes, disk) if host_bytes or disk else None
 
 
-def kv_fingerprint(settings: Settings, folder: Path, *, has_long_rope: bool) -> bytes:
+def kv_fingerprint(settings: Settings, folder: Path, *, has_long_rope: bool, version: str = __version__) -> bytes:
     """Hashes all that KV depends on besides tokens, including the weights: file names and times can be stale."""
     s = settings
-    chosen = (__version__, LAYOUT, s.backend, s.dtype, s.quantization, s.kv_cache_dtype, s.block_size, s.load_format)
+    chosen = (version, LAYOUT, s.backend, s.dtype, s.quantization, s.kv_cache_dtype, s.block_size, s.load_format)
     identity = hashlib.sha256(repr((*chosen, s.cpu_activations)).encode())
     if s.ranks > 1:  # a page is each rank's part in turn
         identity.update(repr((s.tensor_parallel_size, s.pipeline_parallel_size)).encode())

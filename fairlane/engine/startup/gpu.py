@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +15,14 @@ import triton
 from fairlane.config import Settings
 from fairlane.engine.backends.triton.backend import TritonBackend
 from fairlane.engine.models.config import ModelConfig
+from fairlane.engine.models.heads.base import HeadConfig
 from fairlane.engine.runner.device import Device
 from fairlane.engine.runner.gpu import GpuRunner
+from fairlane.engine.runner.gpu_head import GpuHeadRunner
 from fairlane.engine.startup import adapter_slots, self_check
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize
 from fairlane.engine.startup.memory_plan import GpuMemoryBudget, weight_bytes
-from fairlane.engine.startup.runners import ModelSource, limit_context, load_weights, new_input_batch
+from fairlane.engine.startup.runners import ModelSource, input_batch_for, limit_context, load_head_parts, load_weights
 from fairlane.engine.startup.shared_device import SharedDevice, split_pages
 from fairlane.engine.step_plan import RunnerLost
 from fairlane.errors import StartupError
@@ -36,7 +39,19 @@ def load_gpu_runner(
 ) -> GpuRunner:
     dtype = getattr(torch, settings.dtype)
     model = load_weights(settings, source, gpu_backend(settings, device), size, pages)
-    return GpuRunner(model, new_input_batch(settings, source.config), device, dtype, pruning=settings.candidate_pruning)
+    return GpuRunner(model, input_batch_for(settings, model), device, dtype, pruning=settings.candidate_pruning)
+
+
+def load_gpu_runners(
+    models: Sequence[tuple[Settings, ModelSource]], device: Device, size: CacheSize, pages: Sequence[torch.Tensor]
+) -> tuple[GpuRunner, GpuRunner | GpuHeadRunner | None]:
+    """The model's, and that of its draft model or head."""
+    runner = load_gpu_runner(*models[0], device, size, pages[0])
+    if len(models) == 1:
+        return runner, None
+    if isinstance(models[1][1].config, HeadConfig):
+        return runner, GpuHeadRunner(*load_head_parts(*models[1], runner.model, size, pages[1]), device)
+    return runner, load_gpu_runner(*models[1], device, size, pages[1])
 
 
 def check_kernels(settings: Settings, config: ModelConfig, device: Device) -> None:
@@ -54,8 +69,8 @@ def check_graphs(
 
 def start_on_gpu(
     settings: Settings, sources: list[ModelSource], device: Device, shared: SharedDevice
-) -> tuple[list[GpuRunner], CacheSize]:
-    """Returns a warmed-up runner for each model, and the size of the cache that each has.
+) -> tuple[GpuRunner, GpuRunner | GpuHeadRunner | None, CacheSize]:
+    """Returns the model's runner and any draft's, warmed up, and the size of the cache that each has.
 
     With several ranks, each calls it at once: the warm-up makes NCCL's connections, which a capture cannot, and all
     capture the same collectives in the same order. Rank 0 is left to call `check_graphs`.
@@ -83,18 +98,17 @@ def start_on_gpu(
         one_page = split_pages(
             torch.empty(costs.page_bytes, dtype=torch.uint8, device=device.where), 1, costs.page_sizes
         )
-        runners = [
-            load_gpu_runner(limit_context(settings, source.config), source, device, CacheSize(1, 1), page)
-            for source, page in zip(sources, one_page, strict=True)
-        ]
+        limited = [(limit_context(settings, source.config), source) for source in sources]
+        main, draft = load_gpu_runners(limited, device, CacheSize(1, 1), one_page)
+        runners = [main, draft] if draft else [main]
         activation_bytes = max(shared.in_turn(partial(device.peak_bytes, runner.warm_up)) for runner in runners)
         pool_bytes = budget.pool_bytes(device.memory(), activation_bytes, costs.min_bytes, shared.others_bytes)
         size = shared.size_for(settings, costs, pool_bytes).agreed_by(sources[0].communicator)
-        for runner, pages in zip(runners, shared.pages(runners[0].model.backend, settings, costs, size), strict=True):
+        for runner, pages in zip(runners, shared.pages(main.model.backend, settings, costs, size), strict=True):
             runner.model.cache.allocate(size.pages, size.state_slots, pages)
             shared.in_turn(runner.capture)
         if settings.ranks == 1:
-            check_graphs(settings, runners[0], size, costs, shared)
+            check_graphs(settings, main, size, costs, shared)
     except torch.OutOfMemoryError as error:
         free_bytes = device.memory().free_bytes
         raise budget.refusal(weights | {"and more for buffers and activations": free_bytes}) from error
@@ -109,7 +123,7 @@ def start_on_gpu(
         raise StartupError(
             f"the GPU backend could not start: {cause}, and --device cpu serves without the GPU"
         ) from error
-    return runners, size
+    return main, draft, size
 
 
 def ensure_writable_triton_cache() -> None:

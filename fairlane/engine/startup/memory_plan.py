@@ -23,6 +23,7 @@ from fairlane.engine.runner.device import Memory
 from fairlane.engine.startup import adapter_slots, auto_settings
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence
 from fairlane.engine.startup.compression import compressed_spec, require_room
+from fairlane.engine.startup.drafts import read_drafts
 from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.errors import StartupError
@@ -79,7 +80,7 @@ def further_model_bytes(settings: Settings, folder: Path) -> int:
     """What a model is likely to take of the device apart from the KV arena, from its config.json."""
     config = read_config(folder).served_with(settings)
     settings = auto_settings.fill_defaults(settings, config, stored_dtype(folder))
-    drafts = [read_config(find_config(settings.draft_model)).as_draft()] if settings.draft_model else []
+    drafts = read_drafts(settings, folder, config)
     weights = sum(weight_bytes(settings, each, Shard()) for each in (config, *drafts))
     overhead_bytes = _gpu_overhead_bytes(settings, config) if settings.device == "cuda" else FURTHER_MODEL_BYTES
     states = 2 * (settings.max_num_seqs or 1) * CacheCosts.of(settings, (config, Shard())).state_bytes
@@ -108,7 +109,9 @@ def fit_host_memory(
         return settings.kv_cache_memory
     shards = [Shard.of(settings, rank) for rank in range(first, first + ranks)]
     needs["for weights"] = sum(weight_bytes(settings, config, shard) for shard in shards)
-    needs["for --draft-model"] = sum(weight_bytes(settings, draft, Shard()) for draft in drafts)
+    needs["for --draft-model" if settings.draft_model else "for the MTP layer"] = sum(
+        weight_bytes(settings, draft, Shard()) for draft in drafts
+    )
     needs["for other models"] = others_bytes
     if settings.kv_cache_memory:
         memory.require(needs | {"for --kv-cache-memory": ranks * settings.kv_cache_memory}, remedy)
@@ -233,7 +236,7 @@ def plan_memory(settings: Settings, memory_bytes: int | None, others_bytes: int 
     settings = auto_settings.assume_device(settings)
     require_even_split(settings, config)
     settings = auto_settings.fill_defaults(settings, config, stored_dtype(folder))
-    drafts = [read_config(find_config(settings.draft_model)).as_draft()] if settings.draft_model else []
+    drafts = read_drafts(settings, folder, config)
     stages = [_models_of(shard, config, drafts) for shard in Shard.stages_of(settings)]
     weights = max(sum(weight_bytes(settings, *model) for model in models) for models in stages)
     overhead_bytes = _gpu_overhead_bytes(settings, config) if settings.device == "cuda" else process_bytes()

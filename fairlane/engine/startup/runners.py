@@ -1,6 +1,7 @@
 """From a model folder to a runner, for the whole model or for this rank's shard. gpu.py adds the GPU's runner."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +16,17 @@ from fairlane.engine.distributed.communicator import SINGLE_PROCESS, Communicato
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from fairlane.engine.models.config import ModelConfig
-from fairlane.engine.models.loader import is_local_tensor, load_model, read_config
+from fairlane.engine.models.features import Features
+from fairlane.engine.models.heads.base import Head, HeadConfig
+from fairlane.engine.models.heads.registry import load_head
+from fairlane.engine.models.loader import is_local_tensor, load_model
 from fairlane.engine.runner.cpu import CpuRunner
+from fairlane.engine.runner.head import CpuHeadRunner
 from fairlane.engine.runner.input_batch import InputBatch
 from fairlane.engine.startup import auto_settings
 from fairlane.engine.startup.cache_size import CacheSize
 from fairlane.engine.startup.token_budget import max_budget_tokens
 from fairlane.engine_api import MAX_DRAFT_TOKENS
-from fairlane.errors import StartupError
-from fairlane.model_folder import find_model, read_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -47,21 +50,6 @@ def open_model(
         folder, config.scheme, partial(is_local_tensor, config, communicator.shard), quiet=bool(communicator.shard.rank)
     )
     return ModelSource(config, checkpoint, communicator)
-
-
-def find_draft_model(settings: Settings, main_folder: Path, main_config: ModelConfig) -> tuple[Path, ModelConfig]:
-    """Finds the draft model, and checks that its token ids mean what the main model's do."""
-    name = settings.draft_model or ""
-    folder = find_model(name, weights=False)
-    config = read_config(folder).as_draft()
-    if read_vocabulary(folder) != read_vocabulary(main_folder):
-        raise StartupError(f"--draft-model {name} has another tokenizer than the main model; choose one of its family")
-    if config.vocab_size != main_config.vocab_size:
-        raise StartupError(
-            f"--draft-model {name} has vocab_size {config.vocab_size}, "
-            f"and needs the main model's {main_config.vocab_size}"
-        )
-    return find_model(name, weights=settings.load_format != "dummy"), config
 
 
 def limit_context(settings: Settings, config: ModelConfig, max_tokens: int | None = None) -> Settings:
@@ -119,4 +107,35 @@ def load_cpu_runner(
     settings: Settings, source: ModelSource, backend: Backend[Any, Any], size: CacheSize, pages: Tensor | None = None
 ) -> CpuRunner:
     model = load_weights(settings, source, backend, size, pages)
-    return CpuRunner(model, new_input_batch(settings, source.config), pruning=settings.candidate_pruning)
+    return CpuRunner(model, input_batch_for(settings, model), pruning=settings.candidate_pruning)
+
+
+def load_cpu_runners(
+    models: Sequence[tuple[Settings, ModelSource]], backend: Backend[Any, Any], size: CacheSize, pages: Sequence[Tensor]
+) -> tuple[CpuRunner, CpuRunner | CpuHeadRunner | None]:
+    """The model's, and that of its draft model or head."""
+    runner = load_cpu_runner(*models[0], backend, size, pages[0])
+    if len(models) == 1:
+        return runner, None
+    if isinstance(models[1][1].config, HeadConfig):
+        return runner, CpuHeadRunner(*load_head_parts(*models[1], runner.model, size, pages[1]))
+    return runner, load_cpu_runner(*models[1], backend, size, pages[1])
+
+
+def input_batch_for(settings: Settings, model: CausalLM) -> InputBatch:
+    """Also gives a model that has a draft head the buffer for its features, which is as large as a batch."""
+    batch = new_input_batch(settings, model.config)
+    if model.config.taps.layers:
+        model.features = Features(model.backend, model.config.taps, model.config.hidden_size, batch)
+    return batch
+
+
+def load_head_parts(
+    settings: Settings, source: ModelSource, target: CausalLM, size: CacheSize, pages: Tensor
+) -> tuple[Head, Features, InputBatch]:
+    """What either kind of head runner is made from."""
+    assert isinstance(source.config, HeadConfig)
+    assert target.features
+    head = load_head(source.config, source.checkpoint, target)
+    head.cache.allocate(size.pages, 0, pages)
+    return head, target.features, new_input_batch(settings, source.config)

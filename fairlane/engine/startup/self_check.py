@@ -18,6 +18,7 @@ from fairlane.config import Settings
 from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.models.checkpoint import DummyCheckpoint
 from fairlane.engine.models.config import ModelConfig
+from fairlane.engine.models.features import NO_TAPS
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.startup.cache_size import CacheSize, longest_sequence, new_kv_cache
 from fairlane.engine.startup.runners import ModelSource, load_cpu_runner
@@ -49,7 +50,7 @@ def miniature(config: ModelConfig) -> ModelConfig:
         layers.append(
             replace(layer, mlp=replace(layer.mlp, intermediate_size=size, shared_size=min(layer.mlp.shared_size, 1024)))
         )
-    return replace(config, vocab_size=min(config.vocab_size, 5000), layers=(*layers, layers[0]))
+    return replace(config, vocab_size=min(config.vocab_size, 5000), layers=(*layers, layers[0]), taps=NO_TAPS)
 
 
 def check_kernels(

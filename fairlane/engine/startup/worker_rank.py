@@ -54,7 +54,7 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
         config = read_config(folder).served_with(settings)
         if not gpu_index:  # the first rank on a machine other than rank 0's
             fit_host_memory(settings, config, (), memory)
-        (runner,), _ = start_runners(settings, [open_model(settings, folder, config, group)], SharedDevice())
+        runner, _, _ = start_runners(settings, [open_model(settings, folder, config, group)], SharedDevice())
         for stop_signal in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs this rank to drain
             signal.signal(stop_signal, signal.SIG_IGN)
         group.wait_until_loaded()

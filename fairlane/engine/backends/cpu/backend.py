@@ -103,6 +103,12 @@ class CpuBackend:
     def allocate_residual(self, batch: BatchLayout, width: int, *, outputs: bool) -> Activations:
         return self._program.buffer(width, Extent.OUTPUTS if outputs else Extent.TOKENS)
 
+    def store_rows(self, x: Activations, out: torch.Tensor) -> None:
+        elementwise.store_rows(self._program, x, out)
+
+    def load_rows(self, batch: BatchLayout, source: torch.Tensor, rows: torch.Tensor) -> Activations:
+        return embedding.load_rows(self._program, source, rows)
+
     def communicate(self, x: Activations, collective: Callable[[torch.Tensor], None]) -> None:
         self._program.pause(x, collective)
 

@@ -91,6 +91,10 @@ def _copy_columns(arguments: Any, row: int, scratch: Any) -> None:
     copy(a.x + row * a.x_stride, a.out + row * a.out_stride, a.width)
 
 
+def store_rows(program: Program, x: Activations, out: torch.Tensor) -> None:
+    program.launch(_copy_columns, _Columns(x.data, x.stride, out, out.stride(0), x.width), x.extent)
+
+
 def join(program: Program, parts: Sequence[tuple[Activations, range]]) -> Activations:
     out, done = program.buffer(sum(len(columns) for _, columns in parts), parts[0][0].extent), 0
     for x, columns in parts:

@@ -55,6 +55,7 @@ def embed(program: Program, batch: BatchLayout, table: Packed, scale: float) -> 
 
 class _Gather(NamedTuple):
     x: Floats
+    x_stride: int
     sources: Ints
     out: Floats
     width: int
@@ -65,10 +66,18 @@ class _Gather(NamedTuple):
 def _gather(arguments: Any, row: int, scratch: Any) -> None:
     """out[row] = x[sources[row]]. Bound by cache bandwidth."""
     a = arguments[0]
-    copy(a.x + a.sources[row] * a.stride, a.out + row * a.stride, a.width)
+    copy(a.x + a.sources[row] * a.x_stride, a.out + row * a.stride, a.width)
 
 
 def gather(program: Program, x: Activations, sources: torch.Tensor, extent: Extent, per_row: int = 1) -> Activations:
     out = program.buffer(x.width, extent, per_row)
-    program.launch(_gather, _Gather(x.data, sources, out.data, x.width, x.stride), extent, tasks_across=per_row)
+    program.launch(
+        _gather, _Gather(x.data, x.stride, sources, out.data, x.width, x.stride), extent, tasks_across=per_row
+    )
+    return out
+
+
+def load_rows(program: Program, source: torch.Tensor, rows: torch.Tensor) -> Activations:
+    out = program.buffer(source.shape[1], Extent.TOKENS)
+    program.launch(_gather, _Gather(source, source.stride(0), rows, out.data, out.width, out.stride), Extent.TOKENS)
     return out

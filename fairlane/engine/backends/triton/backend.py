@@ -139,6 +139,12 @@ class TritonBackend:
     def allocate_residual(self, batch: BatchLayout, width: int, *, outputs: bool) -> Tensor:
         return torch.zeros(batch.output_count if outputs else batch.token_count, width, device=self._where)
 
+    def store_rows(self, x: Tensor, out: Tensor) -> None:
+        out[: len(x)].copy_(x)
+
+    def load_rows(self, batch: BatchLayout, source: Tensor, rows: Tensor) -> Tensor:
+        return source.index_select(0, rows[: batch.token_count])
+
     def communicate(self, x: Tensor, collective: Callable[[Tensor], None]) -> None:
         collective(x)
 

@@ -39,7 +39,7 @@ def short_self_check(monkeypatch):
 def start(folder, device, shared=None, **settings):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_memory": 1 << 20}
     model = ModelSource(read_config(folder), SafetensorsCheckpoint(folder))
-    (runner,), size = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device, shared or SharedDevice())
+    runner, _, size = start_on_gpu(gpu_settings(folder, **limits | settings), [model], device, shared or SharedDevice())
     return runner, size.pages
 
 

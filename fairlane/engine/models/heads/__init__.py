@@ -1,0 +1,1 @@
+"""Draft heads: small networks that predict a model's next tokens from its own hidden states."""

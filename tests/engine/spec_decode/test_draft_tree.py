@@ -1,0 +1,56 @@
+"""Which of a head's candidates are drafted."""
+
+import math
+import random
+from itertools import accumulate
+
+import pytest
+
+from fairlane.engine.spec_decode.acceptance import acceptance
+from fairlane.engine.spec_decode.draft_tree import DraftTree
+from fairlane.engine.spec_decode.head_plan import Candidates
+from fairlane.engine.step_plan import ROOT, uniform
+from fairlane.engine_api import SamplingParams
+
+
+@pytest.mark.parametrize("has_leaves", [True, False])
+def test_a_tree_holds_the_likeliest_nodes_each_after_its_parent(has_leaves):
+    rng = random.Random(0)
+    for _ in range(500):
+        max_tokens, min_chance = rng.randint(1, 8), rng.choice([0, 0.05, 0.3])
+        tree, offered, reached = DraftTree(max_tokens, min_chance, has_leaves=has_leaves), {}, 1
+        while tree.may_grow:
+            chances = sorted((rng.choice([1, rng.random()]) for _ in range(rng.randint(0, 4))), reverse=True)
+            level = [(chance, 10 * len(tree.path) + index) for index, chance in enumerate(chances)]
+            offered |= {token: reached * chance for chance, token in level[: None if has_leaves else 1]}
+            reached *= chances[0] if chances else 0
+            tree.add_level(level)
+        tokens, parents = tree.draft()
+        best = sorted((chance for chance in offered.values() if chance > min_chance), reverse=True)[:max_tokens]
+        assert sorted((offered[token] for token in tokens), reverse=True) == best
+        for node, (token, parent) in enumerate(zip(tokens, parents or range(ROOT, len(tokens) - 1), strict=True)):
+            assert parent < node
+            assert (tokens[parent] if parent != ROOT else -10) == token // 10 * 10 - 10
+
+
+CANDIDATES = Candidates([7, 2, 9], [math.log(each) for each in (0.5, 0.3, 0.2)])
+
+
+def test_for_greedy_text_the_heads_likeliest_token_is_the_best_guess():
+    assert [token for _, token in acceptance(CANDIDATES, SamplingParams(1, temperature=0), 5)] == [7, 2, 9]
+
+
+def test_for_sampled_text_the_random_number_gives_a_better_guess():
+    right = 0
+    for position in range(1000):
+        passed = [total > uniform(3, 0, position) for total in accumulate((0.3, 0.5, 0.2))]
+        chances = acceptance(CANDIDATES, SamplingParams(1, seed=3), position)
+        assert sum(chance for chance, _ in chances) == pytest.approx(1, abs=1e-3)
+        right += chances[0][1] == [2, 7, 9][passed.index(True)]
+    assert right > 900  # and always guessing the likeliest would give 500
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-4, 2, 100])
+def test_extreme_logprobs_give_chances(temperature):
+    chances = acceptance(Candidates([1, 2], [0.0, -1e30]), SamplingParams(1, temperature=temperature), 0)
+    assert [(round(chance, 3), token) for chance, token in chances] == [(1, 1), (0, 2)]
