@@ -138,7 +138,7 @@ def _merge(
         tl.store(out + (first_token.to(tl.int64) * heads + each) * HEAD + dim, acc / total, dim < HEAD)
 
 
-def _decode_tile(rows: int, dims: int, pages: Pages, *, skips_keys: bool) -> dict[str, int]:
+def _decode_tile(rows: int, dims: int, pages: Pages, *, skips_keys: bool, has_trees: bool) -> dict[str, int]:
     """One warp where its registers hold the tile, as warps that share a softmax spend their time synchronising."""
     if dims * pages.dtype.itemsize > 512:
         return _wide_tile(rows, pages)
@@ -147,12 +147,12 @@ def _decode_tile(rows: int, dims: int, pages: Pages, *, skips_keys: bool) -> dic
         return {"ROWS": rows, "KEYS": 32, "STAGES": 3, "num_warps": 4, **limit}
     # Left to itself, Triton 3.6's ptxas spills narrow heads to save registers that one warp has to spare.
     limit = {"maxnreg": 255} if dims <= 64 and triton.__version__.startswith("3.6.") else {}
-    if skips_keys and pages.pool.itemsize == 1:
-        limit = {"maxnreg": 168}  # with no limit, ptxas spills these
+    if (skips_keys or (has_trees and dims <= 64)) and pages.pool.itemsize == 1:
+        limit = {"maxnreg": 168 if skips_keys else 255}  # with no limit, ptxas spills these
     return {"ROWS": rows, "KEYS": 32, "STAGES": 5 if pages.pool.itemsize == 1 else 3, "num_warps": 1, **limit}
 
 
-def _prefill_tile(rows: int, dims: int, pages: Pages) -> dict[str, int]:
+def _prefill_tile(rows: int, dims: int, pages: Pages, *, has_trees: bool) -> dict[str, int]:
     # A full-sized one would not fit in shared memory. Narrow heads must keep under 64 rows, and so off Hopper's
     # wgmma: there ptxas 12.8 loses the address of values that are staged where the keys were.
     itemsize = pages.dtype.itemsize
@@ -161,8 +161,8 @@ def _prefill_tile(rows: int, dims: int, pages: Pages) -> dict[str, int]:
     if dims * itemsize > 256 or itemsize == 4 or dims < 64:
         min_rows = 16 if itemsize == 4 and dims > 64 else 32  # wide float32 heads spill with more
         return {"ROWS": max(rows, min_rows), "KEYS": 32, "STAGES": 3, "num_warps": 8}
-    # Heads of 128 fill every register of four warps, so FP8's scales need eight.
-    spills = dims > 64 and (pages.pool.itemsize == 1 or _needs_more_registers())
+    # Heads of 128 fill every register of four warps, so FP8's scales and tree masks need eight.
+    spills = dims > 64 and (pages.pool.itemsize == 1 or has_trees or _needs_more_registers())
     return {"ROWS": max(rows, 128), "KEYS": 32, "STAGES": 5, "num_warps": 8 if spills else 4}
 
 
@@ -209,7 +209,8 @@ def attend(
     context_tokens = pages.tables.shape[1] * pages.page_tokens
     group, window = heads // pages.kv_heads, min(window or context_tokens, context_tokens)
     decode_rows, scale = max(16, triton.next_power_of_2(group)), scale * math.log2(math.e)
-    prefill_tile, slides = _prefill_tile(decode_rows, dims, pages), window < context_tokens
+    has_trees, slides = chunks.tree_masks is not None, window < context_tokens
+    prefill_tile = _prefill_tile(decode_rows, dims, pages, has_trees=has_trees)
     wanted = triton.cdiv(_SPLITS_PER_SM * chip.multiprocessors, pages.kv_heads)
     native = chip.native_fp8 and pages.pool.dtype == torch.uint8
     constants = pages.constants | {"KV_HEADS": pages.kv_heads, "GROUP": group, "NATIVE": native, "DIMS": dims}
@@ -225,7 +226,8 @@ def attend(
     prefix_splits = 0 if groups is None else _prefix_splits(count, heads, prefill_tile["ROWS"], chip)
     totals = out.new_empty(max_splits + count * prefix_splits, pages.kv_heads, decode_rows, dtype=torch.float32)
     parts = totals.new_empty(*totals.shape, pages.value_dim), totals, chunks.starts.new_empty(count, 2), prefix_lens
-    launch(max_splits, parts, _decode_tile(decode_rows, dims, pages, skips_keys=slides or groups is not None))
+    skips_keys = slides or groups is not None
+    launch(max_splits, parts, _decode_tile(decode_rows, dims, pages, skips_keys=skips_keys, has_trees=has_trees))
     if groups is not None:
         tiles = triton.cdiv(groups.shape[1] * group, prefill_tile["ROWS"])
         attend_prefix[pages.kv_heads, tiles * prefix_splits, len(groups)](
