@@ -107,6 +107,8 @@ def start_on_gpu(
         for runner, pages in zip(runners, shared.pages(main.model.backend, settings, costs, size), strict=True):
             runner.model.cache.allocate(size.pages, size.state_slots, pages)
             shared.in_turn(runner.capture)
+        if isinstance(draft, GpuHeadRunner) and main.takes_trees:
+            shared.in_turn(main.capture_trees)
         if settings.ranks == 1:
             check_graphs(settings, main, size, costs, shared)
     except torch.OutOfMemoryError as error:
