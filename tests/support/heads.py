@@ -178,9 +178,14 @@ def generate(parts, requests):
     return tokens, usage
 
 
+def head_of(parts):
+    drafter = parts.step_loop.speculator._drafter
+    return getattr(drafter, "_head", drafter)
+
+
 def watch_guesses(parts):
     """A list that gets the tokens, the drafts so far and the candidates, for each level of each draft."""
-    drafter, seen, paths = parts.step_loop.speculator._drafter, [], {}
+    drafter, seen, paths = head_of(parts), [], {}
     chances_of = drafter._chances
 
     def chances(sequence, candidates, depth):

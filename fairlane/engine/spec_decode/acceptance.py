@@ -7,8 +7,8 @@ from fairlane.engine.spec_decode.head_plan import Candidates
 from fairlane.engine.step_plan import GREEDY_BELOW, uniform
 from fairlane.engine_api import SamplingParams
 
-_GREEDY_TEMPERATURE: Final = 0.6  # at which a head's probabilities are those of being the model's likeliest token
-_SHARPNESS: Final = 1.7  # one over the spread of a head's cumulative probabilities around the model's, in log odds
+_GREEDY_TEMPERATURE: Final = 0.8  # at which a head's probabilities are those of being the model's likeliest token
+_SHARPNESS: Final = 1.3  # one over the spread of a head's cumulative probabilities around the model's, in log odds
 _EDGE: Final = 1e-6
 
 

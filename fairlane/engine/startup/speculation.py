@@ -10,6 +10,7 @@ from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.spec_decode.draft_lengths import AdaptiveLengths, DraftLengths, FixedLengths, HeadLengths
 from fairlane.engine.spec_decode.draft_model import ModelDrafter
 from fairlane.engine.spec_decode.drafter import Drafter
+from fairlane.engine.spec_decode.head_and_lookup import HeadAndLookup
 from fairlane.engine.spec_decode.head_cache import HeadCache
 from fairlane.engine.spec_decode.head_drafter import HeadDrafter
 from fairlane.engine.spec_decode.ngram import NgramDrafter
@@ -50,18 +51,21 @@ def new_speculator(
     is_default = settings.speculative == "auto" and isinstance(drafter, NgramDrafter)
     if settings.speculative == "off" or (is_default and runner.is_async):
         return None
+    head = drafter if isinstance(drafter, HeadDrafter) else None
     lengths: DraftLengths
     if settings.speculative != "auto":
         lengths = FixedLengths()
-    elif isinstance(drafter, HeadDrafter):
-        lengths = HeadLengths(scheduler.cost_model, drafter)
-    else:
+    elif not head:
         lengths = AdaptiveLengths(scheduler.cost_model, drafter)
+    elif runner.is_async:
+        lengths = HeadLengths(scheduler.cost_model, head)
+    else:
+        lengths = drafter = HeadAndLookup(scheduler.cost_model, head)
     return Speculator(
         scheduler,
         drafter,
         lengths,
         max_outputs=runner.max_outputs,
         takes_trees=runner.takes_trees,
-        read_pass=drafter.read_pass if isinstance(drafter, HeadDrafter) else None,
+        read_pass=head.read_pass if head else None,
     )

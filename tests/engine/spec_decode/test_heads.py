@@ -40,7 +40,7 @@ def prompt(count, seed=0):
 
 def make_peaked(parts):
     """A random head is unsure of everything, and would never look past its first token."""
-    drafter = parts.step_loop.speculator._drafter
+    drafter = heads.head_of(parts)
     chances = drafter._chances
     drafter._chances = lambda *given: [(0.8 * 0.4**n, token) for n, (_, token) in enumerate(chances(*given))]
 
@@ -109,7 +109,7 @@ def test_the_head_reads_its_own_entries_of_a_cached_prefix(tmp_path):
 def test_pages_that_the_head_missed_are_left_out_and_never_read(tmp_path):
     settings, _ = saved(tmp_path, "eagle makers")
     with closing(build(tmp_path, **settings)) as parts:
-        drafter = parts.step_loop.speculator._drafter
+        drafter = heads.head_of(parts)
         drafter._runner.model.cache.pools[0].fill_(torch.nan)
         drafter.min_chance = 1
         guesses = watch_guesses(parts)
@@ -129,16 +129,32 @@ def test_auto_runs_the_head_only_while_the_rows_are_a_small_part_of_a_step(tmp_p
     monkeypatch.setattr(CostModel, "observe", lambda *_: None)
     with closing(build(tmp_path, draft_model=settings["draft_model"])) as parts:
         vars(parts.scheduler.cost_model).update(step_s=1, token_s=0.1, sample_s=0)
-        runner, runs = parts.step_loop.speculator._drafter._runner, []
+        runner, runs = heads.head_of(parts)._runner, []
         monkeypatch.setattr(runner, "run", partial(lambda run, chunks: runs.append(1) or run(chunks), runner.run))
         make_peaked(parts)
         generate(parts, [make_request(str(n), prompt(5, n), max_tokens=8) for n in range(streams)])
-        assert (bool(runs), bool(parts.step_loop.speculator.stats.drafted_tokens)) == (drafts, drafts)
+        assert bool(runs) == drafts
+
+
+@pytest.mark.parametrize("streams", [1, 6])
+def test_auto_still_looks_up_a_reply_that_repeats_itself_whether_the_head_runs_or_not(tmp_path, monkeypatch, streams):
+    settings, _ = saved(tmp_path, "eagle makers")
+    monkeypatch.setattr(CostModel, "observe", lambda *_: None)
+    outside_the_heads_vocabulary = {3: 100.0}
+    requests = [
+        make_request(str(n), prompt(5, n), max_tokens=80, logit_bias=outside_the_heads_vocabulary)
+        for n in range(streams)
+    ]
+    with closing(build(tmp_path, draft_model=settings["draft_model"])) as parts:
+        vars(parts.scheduler.cost_model).update(step_s=1, token_s=0.15, sample_s=0)
+        tokens, _ = generate(parts, requests)
+        assert {token.id for own in tokens.values() for token in own} == {3}
+        assert parts.scheduler.stats().steps < 40
 
 
 def has_head(folder, **settings):
     with closing(build(folder, **settings)) as parts:
-        return isinstance(parts.step_loop.speculator._drafter, HeadDrafter)
+        return isinstance(heads.head_of(parts), HeadDrafter)
 
 
 def test_auto_takes_an_mtp_layer_if_it_is_there_and_whole_and_the_plan_counts_it(tmp_path, caplog):
