@@ -15,7 +15,7 @@ _NO_DRAFT: Final = Draft([])
 
 
 class HeadAndLookup:
-    """Both the drafter and its draft lengths. Lookup is free, so its acceptance is learned even while it is not used."""
+    """Both the drafter and its draft lengths. Lookup is free, so its acceptance is learned in every step."""
 
     def __init__(self, cost_model: CostModel, head: HeadDrafter) -> None:
         self._head = head
