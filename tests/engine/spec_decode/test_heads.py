@@ -48,7 +48,8 @@ def make_peaked(parts):
 @pytest.mark.parametrize("case", CASES)
 def test_a_heads_logits_match_plain_torch_at_every_depth_of_every_step(tmp_path, case):
     settings, oracle = saved(tmp_path, case)
-    requests = [make_request(str(n), prompt(11 + 14 * n, n), max_tokens=9, seed=n) for n in range(2)]
+    # So hot that the random number all but decides each token, and a random head's drafts are often accepted.
+    requests = [make_request(str(n), prompt(11 + 14 * n, n), max_tokens=12, seed=n, temperature=20) for n in range(2)]
     with closing(build(tmp_path, max_num_batched_tokens=18, max_num_seqs=2, **settings)) as parts:
         make_peaked(parts)
         guesses = watch_guesses(parts)
