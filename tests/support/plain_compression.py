@@ -9,7 +9,7 @@ from torch.nn import functional
 
 def snapkv_choice(probabilities, kept_tokens):
     """From [KV head, query head, query, key] of a prompt's last 32 tokens, to [KV head, key]: whether it is kept."""
-    votes = functional.avg_pool1d(probabilities[..., :-32].sum((1, 2)), kernel_size=5, stride=1, padding=2)
+    votes = functional.avg_pool1d(probabilities[..., :-32].sum((1, 2)), kernel_size=21, stride=1, padding=10)
     return _with_recent(votes, kept_tokens - 32, 32)
 
 

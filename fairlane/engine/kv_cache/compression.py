@@ -85,7 +85,7 @@ class SnapKVSpec(CompressedSpec):
     """Evicts once, at the prompt's end, by the attention of the prompt's last tokens. All output is kept."""
 
     method = "snapkv"
-    smoothing_tokens = 5
+    smoothing_tokens = 21  # the makers' 5 keeps only the first digits of a number
 
     @property
     def recent_tokens(self) -> int:
