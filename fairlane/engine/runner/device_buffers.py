@@ -30,6 +30,11 @@ def padded(values: Any, size: int, filler: int) -> NDArray[np.int32]:
     return result
 
 
+def doubling_sizes(largest: int) -> list[int]:
+    """A kernel's variant changes at most once as its input doubles."""
+    return sorted({largest, *(1 << power for power in range(largest.bit_length()))})
+
+
 class BatchShape(NamedTuple):
     """All that the forward pass's kernel launches depend on."""
 

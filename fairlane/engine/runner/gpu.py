@@ -18,6 +18,7 @@ from fairlane.engine.runner.device_buffers import (
     DeviceSamplingState,
     DeviceScoringState,
     DeviceSlotCopier,
+    doubling_sizes,
     padded,
 )
 from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
@@ -93,10 +94,10 @@ class GpuRunner:
         self._batch.upload_segments()
         self._upload_sampling(self._rows, [], {})
         for shape in self._variants(
-            self._prefill_shape(size)._replace(outputs=size) for size in _doubling_sizes(largest)
+            self._prefill_shape(size)._replace(outputs=size) for size in doubling_sizes(largest)
         ):
             self._device.run(partial(self._forward_pass, shape))
-        for size in _doubling_sizes(min(largest, self._host.max_outputs)) if self.model.lm_head else ():
+        for size in doubling_sizes(min(largest, self._host.max_outputs)) if self.model.lm_head else ():
             self._device.run(partial(self._score, size))
         for _, work in self._graph_work():
             self._device.run(work)
@@ -318,8 +319,3 @@ class GpuRunner:
         assert self.model.lm_head
         logits: Tensor = self.model.lm_head(self._batch, self.model.backend.select_full(self._batch, hidden))
         return logits
-
-
-def _doubling_sizes(largest: int) -> list[int]:
-    """A kernel's variant changes at most once as its input doubles."""
-    return sorted({largest, *(1 << power for power in range(largest.bit_length()))})

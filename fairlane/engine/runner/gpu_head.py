@@ -5,7 +5,7 @@ import torch
 from fairlane.engine.models.features import Features
 from fairlane.engine.models.heads.base import Head
 from fairlane.engine.runner.device import Device
-from fairlane.engine.runner.device_buffers import BatchShape, DeviceBatch, Download, padded
+from fairlane.engine.runner.device_buffers import BatchShape, DeviceBatch, Download, doubling_sizes, padded
 from fairlane.engine.runner.head import BaseHeadRunner
 from fairlane.engine.runner.input_batch import InputBatch
 from fairlane.engine.runner.staging import StagingRing
@@ -32,7 +32,7 @@ class GpuHeadRunner(BaseHeadRunner):
         """Runs batches that are all padding, to compile every kernel that a run can need. They touch no KV page."""
         host = self._host
         self._fill([])
-        for tokens in sorted({host.max_tokens, *(1 << power for power in range(host.max_tokens.bit_length()))}):
+        for tokens in doubling_sizes(host.max_tokens):
             rows = min(tokens, host.max_rows)
             for longest_chunk in {1, tokens} if tokens == rows else {tokens}:
                 self._run_as(BatchShape(tokens, rows, longest_chunk, rows))

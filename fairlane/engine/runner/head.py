@@ -33,7 +33,8 @@ class BaseHeadRunner:
     def run(self, chunks: Sequence[HeadChunk]) -> list[list[Candidates]]:
         self._fill(chunks)
         self._launch()
-        return [[self._read(output, depth) for depth in range(len(self._scores))] for output in self._outputs]
+        depths = range(len(self._scores))
+        return [[self._read(output, depth) for depth in depths] for output in range(self._host.output_count)]
 
     def _launch(self) -> None:
         raise NotImplementedError
@@ -56,8 +57,7 @@ class BaseHeadRunner:
     def _fill(self, chunks: Sequence[HeadChunk]) -> None:
         host = self._host
         host.fill(StepPlan([each.chunk for each in chunks]))
-        self._outputs = list(range(host.output_count))
-        host.choose_full(self._outputs)
+        host.choose_full(list(range(host.output_count)))
         self._host_rows[: host.token_count] = list(chain.from_iterable(each.feature_rows for each in chunks))
 
     def _read(self, output: int, depth: int) -> Candidates:

@@ -1,7 +1,7 @@
 """The interface of a drafter, which proposes a sequence's next tokens. A wrong draft costs time and changes no text."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 from fairlane.engine.scheduler.sequence import Sequence
 from fairlane.engine.step_plan import ROOT, follow_draft
@@ -27,6 +27,9 @@ class Draft(NamedTuple):
 
     def has_children(self, node: int) -> bool:
         return node + 1 < len(self.tokens) if self.parents is None else node in self.parents
+
+
+NO_DRAFT: Final = Draft([])
 
 
 class Drafter(Protocol):

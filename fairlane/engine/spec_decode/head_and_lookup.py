@@ -6,12 +6,11 @@ from typing import Final
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.sequence import Sequence
 from fairlane.engine.spec_decode.draft_lengths import AdaptiveLengths, HeadLengths
-from fairlane.engine.spec_decode.drafter import Draft
+from fairlane.engine.spec_decode.drafter import NO_DRAFT, Draft
 from fairlane.engine.spec_decode.head_drafter import HeadDrafter
 from fairlane.engine.spec_decode.ngram import NgramDrafter
 
 _MIN_LOOKUP_TOKENS: Final = 3  # that must be worth verifying, for lookup to take the head's place
-_NO_DRAFT: Final = Draft([])
 
 
 class HeadAndLookup:
@@ -48,7 +47,7 @@ class HeadAndLookup:
         return drafts | self._head.propose({s: count for s, count in lengths.items() if s not in drafts})
 
     def observe(self, sequence: Sequence, accepted: int, *, rejected: bool) -> None:
-        draft = self._looked_up.get(sequence, _NO_DRAFT)
+        draft = self._looked_up.get(sequence, NO_DRAFT)
         generated = sequence.tokens[self._starts[sequence] :]
         right = len(draft.path(generated))
         self._lookup_lengths.observe(sequence, right, rejected=right < min(len(draft.tokens), len(generated)))

@@ -9,20 +9,18 @@ sampled token chooses the branch.
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fairlane.engine.scheduler.scheduler import LaunchedStep, Scheduler
 from fairlane.engine.scheduler.sequence import Sequence
 from fairlane.engine.spec_decode.draft_lengths import DraftLengths
-from fairlane.engine.spec_decode.drafter import Draft, Drafter
+from fairlane.engine.spec_decode.drafter import NO_DRAFT, Draft, Drafter
 from fairlane.engine.step_plan import ROOT, StepPlan
 from fairlane.engine_api import MAX_DRAFT_TOKENS, SpecDecodeStats
 
 logger = logging.getLogger(__name__)
-
-_NO_DRAFT: Final = Draft([])
 
 
 class Speculation(NamedTuple):
@@ -86,12 +84,12 @@ class Speculator:
         if self._read_pass and speculation.sequences:
             self._read_pass(speculation.plan, speculation.sequences)
         for sequence, start in speculation.starts.items():
-            proposal = speculation.proposals.get(sequence, _NO_DRAFT)
+            proposal = speculation.proposals.get(sequence, NO_DRAFT)
             generated = sequence.tokens[start : -1 if sequence.has_placeholder else None]
             path = proposal.path(generated)
             rejected = len(path) < len(generated) and proposal.has_children(path[-1] if path else ROOT)
             self._lengths.observe(sequence, len(path), rejected=rejected)
-            if drafted := len(speculation.drafts.get(sequence, _NO_DRAFT).tokens):
+            if drafted := len(speculation.drafts.get(sequence, NO_DRAFT).tokens):
                 self.stats.drafted_tokens += drafted
                 self.stats.accepted_lengths[bisect_left(path, drafted)] += 1
 
