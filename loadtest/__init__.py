@@ -1,1 +1,1 @@
-"""A load generator for any OpenAI-compatible server. Its public interface is `python -m loadtest`."""
+"""The measurements that only Fairlane's developers need. The load test itself is `fairlane.bench`."""

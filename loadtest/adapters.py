@@ -14,12 +14,12 @@ import aiohttp
 import click
 import uvloop
 
-from loadtest.adapter_files import AdapterFiles
-from loadtest.client import Client, RequestResult
-from loadtest.metrics import Slo, measure
-from loadtest.scenarios import neighbour
-from loadtest.targets import Target, call_admin, open_target, prepare, read_metric
-from loadtest.workloads import WORKLOADS, Workload
+from fairlane.bench.adapter_files import AdapterFiles
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.metrics import Slo, measure
+from fairlane.bench.scenarios import neighbour
+from fairlane.bench.targets import Target, call_admin, open_target, prepare, read_metric
+from fairlane.bench.workloads import WORKLOADS, Workload
 
 CHAT = WORKLOADS["chat"]
 FLOOD = neighbour.FLOOD

@@ -21,10 +21,10 @@ import click
 import numpy as np
 import uvloop
 
-from loadtest.client import Client, RequestResult
-from loadtest.metrics import ttft_ms
-from loadtest.targets import Target, open_target, prepare, read_metric
-from loadtest.workloads import Workload
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.metrics import ttft_ms
+from fairlane.bench.targets import Target, open_target, prepare, read_metric
+from fairlane.bench.workloads import Workload
 
 STREAM = Workload("stream", clients=1, requests=1, input_tokens=32, output_tokens=256)
 LONG = Workload("long", clients=1, requests=1, input_tokens=4000, output_tokens=16)

@@ -17,9 +17,9 @@ import numpy as np
 import uvloop
 from numpy.typing import NDArray
 
-from loadtest.report import describe_machine
-from loadtest.targets import Target, open_target, prepare
-from loadtest.words import some_words
+from fairlane.bench.report import describe_machine
+from fairlane.bench.targets import Target, open_target, prepare
+from fairlane.bench.words import some_words
 
 MAX_WORDS = 250
 

@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from loadtest.words import some_words
+from fairlane.bench.words import some_words
 from tests.support import wait_until
 from tests.support.haproxy import DEPLOY, free_port, haproxy
 from tests.support.live import CHAT, TEXT

@@ -1,6 +1,7 @@
 """The `fairlane` command."""
 
 import logging
+from importlib import import_module
 from typing import Any
 
 import click
@@ -31,7 +32,21 @@ from fairlane.cli.webhooks import webhooks
 from fairlane.errors import StartupError
 
 
+class _Deferred(click.Command):
+    """A command's entry in `--help`. Its module, `fairlane.cli.NAME`, is imported only when it runs."""
+
+    def load(self) -> click.Command:
+        command: click.Command = getattr(import_module(f"{__name__}.{self.name}"), str(self.name))
+        return command
+
+
 class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        return name, command.load() if isinstance(command, _Deferred) else command, rest
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -45,6 +60,8 @@ class _Commands(click.Group):
         *(serve, batch, compare, plan, train_draft, doctor, backup, restore, repair, move_to_redis),
         *(tenants, keys, plans, prices, credit_commands, corrections, invoice, usage, requests, admins, webhooks),
         *(models, aliases, adapters, profile),
+        _Deferred("bench", help="Measure the speed of OpenAI-compatible servers."),
+        _Deferred("soak", help="Check a test server for leaks and billing errors under long, hostile load."),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

@@ -11,9 +11,9 @@ import click
 import msgspec
 import uvloop
 
+from fairlane.bench.targets import Target, open_target, prepare
 from loadtest.accuracy import calls, extraction
 from loadtest.accuracy.trial import Pair, Question, ask_all
-from loadtest.targets import Target, open_target, prepare
 
 _TEMPERATURES = {"greedy": 0.0, "sampled": 0.8}
 _HEAD = (

@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 import click
 
-from loadtest.targets import Target
+from fairlane.bench.targets import Target
 
 Json = dict[str, Any]
 

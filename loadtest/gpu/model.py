@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from loadtest.words import WORDS
+from fairlane.bench.words import WORDS
 
 LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",

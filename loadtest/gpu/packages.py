@@ -15,7 +15,7 @@ ENGINE = (
 )
 TESTS = ("pytest", "pytest-timeout", "transformers")
 _REQUIREMENTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-SERVER = (*(re.split("[^a-z0-9-]", requirement)[0] for requirement in _REQUIREMENTS), "aiohttp")
+SERVER = tuple(re.split("[^a-z0-9-]", requirement)[0] for requirement in _REQUIREMENTS)
 
 
 def describe_missing(names: Iterable[str]) -> str | None:

@@ -19,8 +19,8 @@ import click
 import numpy as np
 import uvloop
 
+from fairlane.bench.targets import Target, open_target, prepare, read_status
 from loadtest.gpu.model import LLAMA_8B, write_model, write_weights
-from loadtest.targets import Target, open_target, prepare, read_status
 
 _CONFIG = LLAMA_8B | {"vocab_size": 32000, "hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 4}
 _CONFIG |= {"num_attention_heads": 8, "num_key_value_heads": 1}

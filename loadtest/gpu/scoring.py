@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import click
 
-from loadtest.targets import Target
+from fairlane.bench.targets import Target
 
 _TOLERANCE = 0.25  # the two come from steps of different shapes, which round differently
 

@@ -14,14 +14,14 @@ import aiohttp
 import click
 import uvloop
 
+from fairlane.bench.metrics import Slo
+from fairlane.bench.rounds import Findings, Options, run_all
+from fairlane.bench.scenarios import neighbour
+from fairlane.bench.targets import Target, open_target, prepare, read_status
+from fairlane.bench.workloads import WORKLOADS, Workload
 from loadtest.gpu.model import LLAMA_8B, write_model
 from loadtest.gpu.scoring import check_scoring
 from loadtest.gpu.setups import SETUPS, SPLIT_SETUPS, Setup, describe
-from loadtest.metrics import Slo
-from loadtest.rounds import Findings, Options, run_all
-from loadtest.scenarios import neighbour
-from loadtest.targets import Target, open_target, prepare, read_status
-from loadtest.workloads import WORKLOADS, Workload
 
 _WORKLOADS = (
     WORKLOADS["chat"],

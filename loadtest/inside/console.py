@@ -14,13 +14,13 @@ from pathlib import Path
 import aiohttp
 import click
 
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.metrics import Slo, measure
+from fairlane.bench.targets import Target, open_target, prepare
+from fairlane.bench.workloads import Workload
 from fairlane.tenancy import sqlite_to_redis
 from fairlane.tenancy.stores.sqlite.integrity import has_store
-from loadtest.client import Client, RequestResult
 from loadtest.inside.large_store import LARGE_TENANT, fill
-from loadtest.metrics import Slo, measure
-from loadtest.targets import Target, open_target, prepare
-from loadtest.workloads import Workload
 
 _STREAMS = Workload("streams", clients=4, requests=24, input_tokens=32, output_tokens=200)
 _PAUSE_S = 1.0  # of the operator, between pages

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from fairlane.bench.traces import BLOCK_TOKENS, read_trace
 from fairlane.engine.kv_cache.eviction import Retention, lru, recompute_cost
 from fairlane.engine.kv_cache.pool import PageOwner, PagePool
-from loadtest.traces import BLOCK_TOKENS, read_trace
 
 _ATTENTION_TOKENS = 26_624  # an 8B Llama's
 

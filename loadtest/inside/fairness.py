@@ -10,11 +10,11 @@ from pathlib import Path
 import click
 import numpy as np
 
+from fairlane.bench.traces import read_trace
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.step_plan import run_plan
 from fairlane.engine_api import Delta, EngineRequest, SamplingParams
 from loadtest.inside.runner import EmptyRunner, empty_kv_cache
-from loadtest.traces import read_trace
 
 WEIGHTS = (1, 2, 4)
 _PAGE_TOKENS = 16

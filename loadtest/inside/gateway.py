@@ -17,6 +17,10 @@ import psutil
 import uvloop
 
 from fairlane import server
+from fairlane.bench.client import Client
+from fairlane.bench.metrics import Slo, measure
+from fairlane.bench.targets import Target, open_target, prepare
+from fairlane.bench.workloads import Workload
 from fairlane.config import load_settings
 from fairlane.engine.core import Engine
 from fairlane.engine.scheduler.scheduler import Scheduler
@@ -33,11 +37,7 @@ from fairlane.parsers.registry import ChatFormats
 from fairlane.tenancy.store_factory import open_store
 from fairlane.throttle import REFUSAL_BURST
 from fairlane.tokenize.encoder import load_encoder
-from loadtest.client import Client
 from loadtest.inside.runner import EmptyRunner, empty_kv_cache
-from loadtest.metrics import Slo, measure
-from loadtest.targets import Target, open_target, prepare
-from loadtest.workloads import Workload
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -10,6 +10,7 @@ import click
 import numpy as np
 import torch
 
+from fairlane.bench.workloads import WORKLOADS, Workload
 from fairlane.engine.backends.cpu.compiler import Floats, Kernel, kernel, primitive
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Extent
@@ -34,7 +35,6 @@ from fairlane.engine.models.config import ModelConfig
 from fairlane.engine.models.loader import read_config
 from fairlane.errors import StartupError
 from fairlane.model_folder import find_model
-from loadtest.workloads import WORKLOADS, Workload
 
 _TASK_FLOATS: Final = 1 << 18
 _ITERATIONS: Final = 1 << 17

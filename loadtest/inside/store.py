@@ -19,10 +19,10 @@ from typing import Any
 import aiohttp
 import click
 
+from fairlane.bench.targets import Target, call_admin, open_target, prepare
 from fairlane.tenancy.stores.redis.schema import PREFIX
 from loadtest.inside.redis_server import redis_server
 from loadtest.inside.redis_traffic import name_of, recording_proxy, replay, with_new_request_ids
-from loadtest.targets import Target, call_admin, open_target, prepare
 
 _THIS_CHECKOUT = Path(__file__).parents[2]
 _TENANTS = 8  # of each kind

@@ -8,9 +8,9 @@ from typing import Any
 import click
 import uvloop
 
+from fairlane.bench.workloads import Workload
 from loadtest.routing import conversations, shares
 from loadtest.routing.fleet import open_fleet
-from loadtest.workloads import Workload
 
 _SHIPPED = Path(__file__).parents[2] / "deploy" / "haproxy.cfg"
 _COUNT = click.IntRange(min=1)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import click
 
+from fairlane.bench.targets import Target, read_metric
+from fairlane.bench.words import some_words
 from loadtest.routing.fleet import Fleet
-from loadtest.targets import Target, read_metric
-from loadtest.words import some_words
 
 ROUTES = ("chat/completions", "completions", "responses", "messages")
 

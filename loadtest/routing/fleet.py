@@ -14,7 +14,7 @@ from pathlib import Path
 import aiohttp
 import click
 
-from loadtest.targets import Target, open_target, prepare
+from fairlane.bench.targets import Target, open_target, prepare
 
 REPLICAS = 3
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
-from loadtest.client import Client, RequestResult
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.targets import call_admin
+from fairlane.bench.workloads import Workload
 from loadtest.routing.fleet import REPLICAS, Fleet
-from loadtest.targets import call_admin
-from loadtest.workloads import Workload
 
 REACH = (REPLICAS, REPLICAS - 1)
 

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
+from fairlane.bench.words import WORDS
 from fairlane.gateway import replica_registry
-from loadtest.words import WORDS
 from tests.support import wait_until
 from tests.support.batches import assert_billed_once, ended, line, read, submit
 from tests.support.haproxy import DEPLOY, haproxy

@@ -6,6 +6,7 @@ import string
 
 import pytest
 
+from fairlane.bench.documents import SCHEMA
 from fairlane.engine_api import GrammarFailed
 from fairlane.grammar import expressions
 from fairlane.grammar.reply_grammar import ReplyGrammar
@@ -15,7 +16,6 @@ from fairlane.grammar.spec import Choices, CustomGrammar, GrammarError, OutputSp
 from fairlane.parsers.hermes import Hermes
 from fairlane.parsers.reply_format import ReplyFormat
 from fairlane.tokenize.vocabulary import Vocabulary
-from loadtest.documents import SCHEMA
 from tests.support.grammars import ByteGrammar, schema_of
 from tests.support.random_schemas import random_schema
 from tests.support.tiny_tokenizers import KINDS, tiny_tokenizer

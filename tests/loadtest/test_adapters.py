@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
+from fairlane.bench.scenarios import neighbour
 from loadtest import adapters
-from loadtest.scenarios import neighbour
 from tests.support.process import tiny_server_process
 
 pytestmark = pytest.mark.long

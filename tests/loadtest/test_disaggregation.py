@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from loadtest.client import RequestResult
+from fairlane.bench.client import RequestResult
 from loadtest.disaggregation import Figures
 from tests.support import program
 from tests.support.tiny_models import SHAPE

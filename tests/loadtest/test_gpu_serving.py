@@ -7,11 +7,11 @@ import click
 import pytest
 from tokenizers import Tokenizer
 
+from fairlane.bench.words import WORDS
 from loadtest.gpu import ranks
 from loadtest.gpu.model import LLAMA_8B, write_model
 from loadtest.gpu.serving import Trial, check_server
 from loadtest.gpu.setups import SETUPS, SPLIT_SETUPS
-from loadtest.words import WORDS
 
 TINY = LLAMA_8B | {"vocab_size": 2000, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 1024}

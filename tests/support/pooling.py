@@ -13,6 +13,7 @@ from sentence_transformers.base.modules import Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from tokenizers import processors
 
+from fairlane.bench.words import WORDS
 from fairlane.config import Settings
 from fairlane.engine.core import Engine
 from fairlane.engine.startup.pooling import build_pooling
@@ -24,7 +25,6 @@ from fairlane.model_loading import ModelLoader
 from fairlane.pooling_config import read_pooling_config
 from fairlane.tenancy.store_factory import open_store, prepare_store
 from fairlane.tokenize.input_encoder import load_input_encoder
-from loadtest.words import WORDS
 from tests.support import wait_until
 from tests.support.live import ADMIN_KEY, Http
 from tests.support.tiny_tokenizers import tiny_tokenizer

@@ -6,7 +6,7 @@ from functools import cache
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from loadtest.words import WORDS
+from fairlane.bench.words import WORDS
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "[INST]"]
 CHATML = (

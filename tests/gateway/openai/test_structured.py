@@ -8,8 +8,8 @@ from functools import partial
 import openai
 import pytest
 
+from fairlane.bench.documents import SCHEMA, is_valid, response_format
 from fairlane.grammar import matcher, service
-from loadtest.documents import SCHEMA, is_valid, response_format
 from tests.support.contract import error_of
 from tests.support.grammars import doubling_schema
 from tests.support.live import CHAT, HELLO, TEXT

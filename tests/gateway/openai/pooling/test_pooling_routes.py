@@ -11,10 +11,10 @@ import pytest
 from click.testing import CliRunner
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from fairlane.bench.words import some_words
 from fairlane.gateway.pipeline import credit as renewals
 from fairlane.gateway.pipeline import pooling_model
 from loadtest import embeddings as load_test
-from loadtest.words import some_words
 from tests.support import wait_until
 from tests.support.batches import ended, read, submit
 from tests.support.catalogue import unload

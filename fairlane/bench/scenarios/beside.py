@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import click
 import numpy as np
 
-from loadtest.client import Client, RequestResult
-from loadtest.metrics import gaps_ms
-from loadtest.workloads import WORKLOADS, Workload
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.metrics import gaps_ms
+from fairlane.bench.workloads import WORKLOADS, Workload
 
 NAME = "beside"
 NEIGHBOURS = replace(WORKLOADS["documents"], name=NAME, clients=15)

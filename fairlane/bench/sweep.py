@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from loadtest.metrics import Metrics
+from fairlane.bench.metrics import Metrics
 
 _RESOLUTION = 1.1  # the final ratio of the lowest failing rate to the highest passing one
 _MAX_DOUBLINGS = 12

@@ -5,10 +5,10 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from loadtest import documents
-from loadtest.questions import QUESTIONS
-from loadtest.traces import Replay
-from loadtest.words import some_words
+from fairlane.bench import documents
+from fairlane.bench.questions import QUESTIONS
+from fairlane.bench.traces import Replay
+from fairlane.bench.words import some_words
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
 

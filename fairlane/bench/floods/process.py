@@ -15,9 +15,9 @@ import click
 import msgspec
 import uvloop
 
-from loadtest.floods.flooder import Flooder
-from loadtest.floods.kinds import FLOODS, LIMITS
-from loadtest.targets import Target, call_admin
+from fairlane.bench.floods.flooder import Flooder
+from fairlane.bench.floods.kinds import FLOODS, LIMITS
+from fairlane.bench.targets import Target, call_admin
 
 _NICENESS = 10  # real clients are on other machines, and take none of the server's cores
 

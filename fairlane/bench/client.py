@@ -13,8 +13,8 @@ import aiohttp
 import click
 import msgspec
 
-from loadtest.targets import Target
-from loadtest.workloads import Workload
+from fairlane.bench.targets import Target
+from fairlane.bench.workloads import Workload
 
 
 @dataclass

@@ -9,13 +9,13 @@ from typing import Any
 import aiohttp
 import click
 
-from loadtest.client import Client, RequestResult
-from loadtest.metrics import Slo, measure
-from loadtest.report import Comparison, Result, step_ms
-from loadtest.scenarios import backfill, beside, hostile, neighbour, turns
-from loadtest.sweep import Sweep
-from loadtest.targets import Target, prepare, read_step_times
-from loadtest.workloads import Workload
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.metrics import Slo, measure
+from fairlane.bench.report import Comparison, Result, step_ms
+from fairlane.bench.scenarios import backfill, beside, hostile, neighbour, turns
+from fairlane.bench.sweep import Sweep
+from fairlane.bench.targets import Target, prepare, read_step_times
+from fairlane.bench.workloads import Workload
 
 MULTI_TENANT = {
     neighbour.NAME: neighbour.FLOOD,

@@ -10,15 +10,15 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from loadtest.__main__ import main
-from loadtest.client import RequestResult
-from loadtest.metrics import Slo, measure
-from loadtest.scenarios import backfill
-from loadtest.soak import checks
-from loadtest.soak.__main__ import main as soak
-from loadtest.soak.clients import Observations
-from loadtest.sweep import Sweep
-from loadtest.traces import Replay, TraceRequest, read_trace
+from fairlane.bench.client import RequestResult
+from fairlane.bench.metrics import Slo, measure
+from fairlane.bench.scenarios import backfill
+from fairlane.bench.soak import checks
+from fairlane.bench.soak.clients import Observations
+from fairlane.bench.sweep import Sweep
+from fairlane.bench.traces import Replay, TraceRequest, read_trace
+from fairlane.cli.bench import bench
+from fairlane.cli.soak import soak
 
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.5000000,40,6\n2023-11-17 00:00:01.5000000,9000,2\n"
@@ -30,7 +30,7 @@ MOONCAKE = [
 
 def run(tmp_path, live, *arguments):
     given = [live.url, "--admin-key", live.admin_key, "--rounds", 1, "--json", tmp_path / "report.json", *arguments]
-    result = CliRunner().invoke(main, list(map(str, given)), catch_exceptions=False)
+    result = CliRunner().invoke(bench, list(map(str, given)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads((tmp_path / "report.json").read_text())
 
@@ -115,7 +115,7 @@ def test_a_targets_name_is_escaped_in_the_html_report(tmp_path, live):
         "--html",
         str(page := tmp_path / "page"),
     ]
-    assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+    assert CliRunner().invoke(bench, arguments, catch_exceptions=False).exit_code == 0
     assert ("<i>" in page.read_text(), page.read_text().count("&lt;i&gt;")) == (False, 3)
 
 

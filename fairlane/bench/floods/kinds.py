@@ -8,9 +8,9 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from loadtest import documents
-from loadtest.floods.flooder import Flooder
-from loadtest.words import some_words
+from fairlane.bench import documents
+from fairlane.bench.floods.flooder import Flooder
+from fairlane.bench.words import some_words
 
 CHAT = "/chat/completions"
 TEXT = "/completions"

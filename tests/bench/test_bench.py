@@ -5,22 +5,20 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from loadtest.__main__ import main
-from loadtest.client import RequestResult
-from loadtest.inside.__main__ import main as inside
-from loadtest.metrics import Slo, measure
-from loadtest.scenarios import beside
-from loadtest.words import WORDS
-from loadtest.workloads import WORKLOADS
-from tests.support import SMOLLM, program
-from tests.support.tiny_models import save_tiny
+from fairlane.bench.client import RequestResult
+from fairlane.bench.metrics import Slo, measure
+from fairlane.bench.scenarios import beside
+from fairlane.bench.words import WORDS
+from fairlane.bench.workloads import WORKLOADS
+from fairlane.cli.bench import bench
+from tests.support import SMOLLM
 
 SMALL = ["--rounds", "2", "--requests", "5", "--clients", "2", "--input-tokens", "7", "--output-tokens", "4"]
 
 
 def run(tmp_path, *arguments):
     result = CliRunner().invoke(
-        main, [*SMALL, *arguments, "--json", str(tmp_path / "report.json")], catch_exceptions=False
+        bench, [*SMALL, *arguments, "--json", str(tmp_path / "report.json")], catch_exceptions=False
     )
     return result, json.loads(path.read_text()) if (path := tmp_path / "report.json").exists() else None
 
@@ -96,35 +94,3 @@ def test_beside_times_a_stream_with_each_kind_of_neighbour(tmp_path, live, monke
     result, report = run(tmp_path, live.url, "-w", "beside", "--key", live.key)
     (figures,) = report["beside"]
     assert (result.exit_code, min(figures["neighbours_served"]) > 0, min(figures["mean_ms"]) > 0) == (0, True, True)
-
-
-def test_each_microbenchmark_runs(tmp_path, smollm_folder):
-    program("redis-server")
-    (trace := tmp_path / "trace.csv").write_text(
-        "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01,50,5\n2024-01-01,9,30\n"
-    )
-    cases = [
-        {"id": "a", "schema": {"type": "null"}, "tests": [{"data": None, "valid": valid}]} for valid in (True, False)
-    ]
-    (schemas := tmp_path / "schemas.jsonl").write_text("\n".join(map(json.dumps, cases)))
-    (calls := tmp_path / "calls.jsonl").write_text(
-        '{"timestamp": 0, "input_length": 1100, "output_length": 1, "hash_ids": [0, 1, 2]}\n' * 4
-    )
-    save_tiny(tiny := tmp_path / "tiny", "Llama")
-    for arguments, status, expected in [
-        (["eviction", calls], 0, "LRU, hits (and work saved): 0.5M 75.0% (75.0%)"),
-        (["eviction", trace], 1, "with hash_ids"),
-        (["limits", tiny], 0, "prefix, tokens/s at most"),
-        (["kernels", tiny, "--kv-cache-memory", "16MiB"], 0, "16 x 1 tokens after 192: all"),
-        (["growth", tiny, "--rounds", 1, "--output-tokens", 16], 0, "320 short requests"),
-        (["resume", tiny, "--tokens", 160, "--rounds", 1], 0, "kv_host_memory: 0."),
-        (["fairness", trace, "--tenants", 6, "--steps", 50], 0, "weight 4"),
-        (
-            ["store", "--requests", 2, "--replicas", 2, "--rounds", 1, "--output-tokens", 8],
-            0,
-            "of Redis CPU time a request",
-        ),
-        (["schemas", schemas], 1, "{'right': 1, 'accepts an invalid instance': 1}"),
-    ]:
-        result = CliRunner().invoke(inside, list(map(str, arguments)), catch_exceptions=False)
-        assert (result.exit_code, expected in result.output) == (status, True), result.output

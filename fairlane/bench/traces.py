@@ -13,7 +13,7 @@ from typing import Annotated, NamedTuple
 import click
 import msgspec
 
-from loadtest.words import some_words
+from fairlane.bench.words import some_words
 
 BLOCK_TOKENS = 512  # the tokens that each Mooncake block hash covers
 

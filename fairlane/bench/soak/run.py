@@ -12,11 +12,11 @@ from urllib.parse import quote
 import aiohttp
 import click
 
-from loadtest.floods.kinds import FLOODS
-from loadtest.floods.process import flooding
-from loadtest.soak import checks
-from loadtest.soak.clients import Observations, SoakClient
-from loadtest.targets import Target, call_admin, kill_and_restart, prepare, read_metric
+from fairlane.bench.floods.kinds import FLOODS
+from fairlane.bench.floods.process import flooding
+from fairlane.bench.soak import checks
+from fairlane.bench.soak.clients import Observations, SoakClient
+from fairlane.bench.targets import Target, call_admin, kill_and_restart, prepare, read_metric
 
 _TENANTS = 3
 _FLOOD_CYCLES = 6  # through every kind, so that each third of the run has the same floods
@@ -24,7 +24,7 @@ _MIN_FLOOD_S = 2
 _DRAIN_S = 30
 
 
-async def soak(target: Target, duration_s: float, clients: int, kills: int, seed: str) -> list[checks.Check]:
+async def run_soak(target: Target, duration_s: float, clients: int, kills: int, seed: str) -> list[checks.Check]:
     connector = aiohttp.TCPConnector(limit=0, socket_factory=_small_socket)
     async with aiohttp.ClientSession(connector=connector, read_bufsize=16 << 10) as session:
         model = (await prepare(session, target, None, _TENANTS))["model"]

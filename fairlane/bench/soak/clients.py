@@ -12,9 +12,9 @@ from typing import Any
 import aiohttp
 import jsonschema_rs
 
-from loadtest import documents
-from loadtest.targets import Target
-from loadtest.words import some_words
+from fairlane.bench import documents
+from fairlane.bench.targets import Target
+from fairlane.bench.words import some_words
 
 _MAX_TOKENS = 48
 _BATCH_LINES = 12

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loadtest.client import RequestResult
-from loadtest.documents import is_valid
+from fairlane.bench.client import RequestResult
+from fairlane.bench.documents import is_valid
 
 
 @dataclass(frozen=True)

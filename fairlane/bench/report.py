@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from loadtest.metrics import Metrics, Slo
-from loadtest.workloads import SAMPLING, Workload
+from fairlane.bench.metrics import Metrics, Slo
+from fairlane.bench.workloads import SAMPLING, Workload
 
 _PACKAGES = ("fairlane", "torch", "numba", "tokenizers", "uvicorn", "aiohttp")
 _VECTOR_FLAGS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve")

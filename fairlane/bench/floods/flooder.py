@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 Body = dict[str, Any] | bytes
 
@@ -20,7 +20,7 @@ _RETRY_S = 0.1  # after a connection fails
 class Flooder:
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str, model: str, seed: str) -> None:
         self.session = session
-        self.url = URL(url)
+        self.url = urlsplit(url)
         self.headers = {"authorization": f"Bearer {key}"}
         self.model = model
         self.rng = random.Random(seed)
@@ -35,13 +35,15 @@ class Flooder:
 
     async def call(self, method: str, path: str, **options: Any) -> bytes:
         options.setdefault("headers", self.headers)
-        async with self.session.request(method, f"{self.url}{path}", **options) as reply:
+        async with self.session.request(method, self.url.geturl() + path, **options) as reply:
             self.replies[str(reply.status)] += 1
             return await reply.read()
 
     async def send_raw(self, data: bytes, *, wait_s: float) -> None:
         """Opens a connection, writes, and closes it after the wait or the first reply."""
-        reader, writer = await asyncio.open_connection(self.url.host, self.url.port, ssl=self.url.scheme == "https")
+        is_tls = self.url.scheme == "https"
+        port = self.url.port or (443 if is_tls else 80)
+        reader, writer = await asyncio.open_connection(self.url.hostname, port, ssl=is_tls)
         try:
             self.replies["connections"] += 1
             writer.write(data)

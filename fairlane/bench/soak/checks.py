@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loadtest.soak.clients import Observations
+from fairlane.bench.soak.clients import Observations
 
 MAX_GROWTH = 0.02
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import click
 
-from loadtest.client import Client, RequestResult
-from loadtest.metrics import Metrics, Slo, measure
-from loadtest.workloads import Workload
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.metrics import Metrics, Slo, measure
+from fairlane.bench.workloads import Workload
 
 NAME = "backfill"
 LINES = Workload(NAME, clients=1, requests=2000, input_tokens=128, output_tokens=128)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import click
 
-from loadtest.client import Client
-from loadtest.metrics import ttft_ms
-from loadtest.workloads import Workload
+from fairlane.bench.client import Client
+from fairlane.bench.metrics import ttft_ms
+from fairlane.bench.workloads import Workload
 
 NAME = "turns"
 TURNS = Workload(NAME, clients=12, requests=6, input_tokens=48, output_tokens=16)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from loadtest.words import WORDS
+from fairlane.bench.words import WORDS
 
 _PRODUCTS = ["laptop", "monitor", "keyboard", "printer", "headset"]
 _SHIPPING = ["standard", "express", "pickup"]

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import click
 
-from loadtest.client import Client, RequestResult
-from loadtest.metrics import Slo, Slowdown, gaps_ms, measure, ttft_ms
-from loadtest.workloads import Workload
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.metrics import Slo, Slowdown, gaps_ms, measure, ttft_ms
+from fairlane.bench.workloads import Workload
 
 NAME = "neighbour"
 FLOOD = Workload(NAME, clients=48, requests=48, input_tokens=384, output_tokens=64)

@@ -13,11 +13,11 @@ import aiohttp
 import click
 import psutil
 
-from loadtest.client import Client, RequestResult
-from loadtest.floods.process import flooding
-from loadtest.metrics import Slowdown, gaps_ms, ttft_ms
-from loadtest.targets import Target, read_metric, read_status
-from loadtest.workloads import Workload
+from fairlane.bench.client import Client, RequestResult
+from fairlane.bench.floods.process import flooding
+from fairlane.bench.metrics import Slowdown, gaps_ms, ttft_ms
+from fairlane.bench.targets import Target, read_metric, read_status
+from fairlane.bench.workloads import Workload
 
 NAME = "hostile"
 PROBES = Workload(NAME, clients=1, requests=12, input_tokens=64, output_tokens=12)

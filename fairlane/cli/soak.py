@@ -1,4 +1,4 @@
-"""`python -m loadtest.soak`."""
+"""`fairlane soak`."""
 
 import signal
 import sys
@@ -7,8 +7,8 @@ import aiohttp
 import click
 import uvloop
 
-from loadtest.soak.run import soak
-from loadtest.targets import open_target
+from fairlane.bench.soak.run import run_soak
+from fairlane.bench.targets import open_target
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
@@ -30,8 +30,8 @@ from loadtest.targets import open_target
     help="The admin key, if TARGET is a URL. It is used to create tenants.",
 )
 @click.option("--seed", default="0", help="Seed for the clients' random choices.")
-def main(target: str, minutes: float, clients: int, kills: int, admin_key: str | None, seed: str) -> None:
-    """Mix batches, schemas, misbehaving clients, floods and kills, then check memory, KV pages and the ledger.
+def soak(target: str, minutes: float, clients: int, kills: int, admin_key: str | None, seed: str) -> None:
+    """Check a test server for leaks and billing errors under long, hostile load.
 
     TARGET is an otherwise idle Fairlane server: its URL, or its command with {port} where the port goes. Give it a
     --kv-cache-memory that fills in the first minutes. The exit status is 1 if a check fails.
@@ -41,13 +41,9 @@ def main(target: str, minutes: float, clients: int, kills: int, admin_key: str |
         if not opened.admin_key:
             raise click.UsageError("a URL needs --admin-key")
         try:
-            results = uvloop.run(soak(opened, 60 * minutes, clients, kills if opened.process else 0, seed))
+            results = uvloop.run(run_soak(opened, 60 * minutes, clients, kills if opened.process else 0, seed))
         except* aiohttp.ClientError as errors:
             raise click.ClickException(f"the server stopped answering: {errors.exceptions[0]}") from None
     for passed, text in results:
         click.echo(f"{'ok' if passed else 'FAIL':<4}  {text}")
     sys.exit(0 if all(passed for passed, _ in results) else 1)
-
-
-if __name__ == "__main__":
-    main(prog_name="python -m loadtest.soak")

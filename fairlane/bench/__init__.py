@@ -1,0 +1,1 @@
+"""A load generator for any OpenAI-compatible server, behind `fairlane bench` and `fairlane soak`."""
