@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Protocol, get_args
 
 import msgspec
 
+from fairlane.distribution import Distribution, powers_of_two
 from fairlane.logits_processors import LogitsProcessor
 
 # "shed": dropped from a full queue. "deadline": it could not have finished in time. Neither has computed anything.
@@ -33,6 +34,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_PROFILE_S = 60
 MAX_DRAFT_TOKENS = 16  # for one request in one step
 MAX_RUN_BYTES = 32 << 20  # of KV pages that travel between replicas together
+
+_STEP_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 
 
 @dataclass(eq=False, slots=True)
@@ -264,6 +267,7 @@ class Finish:
     reason: FinishReason
     usage: Usage
     scheduled_at_s: float | None = field(default=None, compare=False)  # when it first ran, on the monotonic clock
+    preemptions: int = field(default=0, compare=False)
 
 
 class Delta(msgspec.Struct, frozen=True, gc=False):
@@ -295,6 +299,22 @@ class SpecDecodeStats:
 
     drafted_tokens: int = 0
     accepted_lengths: list[int] = field(default_factory=lambda: [0] * (MAX_DRAFT_TOKENS + 1))  # drafts, by length
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(length * drafts for length, drafts in enumerate(self.accepted_lengths))
+
+
+@dataclass(frozen=True, slots=True)
+class StepStats:
+    """The time and size of each step that has computed anything. Draft tokens are among its tokens."""
+
+    seconds: Distribution = field(default_factory=lambda: Distribution.over(_STEP_BOUNDS_S))
+    rows: Distribution = field(default_factory=lambda: Distribution.over(powers_of_two(1024)))
+    tokens: Distribution = field(default_factory=lambda: Distribution.over(powers_of_two(16_384)))
+
+    def __add__(self, other: "StepStats") -> "StepStats":
+        return StepStats(self.seconds + other.seconds, self.rows + other.rows, self.tokens + other.tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -367,6 +387,18 @@ class EnginePort(Protocol):
         """Of all models together."""
 
     def stats_of(self, model: str) -> EngineStats: ...
+
+    @property
+    def step_stats(self) -> Mapping[str, StepStats]:
+        """Of each model that has taken a step, even if it has been unloaded since."""
+
+    @property
+    def busy_s(self) -> float:
+        """The time spent in steps, with the one that is under way. It never falls, if only one thread reads it."""
+
+    @property
+    def kv_waste_share(self) -> float:
+        """Of the slots in the KV pages that sequences hold at about this moment, those that no token is meant for."""
 
     @property
     def healthy(self) -> bool: ...

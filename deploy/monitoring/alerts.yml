@@ -94,6 +94,17 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} preempts more than once in ten requests"
 
+      # Queue times count the tenant's live requests. requests_total has its batch lines too.
+      - alert: FairlaneTenantPreempted
+        expr: |
+          sum by (tenant) (increase(fairlane:tenant_preemptions_total[5m])) > 5
+          and sum by (tenant) (rate(fairlane:tenant_preemptions_total[5m]))
+            > 0.1 * sum by (tenant) (rate(fairlane:request_queue_time_seconds_count[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The tenant {{ $labels.tenant }} is preempted more than once in ten requests"
+
       - record: tenant:fairlane_prefix_cache_hit_share:rate10m
         expr: |
           sum by (tenant) (rate(fairlane:prefix_cache_hits_total[10m]))
@@ -107,6 +118,19 @@ groups:
         annotations:
           summary: "The cache hit rate of {{ $labels.tenant }} has halved; see `fairlane tenants prefixes`"
 
+      - record: instance:fairlane_prefix_cache_hit_share:rate10m
+        expr: |
+          sum by (instance) (rate(fairlane:prefix_cache_hits_total[10m]))
+          / (sum by (instance) (rate(fairlane:prefix_cache_queries_total[10m])) > 10)
+      - alert: FairlaneHitRateFalling
+        expr: |
+          instance:fairlane_prefix_cache_hit_share:rate10m
+            < 0.75 * (avg_over_time(instance:fairlane_prefix_cache_hit_share:rate10m[6h] offset 30m) > 0.2)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cache hit rate of {{ $labels.instance }} has fallen by over a quarter"
+
       - record: instance:fairlane_draft_acceptance:rate10m
         expr: |
           sum by (instance) (rate(fairlane:spec_decode_num_accepted_tokens_total[10m]))
@@ -119,6 +143,27 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.instance }} accepts far fewer draft tokens than it did"
+
+      # These wait for longer than their window, so one slow request sets off neither.
+      - alert: FairlaneFirstTokenSlow
+        expr: |
+          histogram_quantile(0.99, sum by (instance, le) (rate(fairlane:time_to_first_token_seconds_bucket[5m])))
+            > max by (instance) (fairlane:slo_ttft_seconds)
+          and sum by (instance) (increase(fairlane:time_to_first_token_seconds_count[5m])) >= 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The p99 time to first token of {{ $labels.instance }} is above --slo-ttft-ms"
+
+      - alert: FairlaneOutputTokensSlow
+        expr: |
+          histogram_quantile(0.99, sum by (instance, le) (rate(fairlane:request_time_per_output_token_seconds_bucket[5m])))
+            > max by (instance) (fairlane:slo_tpot_seconds)
+          and sum by (instance) (increase(fairlane:request_time_per_output_token_seconds_count[5m])) >= 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The p99 time per output token of {{ $labels.instance }} is above --slo-tpot-ms"
 
       - alert: FairlaneSloMissed
         expr: |

@@ -168,3 +168,92 @@ tests:
           - exp_labels: {severity: critical, job: bad}
             exp_annotations:
               summary: "Usage records waiting for PostgreSQL fill over 25% of --ledger-max-backlog, at which serving stops"
+  # The same latency misses one SLO and meets another. Neither a few requests nor one slow moment count.
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="bad", le="2.0"}', values: 0+97x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="bad", le="5.0"}', values: 0+100x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="bad", le="+Inf"}', values: 0+100x20}
+      - {series: 'fairlane:time_to_first_token_seconds_count{instance="bad"}', values: 0+100x20}
+      - {series: 'fairlane:slo_ttft_seconds{instance="bad"}', values: 2.0x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="good", le="2.0"}', values: 0+199x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="good", le="5.0"}', values: 0+200x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="good", le="+Inf"}', values: 0+200x20}
+      - {series: 'fairlane:time_to_first_token_seconds_count{instance="good"}', values: 0+200x20}
+      - {series: 'fairlane:slo_ttft_seconds{instance="good"}', values: 2.0x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="lenient", le="2.0"}', values: 0+97x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="lenient", le="5.0"}', values: 0+100x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="lenient", le="+Inf"}', values: 0+100x20}
+      - {series: 'fairlane:time_to_first_token_seconds_count{instance="lenient"}', values: 0+100x20}
+      - {series: 'fairlane:slo_ttft_seconds{instance="lenient"}', values: 5.0x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="quiet", le="2.0"}', values: 0+1x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="quiet", le="5.0"}', values: 0+2x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="quiet", le="+Inf"}', values: 0+2x20}
+      - {series: 'fairlane:time_to_first_token_seconds_count{instance="quiet"}', values: 0+2x20}
+      - {series: 'fairlane:slo_ttft_seconds{instance="quiet"}', values: 2.0x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="blip", le="2.0"}', values: 0+10x10 105+10x9}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="blip", le="5.0"}', values: 0+10x20}
+      - {series: 'fairlane:time_to_first_token_seconds_bucket{instance="blip", le="+Inf"}', values: 0+10x20}
+      - {series: 'fairlane:time_to_first_token_seconds_count{instance="blip"}', values: 0+10x20}
+      - {series: 'fairlane:slo_ttft_seconds{instance="blip"}', values: 2.0x20}
+    alert_rule_test:
+      - {alertname: FairlaneFirstTokenSlow, eval_time: 8m, exp_alerts: []}
+      - alertname: FairlaneFirstTokenSlow
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "The p99 time to first token of bad is above --slo-ttft-ms"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="bad", le="0.1"}', values: 0+97x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="bad", le="0.15"}', values: 0+100x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="bad", le="+Inf"}', values: 0+100x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_count{instance="bad"}', values: 0+100x20}
+      - {series: 'fairlane:slo_tpot_seconds{instance="bad"}', values: 0.1x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="good", le="0.1"}', values: 0+199x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="good", le="0.15"}', values: 0+200x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="good", le="+Inf"}', values: 0+200x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_count{instance="good"}', values: 0+200x20}
+      - {series: 'fairlane:slo_tpot_seconds{instance="good"}', values: 0.1x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="quiet", le="0.1"}', values: 0+1x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="quiet", le="0.15"}', values: 0+2x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_bucket{instance="quiet", le="+Inf"}', values: 0+2x20}
+      - {series: 'fairlane:request_time_per_output_token_seconds_count{instance="quiet"}', values: 0+2x20}
+      - {series: 'fairlane:slo_tpot_seconds{instance="quiet"}', values: 0.1x20}
+    alert_rule_test:
+      - {alertname: FairlaneOutputTokensSlow, eval_time: 8m, exp_alerts: []}
+      - alertname: FairlaneOutputTokensSlow
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "The p99 time per output token of bad is above --slo-tpot-ms"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:tenant_preemptions_total{tenant="bad"}', values: 0+3x20}
+      - {series: 'fairlane:request_queue_time_seconds_count{tenant="bad"}', values: 0+10x20}
+      - {series: 'fairlane:tenant_preemptions_total{tenant="good"}', values: 0+3x20}
+      - {series: 'fairlane:request_queue_time_seconds_count{tenant="good"}', values: 0+1000x20}
+      - {series: 'fairlane:tenant_preemptions_total{tenant="quiet"}', values: 0+0.5x20}
+      - {series: 'fairlane:request_queue_time_seconds_count{tenant="quiet"}', values: 0+1x20}
+    alert_rule_test:
+      - {alertname: FairlaneTenantPreempted, eval_time: 8m, exp_alerts: []}
+      - alertname: FairlaneTenantPreempted
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: bad}
+            exp_annotations: {summary: "The tenant bad is preempted more than once in ten requests"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:prefix_cache_hits_total{instance="bad"}', values: 0+8000x60 485500+5500x30}
+      - {series: 'fairlane:prefix_cache_queries_total{instance="bad"}', values: 0+10000x91}
+      - {series: 'fairlane:prefix_cache_hits_total{instance="good"}', values: 0+8000x60 487000+7000x30}
+      - {series: 'fairlane:prefix_cache_queries_total{instance="good"}', values: 0+10000x91}
+      - {series: 'fairlane:prefix_cache_hits_total{instance="never"}', values: 0+1000x60 60100+100x30}
+      - {series: 'fairlane:prefix_cache_queries_total{instance="never"}', values: 0+10000x91}
+    alert_rule_test:
+      - {alertname: FairlaneHitRateFalling, eval_time: 60m, exp_alerts: []}
+      - alertname: FairlaneHitRateFalling
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "The cache hit rate of bad has fallen by over a quarter"}

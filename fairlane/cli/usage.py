@@ -9,7 +9,7 @@ from fairlane.cli.client import AdminClient, Query, with_admin
 from fairlane.cli.period import period_options, period_query
 from fairlane.cli.terminal import echo_file, echo_json_lines
 from fairlane.spreadsheet import csv_lines
-from fairlane.tenancy.reports import GROUPS, RECORD_COLUMNS, SERVER_GROUPS, USAGE_COLUMNS, Row
+from fairlane.tenancy.reports import GROUPS, RECORD_COLUMNS, SERVER_GROUPS, Row, usage_columns
 
 _PERIOD_COLUMNS = ("from_inclusive", "to_exclusive")
 
@@ -67,10 +67,10 @@ def usage(
         columns = list(RECORD_COLUMNS)
         rows = _records(admin, period | {"tenant": tenant, "after": after})
     elif summed:
-        columns = [*groups, *USAGE_COLUMNS]
+        columns = usage_columns(groups)
         rows = _rows(admin.request("GET", "usage", query=grouped | {"time_zone": None}))
     else:
-        columns = ["tenant", *groups, *USAGE_COLUMNS, *(["key_name"] if "key" in groups else [])]
+        columns = ["tenant", *usage_columns(groups), *(["key_name"] if "key" in groups else [])]
         rows = _totals(admin, tenant, grouped)
     if as_csv:
         echo_file(csv_lines([*columns, *_PERIOD_COLUMNS], rows))

@@ -17,6 +17,7 @@ from fairlane.engine.kv_cache.exporter import PageExporter
 from fairlane.engine.model_loop import Demand, ModelLoop
 from fairlane.engine.profiling import chrome_trace
 from fairlane.engine.profiling.recording import DeviceProfiler, Recording, current_recording
+from fairlane.engine.step_meter import StepMeter
 from fairlane.engine.step_plan import RunnerLost
 from fairlane.engine_api import (
     DEFAULT_MAX_SLOWDOWN,
@@ -27,6 +28,7 @@ from fairlane.engine_api import (
     Finish,
     FlowId,
     FlowReport,
+    StepStats,
     Submission,
     Usage,
 )
@@ -67,6 +69,8 @@ class Engine:
         self._serving = False
         self._abandoned = False  # some requests have had their final delta without the scheduler
         self._step_began_s: float | None = None
+        self._meter = StepMeter()
+        self._reported_busy_s = 0.0
         self._thread = threading.Thread(target=self._run, name="fairlane-engine", daemon=True)
 
     @property
@@ -75,6 +79,24 @@ class Engine:
 
     def stats_of(self, model: str) -> EngineStats:
         return self._stats.get(model) or EngineStats()
+
+    @property
+    def step_stats(self) -> Mapping[str, StepStats]:
+        return self._meter.by_model
+
+    @property
+    def busy_s(self) -> float:
+        busy_s = self._meter.busy_s  # read first, so that a step which ends meanwhile is not counted twice
+        if (began_s := self._step_began_s) is not None:
+            busy_s += time.monotonic() - began_s
+        self._reported_busy_s = max(self._reported_busy_s, busy_s)
+        return self._reported_busy_s
+
+    @property
+    def kv_waste_share(self) -> float:
+        shares = [loop.kv_waste_share() for loop in self._models.values()]
+        used_share = sum(stats.kv_used_share for stats in self._stats.values())
+        return min(1.0, sum(shares) / used_share) if used_share else 0.0
 
     @property
     def healthy(self) -> bool:
@@ -268,9 +290,10 @@ class Engine:
             deltas += self._inbox.get()() or []
         ready = {name: loop for name, loop in self._models.items() if loop.has_work and name not in self._blocked}
         if ready:
-            self._step_began_s = time.monotonic()
+            self._step_began_s = began_s = time.monotonic()
             deltas += self._step(ready)
             self._step_began_s = None
+            self._count_turn(time.monotonic() - began_s)
         self._stats = self._stats | {name: loop.stats() for name, loop in self._models.items()}
         with self._lock:
             if self._abandoned:
@@ -305,6 +328,12 @@ class Engine:
             self._blocked.clear()
             self._queue.charge(name, loop.last_step_s)
         return deltas
+
+    def _count_turn(self, elapsed_s: float) -> None:
+        assert self._latest is not None
+        loop = self._models[self._latest]
+        is_drained = loop.is_blocked or not loop.has_work
+        self._meter.add_turn(self._latest, elapsed_s, loop.timer.rows, loop.timer.tokens, is_drained=is_drained)
 
     def _pause(self) -> list[Delta]:
         return self._models[self._latest].pause() if self._latest in self._models else []

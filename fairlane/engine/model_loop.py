@@ -16,7 +16,7 @@ class Demand(NamedTuple):
 
 
 class ModelLoop(Protocol):
-    """One model's queue and steps. Only `announce` is called on another thread than the engine's."""
+    """One model's queue and steps. Only `announce` and `kv_waste_share` are called on another thread than the engine's."""
 
     @property
     def timer(self) -> StepTimer: ...
@@ -38,6 +38,9 @@ class ModelLoop(Protocol):
     def demand(self) -> Demand: ...
 
     def stats(self) -> EngineStats: ...
+
+    def kv_waste_share(self) -> float:
+        """Of the memory that all models share: the slots in its sequences' KV pages that no token is meant for."""
 
     def announce(self, tenant: str, tier: Tier, *, is_own: bool) -> None:
         """A request for this model or for another is in the inbox, so a long step should give way."""

@@ -48,6 +48,7 @@ class StepLoop:
         self.set_weight = scheduler.set_weight
         self.forget = scheduler.forget
         self.audit = scheduler.audit
+        self.kv_waste_share = scheduler.kv_waste_share
         self._runner = runner
         self._launched: LaunchedStep | None = None
 

@@ -15,6 +15,8 @@ class StepTimer:
         self.restart()
 
     def restart(self) -> None:
+        self.rows = 0  # launched since the restart
+        self.tokens = 0
         self._last_s = time.perf_counter()
         self._recording = current_recording.get()
         if self._recording:
@@ -29,6 +31,8 @@ class StepTimer:
             self._recording.add_phase(phase, now_s)
 
     def note_chunks(self, chunks: Sequence[HasTokens]) -> None:
-        """What the step computes, of which a profile keeps the size."""
+        """What the step computes, of which the metrics and a profile keep the size."""
+        self.rows += len(chunks)
+        self.tokens += sum([len(chunk.tokens) for chunk in chunks])
         if self._recording:
             self._recording.add_chunks(chunks)

@@ -50,6 +50,7 @@ from fairlane.gateway.observability.history import History
 from fairlane.gateway.observability.ledger_metrics import LedgerMetrics
 from fairlane.gateway.observability.metrics import Metrics
 from fairlane.gateway.observability.prefix_divergence import RecentPrompts
+from fairlane.gateway.observability.recent_tenants import RecentTenants
 from fairlane.gateway.observability.recorder import RequestRecorder
 from fairlane.gateway.observability.refusals import Refusals
 from fairlane.gateway.observability.request_log import RequestLog
@@ -148,7 +149,9 @@ class Gateway:
         self.history = History(self.metrics.totals, engine)
         self.notifier = Notifier(store)
         refusals = Refusals()
-        observers = (self.metrics.on_request_end, self._request_log.add, refusals.add, self.notifier.on_request_end)
+        self._recent_tenants = RecentTenants()
+        observers = [self.metrics.on_request_end, self._request_log.add, refusals.add, self.notifier.on_request_end]
+        observers.append(self._recent_tenants.add)
         self._traces = _trace_export(settings)
         tracing = [self._traces.add] if self._traces else []
         self.recorder = RequestRecorder(*observers, *tracing, is_tracing=bool(tracing))
@@ -264,6 +267,7 @@ class Gateway:
             directory=self.directory,
             recent_prompts=self.pipeline.recent_prompts,
             history=self.history,
+            recent_tenants=self._recent_tenants,
             keeper=store.keeper,
         )
         tenants = TenantRoutes(

@@ -160,6 +160,8 @@ class Details(Struct, frozen=True, omit_defaults=True):
     batch_id: str | None = None
     alias: str | None = None
     adapter: str | None = None
+    prompt_cache_key: str | None = None
+    preemptions: int | None = None
 
 
 NO_DETAILS = Details()

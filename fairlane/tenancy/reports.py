@@ -13,7 +13,7 @@ from fairlane.money import format_money
 from fairlane.prices import parse_terms
 from fairlane.tenancy.periods import DAY_MS, END_OF_TIME_MS, HOUR_MS, MINUTE_MS
 from fairlane.tenancy.records import Counts, Details, LedgerRecord, Rollup
-from fairlane.tenancy.store_api import LedgerStore
+from fairlane.tenancy.store_api import LedgerStore, Selection
 
 Row = dict[str, Any]
 Item = TypeVar("Item")
@@ -21,6 +21,13 @@ Group = tuple[str, ...]
 ByPrices = dict[str, Counts]
 
 SLICE_ITEMS = 64  # rollups or rows, which take about a millisecond
+
+# No sums are stored by this group, as a tenant may give each request a key of its own. So a report reads records, and
+# their number bounds its time and memory.
+CACHE_KEY = "prompt_cache_key"
+MAX_KEYED_RECORDS = 20_000
+OLDER_REQUESTS = "(older)"  # in place of a key, for the requests before those
+_RECORDS_PER_READ = 1000
 
 _TIME_GROUPS: dict[str, Callable[[datetime], str]] = {
     "month": lambda moment: f"{moment:%Y-%m}",
@@ -34,7 +41,7 @@ _LABEL_GROUPS: dict[str, Callable[[Rollup], str]] = {
     "outcome": lambda rollup: rollup.outcome,
     "user": lambda rollup: rollup.user,
 }
-GROUPS = (*_TIME_GROUPS, *_LABEL_GROUPS)
+GROUPS = (*_TIME_GROUPS, *_LABEL_GROUPS, CACHE_KEY)
 SERVER_GROUPS = ("month", "day", "model", "tier", "outcome")
 USAGE_COLUMNS = (*Counts._fields, "cost", "unpriced_requests")
 RECORD_COLUMNS = (
@@ -69,10 +76,16 @@ async def usage(
     async for some in in_slices(sorted(groups)):
         for group in some:
             if sums := {prices: counts for prices, counts in groups.pop(group).items() if any(counts)}:
-                rows.append(dict(zip(group_by, group, strict=True)) | _priced(sums))
+                rows.append(row := dict(zip(group_by, group, strict=True)) | _priced(sums))
+                if CACHE_KEY in group_by:
+                    row["hit_rate"] = _hit_rate(row)
                 for prices, counts in sums.items():
                     _add(total, prices, counts)
     return _priced(total), rows if group_by else []
+
+
+def usage_columns(group_by: Sequence[str]) -> list[str]:
+    return [*group_by, *USAGE_COLUMNS, *(["hit_rate"] if CACHE_KEY in group_by else [])]
 
 
 class Sums:
@@ -90,12 +103,45 @@ class Sums:
     async def between(self, start_ms: int, end_ms: int) -> dict[Group, ByPrices]:
         if self._tenant is None:
             await self._add(await self._store.daily_sums(start_ms, end_ms))
-        elif self._by_user:
-            await self._cover(self._tenant, start_ms, end_ms, (DAY_MS,))
+        elif CACHE_KEY in self._group_by:
+            await self._add_by_cache_key(self._tenant, start_ms, end_ms)
         else:
-            periods_ms = (HOUR_MS,) if "hour" in self._group_by else (DAY_MS, HOUR_MS)
-            await self._cover(self._tenant, start_ms, end_ms, periods_ms)
+            await self._cover(self._tenant, start_ms, end_ms, self._periods_ms())
         return self._groups
+
+    def _periods_ms(self) -> Sequence[int]:
+        if self._by_user:
+            return (DAY_MS,)
+        return (HOUR_MS,) if "hour" in self._group_by else (DAY_MS, HOUR_MS)
+
+    async def _add_by_cache_key(self, tenant: str, start_ms: int, end_ms: int) -> None:
+        """The newest records go under their keys. If there are more, the stored sums less those are OLDER_REQUESTS."""
+        selection = Selection(start_ms, end_ms, newest_first=True)
+        after = None
+        left = MAX_KEYED_RECORDS
+        while records := await self._store.records(tenant, after, min(left, _RECORDS_PER_READ) or 1, selection):
+            if not left:
+                await self._add_older(tenant, start_ms, end_ms)
+                return
+            async for some in in_slices(records):
+                for _, lease, outcome, counts, finished_ms in some:
+                    at_ms = finished_ms // _OFFSET_STEP_MS * _OFFSET_STEP_MS
+                    rollup = Rollup(at_ms, lease.labels, outcome, counts, lease.user)
+                    self._add_one(rollup, at_ms, lease.details.prompt_cache_key or "")
+            after = records[-1].cursor
+            left -= len(records)
+
+    async def _add_older(self, tenant: str, start_ms: int, end_ms: int) -> None:
+        keyed = self._groups
+        self._groups = {}
+        await self._cover(tenant, start_ms, end_ms, self._periods_ms())
+        index = self._group_by.index(CACHE_KEY)
+        async for some in in_slices(keyed.items()):
+            for group, sums in some:
+                older = self._groups.setdefault((*group[:index], OLDER_REQUESTS, *group[index + 1 :]), {})
+                for prices, counts in sums.items():
+                    _add(older, prices, Counts(*(-n for n in counts)))
+                    _add(self._groups.setdefault(group, {}), prices, counts)
 
     async def _cover(self, tenant: str, start_ms: int, end_ms: int, periods_ms: Sequence[int]) -> None:
         for period_ms, first_ms, last_ms in _spans(start_ms, end_ms, periods_ms):
@@ -132,9 +178,15 @@ class Sums:
     async def _add(self, rollups: Iterable[Rollup], at_ms: int | None = None) -> None:
         async for some in in_slices(rollups):
             for rollup in some:
-                times = self._times(rollup.start_ms if at_ms is None else at_ms)
-                group = tuple(times.get(name) or _LABEL_GROUPS[name](rollup) for name in self._group_by)
-                _add(self._groups.setdefault(group, {}), rollup.labels.prices, rollup.counts)
+                self._add_one(rollup, rollup.start_ms if at_ms is None else at_ms, OLDER_REQUESTS)
+
+    def _add_one(self, rollup: Rollup, at_ms: int, cache_key: str) -> None:
+        times = self._times(at_ms)
+        group = tuple(
+            cache_key if name == CACHE_KEY else times.get(name) or _LABEL_GROUPS[name](rollup)
+            for name in self._group_by
+        )
+        _add(self._groups.setdefault(group, {}), rollup.labels.prices, rollup.counts)
 
     async def _move_to_users(self, rollups: list[Rollup]) -> None:
         """Their days' rollups have been added under no user."""
@@ -179,6 +231,10 @@ def _priced(sums: ByPrices) -> Row:
     }
     served = (counts for prices, counts in sums.items() if not parse_terms(prices).fee)
     return functools.reduce(Counts.plus, served, Counts())._asdict() | priced
+
+
+def _hit_rate(row: Row) -> float | None:
+    return round(row["cached_tokens"] / row["prompt_tokens"], 4) if row["prompt_tokens"] else None
 
 
 def record_row(record: LedgerRecord, zone: tzinfo = UTC) -> Row:

@@ -113,6 +113,13 @@ def test_usage_is_summed_over_tenants_and_records_are_filtered_by_date(live, fai
     assert fairlane.lines("usage", "--records", "--to", "2020-01") == []
 
 
+def test_usage_by_prompt_cache_key_has_hit_rates(live, fairlane, key):
+    for _ in range(2):
+        live.post(TEXT, key=key, prompt=list(range(40)), prompt_cache_key="chat-1")
+    (row,) = table(fairlane("usage", "acme", "--group-by", "prompt_cache_key", "--csv"))
+    assert (row["prompt_cache_key"], row["hit_rate"]) == ("chat-1", "0.4")
+
+
 def test_the_usage_of_every_tenant_takes_one_connection(live, fairlane, monkeypatch):
     for name in "abc":
         live.new_tenant(name)

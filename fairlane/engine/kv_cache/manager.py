@@ -58,6 +58,11 @@ class KVCacheManager:
         """If sequences of that length hold them."""
         return int(pages * self.groups.tokens_per_page(context_tokens, self._page_tokens))
 
+    def waste_share(self, tables: Iterable[PageTable]) -> float:
+        """Of the pool: the tables' slots beyond their last tokens. Pages taken ahead for a prompt are not waste."""
+        empty_slots = sum(max(0, table.slots - len(table.tokens)) for table in tables)
+        return empty_slots * len(self.groups) / (self.pool.page_count * self._page_tokens)
+
     def new_table(
         self, owner: PageOwner, namespace: Iterable[str], tokens: Sequence[int], max_output_tokens: int = 0
     ) -> PageTable:

@@ -78,6 +78,10 @@ class PoolingLoop:
             phases_s=self.timer.totals_s,
         )
 
+    def kv_waste_share(self) -> float:
+        """Its scratch pages are not in that memory."""
+        return 0.0
+
     def announce(self, tenant: str, tier: Tier, *, is_own: bool) -> None:
         """No step is long enough to be worth interrupting."""
 

@@ -143,6 +143,11 @@ class Scheduler:
             grammar_stats=self._grammar_stats,
         )
 
+    def kv_waste_share(self) -> float:
+        """On any thread, so that no step pays for it. Each copy is atomic, as a sequence hashes by its identity."""
+        holders = {*self._running.copy().values(), *self._sequences.idle_with_pages.copy()}
+        return self.kv_cache.waste_share(sequence.kv for sequence in holders)
+
     def waiting_weights(self) -> dict[tuple[str, Tier], float]:
         """Of the flows that have a sequence which is not parked."""
         flows = (
@@ -423,7 +428,7 @@ class Scheduler:
     def _finish(self, sequence: Sequence, reason: FinishReason, tokens: list[Token] | None = None) -> Delta:
         self._sequences.finish(sequence)
         self._grammar_workers.cancel(sequence)
-        finish = Finish(reason, sequence.usage, sequence.scheduled_at_s)
+        finish = Finish(reason, sequence.usage, sequence.scheduled_at_s, sequence.preemptions)
         return Delta(
             sequence.request.id,
             tokens or [],

@@ -50,6 +50,7 @@ class Sequence:
     # For usage and fairness. Recomputing after preemption is never billed.
     scheduled_at_s: float | None = None
     cached_tokens: int = 0
+    preemptions: int = 0
     peak_computed_tokens: int = 0  # up to its last preemption
     charged_prompt_tokens: int = 0
     pays_recompute: bool = False  # in service, as it was preempted while parked, which is its tenant's doing

@@ -101,6 +101,10 @@ class SequenceTable:
 
     def preempt(self, sequence: Sequence) -> None:
         """Takes a sequence's pages, and its row if it has one."""
+        sequence.preemptions += 1
+        self._start_over(sequence)
+
+    def _start_over(self, sequence: Sequence) -> None:
         sequence.pays_recompute = sequence.status is Status.PARKED
         if sequence.status is Status.RUNNING:
             self._set_status(sequence, Status.WAITING)
@@ -235,7 +239,7 @@ class SequenceTable:
 
     def restart_compressed(self, sequence: Sequence, kv_cache: CompressingManager) -> None:
         """Queues a sequence that has outgrown its cache, to be computed again with its queries scored."""
-        self.preempt(sequence)
+        self._start_over(sequence)
         sequence.pays_recompute = True
         kv_cache.activate(sequence.kv)
 

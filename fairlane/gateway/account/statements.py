@@ -62,7 +62,7 @@ class Statements:
                 "from", "The usage of all tenants is kept by UTC day, so from and to must be midnights in UTC."
             )
         total, rows = await reports.usage(self._ledger, tenant_id, *period[:2], group_by, period.zone)
-        columns = [*group_by, *reports.USAGE_COLUMNS]
+        columns = reports.usage_columns(group_by)
         if tenant_id and "key" in group_by:
             columns.append("key_name")
             names = {key.id: key.name for key in await self._directory.keys(tenant_id, include_revoked=True)}

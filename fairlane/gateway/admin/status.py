@@ -19,6 +19,7 @@ from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route
 from fairlane.gateway.observability.history import History
 from fairlane.gateway.observability.prefix_divergence import RecentPrompts, divergence
+from fairlane.gateway.observability.recent_tenants import RecentTenants
 from fairlane.gateway.pipeline.catalogue import Catalogue
 from fairlane.gateway.pipeline.generative_model import GenerativeModel
 from fairlane.gateway.replica_registry import ReplicaRegistry
@@ -27,6 +28,7 @@ from fairlane.tenancy.directory import Directory
 from fairlane.tenancy.store_api import LedgerKeeper
 
 _AUDIT_TIMEOUT_S = 10
+_SHOWN_TENANTS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class StatusRoutes:
     directory: Directory
     recent_prompts: RecentPrompts
     history: History
+    recent_tenants: RecentTenants
     keeper: LedgerKeeper | None
 
     def routes(self, guard: Guard) -> list[Route]:
@@ -46,6 +49,7 @@ class StatusRoutes:
         return [
             route("/admin/status", GET=self._status),
             route("/admin/history", GET=self._history),
+            route("/admin/performance", GET=self._performance),
             route("/admin/pages", GET=self._audit_pages),
             route("/admin/tenants/{tenant_id}/prefixes", GET=self._prefixes),
         ]
@@ -84,6 +88,17 @@ class StatusRoutes:
 
     async def _history(self, request: Request) -> Response:
         return json_response({"replica": self.registry.id, "now": time.time(), "data": list(self.history.samples)})
+
+    async def _performance(self, request: Request) -> Response:
+        return json_response(
+            {
+                "replica": self.registry.id,
+                "slo_ttft_ms": self.settings.slo_ttft_ms,
+                "slo_tpot_ms": self.settings.slo_tpot_ms,
+                "histograms": self.history.distributions(),
+                "tenants": self.recent_tenants.top(_SHOWN_TENANTS),
+            }
+        )
 
     async def _audit_pages(self, request: Request) -> Response:
         engine = self.engine

@@ -333,6 +333,7 @@ class LineRunner:
         account = await self._directory.account(self._tenant_id)
         if not (account and account.tenant.active):
             raise tenant_suspended()
+        stats.prompt_cache_key = as_label(call.delivery.prompt_cache_key) or None
         return RequestContext(
             stats=stats,
             tenant=account.tenant,

@@ -27,6 +27,7 @@ class Delivery(NamedTuple):
     tier: ServiceTier | None = None  # None is the tenant's default
     deadline_ms: float | None = None
     user: str = ""
+    prompt_cache_key: str = ""
 
 
 class Reply(ABC):

@@ -166,6 +166,7 @@ def request_context(request: Request, delivery: Delivery) -> RequestContext:
     stats = stats_of(request)
     within_ms = _deadline_ms(delivery.deadline_ms, request.headers.get("x-deadline-ms"))
     stats.tier = allowed_tier(delivery.tier, tenant)
+    stats.prompt_cache_key = as_label(delivery.prompt_cache_key) or None
     return RequestContext(
         stats=stats,
         tenant=tenant,

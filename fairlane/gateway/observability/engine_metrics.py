@@ -7,7 +7,9 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fairlane.engine_api import PHASES, EnginePort
+from fairlane.distribution import Distribution
+from fairlane.engine_api import PHASES, EnginePort, StepStats
+from fairlane.gateway.observability.histograms import histogram_family
 from fairlane.gateway.observability.request_log import RequestLog
 
 
@@ -32,18 +34,25 @@ class EngineMetrics(Collector):
                 "Share of the KV cache in use, from 0 to 1, not counting batch lines.",
                 stats.kv_live_share,
             ),
+            (
+                "kv_cache_waste_perc",
+                "Share of the slots in sequences' KV pages that no token is meant for, from 0 to 1.",
+                self._engine.kv_waste_share,
+            ),
         ):
             yield GaugeMetricFamily(f"fairlane:{name}", text, value)
         yield from self._by_model()
+        yield from self._steps()
         phases = CounterMetricFamily("fairlane:step_phase_seconds", "Engine time by step phase.", labels=["phase"])
         for phase in PHASES:
             phases.add_metric([phase], stats.phases_s.get(phase, 0))
         yield phases
         lengths = stats.speculation.accepted_lengths
-        accepted_tokens = sum(length * drafts for length, drafts in enumerate(lengths))
+        accepted_tokens = stats.speculation.accepted_tokens
         for name, text, value in (
             ("queue_wait_seconds", "Time in the queue, so far, of all live choices.", stats.queue_wait.seconds),
             ("queue_departures", "Live choices that have left the queue.", stats.queue_wait.departures),
+            ("device_busy_seconds", "Time for which a step has been under way.", self._engine.busy_s),
             ("steps", "Engine steps scheduled.", stats.steps),
             ("step_retries", "Engine steps that were run again because the model runner failed.", stats.retried_steps),
             ("num_preemptions", "Sequences that lost their KV pages, not counting batch lines.", stats.preemptions),
@@ -61,13 +70,18 @@ class EngineMetrics(Collector):
             ("spec_decode_num_accepted_tokens", "Draft tokens accepted.", accepted_tokens),
         ):
             yield CounterMetricFamily(f"fairlane:{name}", text, value)
-        buckets = [
-            *((f"{length}.0", total) for length, total in enumerate(accumulate(lengths))),
-            ("+Inf", sum(lengths)),
-        ]
-        yield HistogramMetricFamily(
-            "fairlane:spec_decode_accepted_length", "Tokens accepted from each draft.", buckets, accepted_tokens
-        )
+        accepted = Distribution(range(len(lengths)), [*lengths, 0], accepted_tokens)
+        yield histogram_family("spec_decode_accepted_length", "Tokens accepted from each draft.", {(): accepted})
+
+    def _steps(self) -> Iterator[Metric]:
+        by_model = {model: self._engine.step_stats.get(model) or StepStats() for model in self._statuses()}
+        for name, field, text in (
+            ("step_time_seconds", "seconds", "Duration of a step."),
+            ("step_batch_size", "rows", "Sequences in a step."),
+            ("iteration_tokens_total", "tokens", "Tokens in a step: of prompts, of replies and of drafts."),
+        ):
+            series = {(model,): getattr(steps, field) for model, steps in by_model.items()}
+            yield histogram_family(name, text, series, ["model"])
 
     def _by_model(self) -> Iterator[Metric]:
         statuses = self._statuses()

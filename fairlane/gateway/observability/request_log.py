@@ -30,6 +30,8 @@ _FIELDS = (
     "finish_reason",
     "limit",
     "client_request_id",
+    "prompt_cache_key",
+    "preemptions",
     "retry_count",
     "retry_of",
     "peer",

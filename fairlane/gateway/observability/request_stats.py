@@ -1,5 +1,5 @@
 """What the metrics and the log know of one request. Of the caller's text it holds only its own id for the
-request, and a bad field's name.
+request, its prompt cache key, and a bad field's name.
 """
 
 import secrets
@@ -11,7 +11,10 @@ from fairlane.engine_api import KVCompression, Tier, Usage
 from fairlane.gateway.errors import GatewayError
 from fairlane.tenancy.records import BATCH_TIER, Details, Outcome
 
-_DETAILS = ("finish_reason", "limit", "client_request_id", "retry_count", "retry_of", "batch_id", "alias", "adapter")
+_DETAILS = (
+    *("finish_reason", "limit", "client_request_id", "retry_count", "retry_of", "batch_id", "alias", "adapter"),
+    *("prompt_cache_key", "preemptions"),
+)
 
 
 @dataclass(slots=True)
@@ -51,6 +54,8 @@ class RequestStats:
     limit: str | None = None  # that refused it, slowed it or cut it short
     spent_limit: str | None = None  # the same, if waiting for other requests would not have helped
     client_request_id: str | None = None
+    prompt_cache_key: str | None = None
+    preemptions: int | None = None  # of all its choices, if there were any
     retry_count: int | None = None  # as its client says
     retry_of: str | None = None
     response_id: str | None = None

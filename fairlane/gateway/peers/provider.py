@@ -233,6 +233,7 @@ class Provider:
             job.note_cached(delta.finish.usage.cached_tokens)
         if request.tier != BATCH_TIER:
             self._metrics.on_queue_wait(request.tenant, (delta.finish.scheduled_at_s or time.monotonic()) - submitted_s)
+            self._metrics.on_preemptions(request.tenant, delta.finish.preemptions)
 
     async def _send_pages(self, job: _Job, producer: str) -> None:
         """The engine is asked for more while those in hand are sent, so it copies them out right after their step."""

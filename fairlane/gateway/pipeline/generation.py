@@ -156,6 +156,8 @@ class Generation(EngineRun):
             stats.left_engine_s = now_s
             stats.scheduled_s = stats.scheduled_s or delta.finish.scheduled_at_s
             stats.longest_choice_tokens = max(stats.longest_choice_tokens, delta.finish.usage.completion_tokens)
+            if delta.finish.preemptions:
+                stats.preemptions = (stats.preemptions or 0) + delta.finish.preemptions
 
     def _process(self, choice: Choice, delta: Delta) -> None:
         if delta.kv_compression and not choice.finish_reason:  # the engine may have run on past a stop string

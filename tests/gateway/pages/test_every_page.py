@@ -14,6 +14,7 @@ LONG_MARKUP = MARKUP + "W" * 80
 TENANT_TABS = (
     "",
     "usage?by=user",
+    "usage?by=prompt_cache_key",
     "invoices",
     "credits",
     "keys",
@@ -25,7 +26,7 @@ TENANT_TABS = (
 )
 CONSOLE_PAGES = (
     *("/", "/tenants", "/usage", "/requests", "/plans", "/plans/gold", "/prices", "/batches", "/audit"),
-    *("/models", "/admin-keys", "/webhooks", *(f"/tenants/acme/{tab}" for tab in TENANT_TABS)),
+    *("/performance", "/models", "/admin-keys", "/webhooks", *(f"/tenants/acme/{tab}" for tab in TENANT_TABS)),
 )
 PORTAL_PAGES = ("/", "/usage?by=key", "/invoices", "/requests", "/keys", "/adapters", "/playground")
 
@@ -84,7 +85,7 @@ def request_id(live):
     with live.sdk() as sdk:
         batches.ended(sdk, batches.submit(sdk, [batches.line(1)]))
     live.post(TEXT, key=live.new_tenant("refused", prepaid=True))
-    return live.post(TEXT, user=LONG_MARKUP).headers["x-request-id"]
+    return live.post(TEXT, user=LONG_MARKUP, prompt_cache_key=LONG_MARKUP).headers["x-request-id"]
 
 
 @pytest.mark.parametrize("color_scheme", ["light", "dark"])
@@ -95,6 +96,7 @@ def test_every_page_fits_390_px_has_enough_contrast_and_shows_markup_as_text(req
             visit(page, path)
             assert page.evaluate(FIND_FAULTS) == [], path
         expect(fact(page, "End user")).to_have_text(LONG_MARKUP)
+        expect(fact(page, "Prompt cache key")).to_have_text(LONG_MARKUP)
     visit(page, "/keys")
     press(page, "New key")
     field(page, "Name").fill(LONG_MARKUP)

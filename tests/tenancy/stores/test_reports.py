@@ -19,6 +19,7 @@ from fairlane.tenancy.store_api import Selection
 from tests.support.stores import at
 
 LABELS = ["", "0.1/0.01/0.3", "0.1/0.01/0.3;discount=33.3333", "7/0.000000000001/9;prepaid"]
+CACHE_KEYS = [None, "chat", 'c "é" /', "007", reports.OLDER_REQUESTS]
 ZONES = [UTC, *map(ZoneInfo, ("Asia/Tokyo", "Asia/Kathmandu", "America/New_York", "Australia/Lord_Howe"))]
 
 
@@ -36,7 +37,8 @@ def rows(harness):
         lease = replace(lease, user=rng.choice(["", "ada", 'b "é" /', "007"]))
         usage = Usage(rng.randint(50, 999), rng.randint(0, 50), rng.randint(1, 99))
         assert harness.meter.admit(lease, usage.prompt_tokens, usage.completion_tokens).tokens
-        harness.ledger.settle(replace(lease, details=Details(queue_ms=number)), "completed", usage)
+        details = Details(queue_ms=number, prompt_cache_key=CACHE_KEYS[number % len(CACHE_KEYS)])
+        harness.ledger.settle(replace(lease, details=details), "completed", usage)
         if number % 19 == 0:
             harness.ledger.settle(lease, "failed", Usage())
         if number % 50 == 0:
@@ -132,3 +134,30 @@ def test_the_outbox_takes_an_id_once_and_survives_a_restart(harness):
     harness.outbox.prune("hook", 20)
     harness.outbox.update("hook", first)
     assert harness.outbox.latest("hook", 9) == [second]
+
+
+@pytest.mark.parametrize("most_records", [1000, 30])
+def test_usage_by_cache_key_breaks_down_the_newest_records_and_loses_none(harness, rows, monkeypatch, most_records):
+    monkeypatch.setattr(reports, "MAX_KEYED_RECORDS", most_records)
+    monkeypatch.setattr(reports, "_RECORDS_PER_READ", 16)
+    rng = random.Random(3)
+    for start_ms, end_ms in some_ranges(rows, 8):
+        zone = rng.choice(ZONES)
+        others = rng.choice([[], ["day"], ["key", "user"]])
+        group_by = [*others, "prompt_cache_key"]
+        expected = Counter()
+        own = [row for row in rows if row["tenant"] == "a" and start_ms <= row["ms"] < end_ms]
+        for age, row in enumerate(reversed(own)):
+            named = row | {"day": f"{datetime.fromtimestamp(row['ms'] // 1000, zone):%F}"}
+            if age >= most_records:
+                named["prompt_cache_key"] = reports.OLDER_REQUESTS
+            for column in ("cost", "cached_tokens"):
+                expected[tuple(named[name] or "" for name in group_by), column] += Fraction(row[column] or 0)
+        total, groups = harness.usage(start_ms, end_ms, group_by, zone)
+        found = {
+            (tuple(row[name] for name in group_by), column): Fraction(row[column] or 0)
+            for row in groups
+            for column in ("cost", "cached_tokens")
+        }
+        assert found == dict(expected)
+        assert total == harness.usage(start_ms, end_ms)[0]

@@ -30,9 +30,8 @@ class CompletionCall:
 
 def parse_call(path: str, data: bytes) -> CompletionCall:
     body = parse_request(path, data)
-    delivery = Delivery(
-        body.stream, requested_tier(body.service_tier), body.deadline_ms, body.user or body.safety_identifier
-    )
+    user = body.user or body.safety_identifier
+    delivery = Delivery(body.stream, requested_tier(body.service_tier), body.deadline_ms, user, body.prompt_cache_key)
     return CompletionCall(to_generation_request(body), delivery, body.stream_options or StreamOptions())
 
 

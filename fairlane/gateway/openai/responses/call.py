@@ -55,7 +55,8 @@ class ResponsesAdapter:
 class ResponseCall:
     def __init__(self, adapter: ResponsesAdapter, body: ResponseRequest, size_bytes: int) -> None:
         user = body.user or body.safety_identifier or ""
-        self.delivery = Delivery(body.stream, requested_tier(body.service_tier), body.deadline_ms, user)
+        tier = requested_tier(body.service_tier)
+        self.delivery = Delivery(body.stream, tier, body.deadline_ms, user, body.prompt_cache_key or "")
         self._pipeline = adapter.pipeline
         self._bodies = adapter.bodies
         self._store = adapter.store

@@ -15,6 +15,7 @@ import { tenantLink } from "./links.js";
 import { modelsPage } from "./models.js";
 import { overviewPage } from "./overview.js";
 import { correct } from "./payments.js";
+import { performancePage } from "./performance.js";
 import { plansPage } from "./plans.js";
 import { pricesPage } from "./prices.js";
 import { tenantPage } from "./tenant.js";
@@ -51,6 +52,7 @@ start({
   identify,
   pages: () => [
     ["", "Overview", overviewPage],
+    ["performance", "Performance", performancePage],
     ["tenants", "Tenants", (id, tab) => (id ? tenantPage(id, tab) : tenantsPage())],
     [
       "usage",

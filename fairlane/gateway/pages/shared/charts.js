@@ -1,7 +1,7 @@
-// Bar and line charts. They are drawn in a square of SIZE units that is stretched to fit, and labelled in HTML.
+// Bar charts, histograms and line charts. They are drawn in a square of SIZE units that is stretched to fit, and labelled in HTML.
 
 import { h } from "./dom.js";
-import { compact, NONE } from "./format.js";
+import { compact, NONE, plural } from "./format.js";
 
 const SIZE = 100;
 
@@ -18,7 +18,7 @@ function figure({ title, summary, top, tick = compact, ends, shapes }) {
       viewBox: `0 0 ${SIZE} ${SIZE}`,
       preserveAspectRatio: "none",
       role: "img",
-      "aria-label": `${title}, ${ends.join(" to ")}`,
+      "aria-label": `${title}, ${ends[0]} to ${ends.at(-1)}`,
     },
     h("path.grid", { d: [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("") }),
     shapes,
@@ -43,7 +43,7 @@ function figure({ title, summary, top, tick = compact, ends, shapes }) {
 }
 
 // Each bar is { label, value, text }.
-export function barChart(title, bars, { tick, series = 0 } = {}) {
+export function barChart(title, bars, { tick, series = 0, summary, ends } = {}) {
   const top = roundUp(Math.max(0, ...bars.map((bar) => bar.value)) || 2);
   const width = SIZE / bars.length;
   const shapes = bars.map(({ label, value, text }, index) => {
@@ -55,7 +55,25 @@ export function barChart(title, bars, { tick, series = 0 } = {}) {
       h("rect", { x: (index + 0.15) * width, y: SIZE - height, width: 0.7 * width, height }),
     );
   });
-  return figure({ title, top, tick, ends: [bars[0].label, `${bars.at(-1).label} UTC`], shapes });
+  return figure({ title, summary, top, tick, ends: ends ?? [bars[0].label, `${bars.at(-1).label} UTC`], shapes });
+}
+
+// `bounds` has the highest value of each bucket but the last. `noun` is what is counted, and `show` puts a bound in words.
+export function histogram(title, { bounds, counts }, noun, show) {
+  const label = (index) => (index < bounds.length ? `≤ ${show(bounds[index])}` : `> ${show(bounds.at(-1))}`);
+  const total = counts.reduce((sum, each) => sum + each);
+  function quantile(share) {
+    let seen = 0;
+    return total ? label(counts.findIndex((each) => (seen += each) >= share * total)) : NONE;
+  }
+  const summary = h(
+    "div.quantiles",
+    h("span", "Median ", h("strong", quantile(0.5))),
+    h("span", "p99 ", h("strong", quantile(0.99))),
+  );
+  const bars = counts.map((value, index) => ({ label: label(index), value, text: plural(value, noun) }));
+  const ends = [0, Math.floor(bounds.length / 2), bounds.length].map(label);
+  return barChart(title, bars, { summary, ends });
 }
 
 // `lines` are pairs of a label and a sample's field. A line breaks at a null, and between samples over `gapS` apart.

@@ -12,6 +12,8 @@ export const compact = (number) => COMPACT.format(number);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const duration = (ms) => (ms >= 1000 ? `${(ms / 1000).toFixed(2)} s` : `${ms} ms`);
 export const percent = (share) => (share === null ? NONE : PERCENT.format(share));
+export const hitRate = ({ cached_tokens, prompt_tokens }) =>
+  prompt_tokens ? `${Math.round((100 * cached_tokens) / prompt_tokens)}%` : NONE;
 
 export function bytes(number) {
   if (number === null || number === undefined) return NONE;

@@ -10,6 +10,7 @@ const TICK_MS = 500;
 const regions = () => [...document.querySelectorAll(".region")];
 
 // `render(data, isStale)` gives what `load()` found, and has no inputs or other regions in it.
+// `everyMs` may be a function that gives it.
 export function region(load, render, everyMs = session.refreshMs) {
   const element = h("div.region", { tabindex: -1 }, h("p.empty", "Loading…"));
   let shown = null;
@@ -39,7 +40,7 @@ export function region(load, render, everyMs = session.refreshMs) {
       (error) => [null, error],
     );
     if (turn !== latestTurn) return;
-    dueAt = performance.now() + everyMs;
+    dueAt = performance.now() + (typeof everyMs === "function" ? everyMs() : everyMs);
     element.removeAttribute("aria-busy");
     if (!failure) shown = { data, at: Date.now() / 1000 };
     else if (!failure.isUncertain && failure.status !== 429) shown = null;

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { count, duration, time, words } from "./format.js";
+import { count, duration, plural, time, words } from "./format.js";
 import { limitLabel } from "./limits.js";
 import { exact, money } from "./money.js";
 import { pagedRegion, region } from "./region.js";
@@ -112,6 +112,8 @@ export function requestDetails(path, { tenantLink, buttons } = {}) {
           ["Adapter", row.adapter && code(row.adapter)],
           ["Key", row.key && [row.key_name, " ", code(row.key)]],
           ["End user", row.user],
+          ["Prompt cache key", row.prompt_cache_key],
+          ["Preempted", row.preemptions && plural(row.preemptions, "time")],
           ["Client's request id", row.client_request_id && code(row.client_request_id)],
           ["Retry of", row.retry_of && requestLink(row.retry_of)],
           ["Batch", row.batch_id && code(row.batch_id)],

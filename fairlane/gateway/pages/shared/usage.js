@@ -3,11 +3,11 @@
 import { download, get } from "./api.js";
 import { barChart } from "./charts.js";
 import { h } from "./dom.js";
-import { compact, count, DAY_MS, isoDay, isoMonth, periodText, plural, words } from "./format.js";
+import { compact, count, DAY_MS, hitRate, isoDay, isoMonth, periodText, plural, words } from "./format.js";
 import { currency, exact, money, toUnits } from "./money.js";
 import { warn } from "./notices.js";
 import { region } from "./region.js";
-import { parameter } from "./session.js";
+import { parameter, session } from "./session.js";
 import {
   button,
   card,
@@ -25,6 +25,10 @@ import {
 } from "./widgets.js";
 
 const MAX_ROWS = 200;
+const CACHE_KEY = "prompt_cache_key";
+const CACHE_KEY_REFRESH_MS = 60_000; // that report reads single records
+const UNNAMED = { user: "No user given", [CACHE_KEY]: "No key given" };
+const TENANT_GROUPS = ["day", "month", "key", "user", CACHE_KEY, "model", "tier", "outcome"];
 const PERIODS = [
   ["", "Last 30 days"],
   ["week", "Last 7 days"],
@@ -120,7 +124,7 @@ function totals(report, noun) {
 
 function groupCell(group, row) {
   if (group === "key") return row.key ? twoLines(row.key_name ?? "Unnamed", code(row.key)) : "Corrections";
-  return row[group] || h("span.quiet", group === "user" ? "No user given" : "Corrections");
+  return row[group] || h("span.quiet", UNNAMED[group] ?? "Corrections");
 }
 
 function breakdown({ group, report }) {
@@ -133,6 +137,7 @@ function breakdown({ group, report }) {
     numberColumn("Requests", (row) => count(row.requests)),
     numberColumn("Prompt tokens", (row) => count(row.prompt_tokens)),
     numberColumn("Of them cached", (row) => count(row.cached_tokens)),
+    numberColumn("Hit rate", hitRate),
     numberColumn("Output tokens", (row) => count(row.completion_tokens)),
     numberColumn("Cost", (row) => money(row.cost)),
   ];
@@ -141,15 +146,22 @@ function breakdown({ group, report }) {
     note(
       periodText(report.period),
       ".",
+      group === CACHE_KEY &&
+        rows.some((row) => row[group] === "(older)") &&
+        " Only the newest requests are broken down by key; the rest are in the row (older).",
       rows.length > MAX_ROWS && ` The CSV has ${plural(rows.length - MAX_ROWS, "more row")}.`,
     ),
   ];
 }
 
-export function usageView(path, noun, groups = ["day", "month", "key", "user", "model", "tier", "outcome"]) {
+export function usageView(path, noun, groups = TENANT_GROUPS) {
   const query = () => ({ ...period().query, group_by: groups.find((group) => group === parameter("by")) ?? groups[0] });
   const charts = usageCharts(path, noun);
-  const rows = region(async () => ({ group: query().group_by, report: await get(path, query()) }), breakdown);
+  const rows = region(
+    async () => ({ group: query().group_by, report: await get(path, query()) }),
+    breakdown,
+    () => (query().group_by === CACHE_KEY ? CACHE_KEY_REFRESH_MS : session.refreshMs),
+  );
   const save = () =>
     download(path, { ...query(), format: "csv" }, `usage-by-${query().group_by}.csv`).catch((failure) =>
       warn(failure.message),
