@@ -16,7 +16,7 @@ class Demand(NamedTuple):
 
 
 class ModelLoop(Protocol):
-    """One model's queue and steps. Only `announce` and `kv_waste_share` are called on another thread than the engine's."""
+    """One model's queue and steps. Only `announce` and `kv_waste_share` are called off the engine's thread."""
 
     @property
     def timer(self) -> StepTimer: ...

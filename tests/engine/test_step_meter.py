@@ -29,5 +29,7 @@ def test_a_turn_that_only_waits_counts_toward_the_step_that_it_waits_for():
     meter.add_turn("b", 0.001, 1, 1, is_drained=False)
     meter.add_turn("b", 0.1, 0, 0, is_drained=True)
     meter.add_turn("b", 5, 0, 0, is_drained=True)
-    found = {name: (s.seconds.count, s.seconds.total, s.rows.total, s.tokens.total) for name, s in meter.by_model.items()}
+    found = {
+        name: (s.seconds.count, s.seconds.total, s.rows.total, s.tokens.total) for name, s in meter.by_model.items()
+    }
     assert found == {"a": (1, pytest.approx(0.201), 2, 30), "b": (1, pytest.approx(0.101), 1, 1)}

@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from fairlane.distribution import Distribution
@@ -71,7 +70,7 @@ class EngineMetrics(Collector):
         ):
             yield CounterMetricFamily(f"fairlane:{name}", text, value)
         accepted = Distribution(range(len(lengths)), [*lengths, 0], accepted_tokens)
-        yield histogram_family("spec_decode_accepted_length", "Tokens accepted from each draft.", {(): accepted})
+        yield histogram_family("spec_decode_accepted_length", "Tokens accepted from each draft.", [((), accepted)])
 
     def _steps(self) -> Iterator[Metric]:
         by_model = {model: self._engine.step_stats.get(model) or StepStats() for model in self._statuses()}
@@ -80,7 +79,7 @@ class EngineMetrics(Collector):
             ("step_batch_size", "rows", "Sequences in a step."),
             ("iteration_tokens_total", "tokens", "Tokens in a step: of prompts, of replies and of drafts."),
         ):
-            series = {(model,): getattr(steps, field) for model, steps in by_model.items()}
+            series = [([model], getattr(steps, field)) for model, steps in by_model.items()]
             yield histogram_family(name, text, series, ["model"])
 
     def _by_model(self) -> Iterator[Metric]:
