@@ -44,7 +44,7 @@ const seconds = (value) => (value >= 1 ? `${count(value)} s` : `${count(1000 * v
 
 function histograms({ histograms: found, slo_ttft_ms, slo_tpot_ms }) {
   const latency = (title, name, sloMs) =>
-    histogram(`${title} (SLO ${seconds(sloMs / 1000)})`, found[name], "request", seconds);
+    histogram(title, found[name], "request", seconds, `SLO ${seconds(sloMs / 1000)}`);
   return h(
     "div.pair.live",
     latency("Time to first token", "first_token_seconds", slo_ttft_ms),

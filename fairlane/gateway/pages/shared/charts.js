@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { compact, NONE, plural } from "./format.js";
 
 const SIZE = 100;
+const MIN_BUCKETS = 6; // that a histogram shows
 
 // The least round number that is no lower, and whose half is round too.
 function roundUp(value) {
@@ -18,7 +19,7 @@ function figure({ title, summary, top, tick = compact, ends, shapes }) {
       viewBox: `0 0 ${SIZE} ${SIZE}`,
       preserveAspectRatio: "none",
       role: "img",
-      "aria-label": `${title}, ${ends[0]} to ${ends.at(-1)}`,
+      "aria-label": `${title}, ${ends.join(" to ")}`,
     },
     h("path.grid", { d: [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("") }),
     shapes,
@@ -59,7 +60,7 @@ export function barChart(title, bars, { tick, series = 0, summary, ends } = {}) 
 }
 
 // `bounds` has the highest value of each bucket but the last. `noun` is what is counted, and `show` puts a bound in words.
-export function histogram(title, { bounds, counts }, noun, show) {
+export function histogram(title, { bounds, counts }, noun, show, remark) {
   const label = (index) => (index < bounds.length ? `≤ ${show(bounds[index])}` : `> ${show(bounds.at(-1))}`);
   const total = counts.reduce((sum, each) => sum + each);
   function quantile(share) {
@@ -70,10 +71,12 @@ export function histogram(title, { bounds, counts }, noun, show) {
     "div.quantiles",
     h("span", "Median ", h("strong", quantile(0.5))),
     h("span", "p99 ", h("strong", quantile(0.99))),
+    remark && h("span.quiet", remark),
   );
   const bars = counts.map((value, index) => ({ label: label(index), value, text: plural(value, noun) }));
-  const ends = [0, Math.floor(bounds.length / 2), bounds.length].map(label);
-  return barChart(title, bars, { summary, ends });
+  const first = Math.max(0, Math.min(counts.findIndex(Boolean), counts.length - MIN_BUCKETS));
+  const last = Math.max(counts.findLastIndex(Boolean), first + MIN_BUCKETS - 1);
+  return barChart(title, bars.slice(first, last + 1), { summary, ends: [first, last].map(label) });
 }
 
 // `lines` are pairs of a label and a sample's field. A line breaks at a null, and between samples over `gapS` apart.
