@@ -360,6 +360,29 @@ class Capacity:
     adapter_targets: AdapterTargets = field(default_factory=dict)  # empty if the model takes no adapters
 
 
+class StepSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What an admin has changed on a live server, for one model. None is the value from the start."""
+
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StepBounds:
+    """The steps that a model was loaded for."""
+
+    rows: int  # its row limit at the start, for which the buffers are sized
+    budget_tokens: int  # at the start
+    max_budget_tokens: int  # that the buffers hold
+
+    def budget_under(self, settings: StepSettings) -> int:
+        return min(settings.max_num_batched_tokens or self.budget_tokens, self.max_budget_tokens)
+
+    def rows_under(self, settings: StepSettings) -> int:
+        """At most the budget, so that every running sequence can decode."""
+        return min(settings.max_num_seqs or self.rows, self.rows, self.budget_under(settings))
+
+
 class FlowId(NamedTuple):
     """One tenant's work for one model, in one tier."""
 
@@ -443,6 +466,12 @@ class EnginePort(Protocol):
 
     def set_weight(self, tenant: str, weight: float) -> None:
         """For work that is already open. A new request brings its tenant's weight with it."""
+
+    def step_bounds(self, model: str) -> StepBounds | None:
+        """None unless the model is loaded, and generates text."""
+
+    def set_step_settings(self, by_model: Mapping[str, StepSettings]) -> None:
+        """Replaces all earlier ones, from the next step on. A model that is loaded later gets its own then."""
 
     def report_flows(self) -> Future[dict[FlowId, FlowReport]]:
         """Of the flows that have had a request open since the last call. It runs between two steps."""

@@ -14,6 +14,7 @@ from fairlane.tenancy.catalogue import ALIAS, MODEL_ORDER
 from fairlane.tenancy.documents import encode
 from fairlane.tenancy.payments import Entry, total_of
 from fairlane.tenancy.records import AuditEntry, Key, Tenant
+from fairlane.tenancy.step_settings import STEP_SETTINGS
 from fairlane.tenancy.store_api import CREDITED, KEY, PLAN, PRICING, TENANT
 from fairlane.tenancy.stores.sqlite.change_log import DirectoryCopy
 from fairlane.tenancy.webhooks import WEBHOOK
@@ -46,7 +47,7 @@ def overlay(older: Documents, newer: Documents) -> Documents:
 
 def _first_wins(kind: str, first: str, second: str) -> bool:
     with suppress(ValueError, LookupError):  # either may be damaged
-        if kind in (PLAN, PRICING, ALIAS, MODEL_ORDER):
+        if kind in (PLAN, PRICING, ALIAS, MODEL_ORDER, STEP_SETTINGS):
             return bool(msgspec.json.decode(first)["updated_at"] > msgspec.json.decode(second)["updated_at"])
         if kind in (TENANT, WEBHOOK, ADMIN_KEY):
             return bool(msgspec.json.decode(first)["revoked_at" if kind == ADMIN_KEY else "deleted"])

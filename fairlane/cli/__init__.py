@@ -24,6 +24,7 @@ from fairlane.cli.prices import prices
 from fairlane.cli.profile import profile
 from fairlane.cli.requests import requests
 from fairlane.cli.serve import serve
+from fairlane.cli.settings import settings
 from fairlane.cli.signals import end_on_sigterm
 from fairlane.cli.tenants import tenants
 from fairlane.cli.train_draft import train_draft
@@ -59,7 +60,7 @@ class _Commands(click.Group):
     commands=[
         *(serve, batch, compare, plan, train_draft, doctor, backup, restore, repair, move_to_redis),
         *(tenants, keys, plans, prices, credit_commands, corrections, invoice, usage, requests, admins, webhooks),
-        *(models, aliases, adapters, profile),
+        *(models, aliases, adapters, settings, profile),
         _Deferred("bench", help="Measure the speed of OpenAI-compatible servers."),
         _Deferred("soak", help="Check a test server for leaks and billing errors under long, hostile load."),
     ],

@@ -9,7 +9,7 @@ from fairlane.cli import values
 from fairlane.cli.options import Command
 from fairlane.config import flag
 from fairlane.engine_api import SERVICE_TIERS
-from fairlane.tenancy.meter import LIMITS
+from fairlane.tenancy.meter import SPEND_LIMITS
 from fairlane.tenancy.records import Limits
 
 Options = Callable[[Command], Command]
@@ -23,6 +23,7 @@ _LIMIT_HELP = {
     "tokens_per_month": f"Prompt plus output tokens per {_MONTH} that {{}} may use",
     "spend_per_day": "Amount of the server's currency per UTC day that {} may spend",
     "spend_per_month": f"Amount of the server's currency per {_MONTH} that {{}} may spend",
+    "max_prompt_tokens": "Tokens in the longest prompt that {} may send",
 }
 _PRICES = values.json_object(parse_float=str)
 _PRICE_EXAMPLE = '{"default": {"input": 0.1, "output": 0.4}}'
@@ -46,7 +47,7 @@ def limit_options(who: str, words_help: str) -> Options:
     """`words_help` says what `none` and `unlimited` mean."""
 
     def option(name: str) -> Options:
-        number = values.AMOUNT if LIMITS[name].unit == "spend" else values.WHOLE
+        number = values.AMOUNT if name in SPEND_LIMITS else values.WHOLE
         help_text = f"{_LIMIT_HELP[name].format(who)}; {words_help}."
         return field_option(name, number.or_word("unlimited", "unlimited"), help_text)
 

@@ -369,6 +369,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     default_tokens_per_month: Annotated[
         Limit | None, _help("Prompt plus output tokens per UTC month that a new tenant may use. Default: no limit.")
     ] = None
+    default_max_prompt_tokens: Annotated[
+        Limit | None, _help("Tokens in the longest prompt that a new tenant may send. Default: no limit.")
+    ] = None
     prices: Annotated[
         Prices | None,
         _help(

@@ -28,6 +28,8 @@ from fairlane.engine_api import (
     Finish,
     FlowId,
     FlowReport,
+    StepBounds,
+    StepSettings,
     StepStats,
     Submission,
     Usage,
@@ -58,6 +60,7 @@ class Engine:
         self._models = dict(models or {})  # replaced and never changed, as other threads read it
         self._exporters: dict[str, PageExporter] = {}  # likewise; of the models whose pages other replicas may have
         self._stats: dict[str | None, EngineStats] = {None: EngineStats()}  # None has the models that have gone
+        self._step_settings: Mapping[str, StepSettings] = {}
         self._queue = DeviceQueue(max_slowdown)
         self._latest: str | None = None  # the model that took the last step
         self._switched_at_s = -math.inf
@@ -142,6 +145,8 @@ class Engine:
         """Blocks, as `call` does."""
 
         def add() -> None:
+            if name in self._step_settings:
+                loop.set_step_settings(self._step_settings[name])
             self._models = self._models | {name: loop}
             if exporter:
                 self._exporters = self._exporters | {name: exporter}
@@ -232,6 +237,19 @@ class Engine:
     def set_weight(self, tenant: str, weight: float) -> None:
         for loop in self._models.values():
             self._inbox.put(partial(loop.set_weight, tenant, weight))
+
+    def step_bounds(self, model: str) -> StepBounds | None:
+        loop = self._models.get(model)
+        return loop.step_bounds if loop else None
+
+    def set_step_settings(self, by_model: Mapping[str, StepSettings]) -> None:
+        def apply() -> None:
+            for name, loop in self._models.items():
+                if by_model.get(name) != self._step_settings.get(name):
+                    loop.set_step_settings(by_model.get(name, StepSettings()))
+            self._step_settings = by_model
+
+        self._inbox.put(apply)
 
     def report_flows(self) -> Future[dict[FlowId, FlowReport]]:
         reports: Future[dict[FlowId, FlowReport]] = Future()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fairlane.engine.scheduler.fair_queue import FairQueue
 from fairlane.engine.step_timer import StepTimer
-from fairlane.engine_api import Delta, EngineStats, Tier
+from fairlane.engine_api import Delta, EngineStats, StepBounds, StepSettings, Tier
 
 
 class Demand(NamedTuple):
@@ -35,6 +35,10 @@ class ModelLoop(Protocol):
     def last_step_s(self) -> float:
         """The device time that was predicted for the last step, and that its logits processors took."""
 
+    @property
+    def step_bounds(self) -> StepBounds | None:
+        """None if its steps cannot be changed. It is constant, so any thread may read it."""
+
     def demand(self) -> Demand: ...
 
     def stats(self) -> EngineStats: ...
@@ -53,6 +57,8 @@ class ModelLoop(Protocol):
     def abort(self, request_id: str) -> list[Delta]: ...
 
     def set_weight(self, tenant: str, weight: float) -> None: ...
+
+    def set_step_settings(self, settings: StepSettings) -> None: ...
 
     def forget(self, tenant: str) -> list[Delta]: ...
 

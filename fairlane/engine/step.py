@@ -46,6 +46,8 @@ class StepLoop:
         self.grant = scheduler.grant
         self.abort = scheduler.abort
         self.set_weight = scheduler.set_weight
+        self.step_bounds = scheduler.step_bounds
+        self.set_step_settings = scheduler.set_step_settings
         self.forget = scheduler.forget
         self.audit = scheduler.audit
         self.kv_waste_share = scheduler.kv_waste_share

@@ -21,10 +21,12 @@ from fairlane.gateway.admin.aliases import AliasRoutes
 from fairlane.gateway.admin.batches import AdminBatchRoutes
 from fairlane.gateway.admin.keys import KeyRoutes
 from fairlane.gateway.admin.models import ModelRoutes
+from fairlane.gateway.admin.openapi import admin_description_route
 from fairlane.gateway.admin.payments import PaymentRoutes
 from fairlane.gateway.admin.plans import PlanRoutes
 from fairlane.gateway.admin.profile import ProfileRoutes
 from fairlane.gateway.admin.records import RecordRoutes
+from fairlane.gateway.admin.settings import SettingsRoutes
 from fairlane.gateway.admin.status import StatusRoutes
 from fairlane.gateway.admin.tenants import TenantRoutes
 from fairlane.gateway.admin.webhooks import WebhookRoutes
@@ -44,6 +46,7 @@ from fairlane.gateway.http.server import HttpServer
 from fairlane.gateway.inference.endpoint import InferenceEndpoint
 from fairlane.gateway.inference.idempotency.attempts import Attempts
 from fairlane.gateway.inference.idempotency.keyed_requests import KeyedRequests
+from fairlane.gateway.live_settings import LiveSettings
 from fairlane.gateway.model_keeper import Loader, ModelKeeper
 from fairlane.gateway.observability.engine_metrics import EngineMetrics
 from fairlane.gateway.observability.history import History
@@ -89,6 +92,7 @@ from fairlane.tenancy.ledger_writer import LedgerWriter
 from fairlane.tenancy.payments import Payments
 from fairlane.tenancy.plans import Plans
 from fairlane.tenancy.pricing import PriceList
+from fairlane.tenancy.step_settings import StoredStepSettings
 from fairlane.tenancy.store_api import Store
 from fairlane.tenancy.webhooks import Webhooks
 from fairlane.throttle import Throttle
@@ -123,6 +127,7 @@ class Gateway:
         self.catalogue = Catalogue(models)
         self._stored_catalogue = StoredCatalogue(store.directory)
         self.models = ModelKeeper(self.catalogue, self._stored_catalogue, loader, settings.models_by_name(), self.state)
+        self.live_settings = LiveSettings(StoredStepSettings(store.directory), settings.role, self.catalogue, engine)
         self._storage = BatchStorage(settings)
         adapter_names = AdapterNames(store.directory)
         adapters = StoredAdapters(self._storage, adapter_names, self.catalogue, settings.max_lora_rank)
@@ -172,7 +177,13 @@ class Gateway:
         )
         shared = shared_settings(settings, given_settings or settings)
         self.registry = ReplicaRegistry(
-            store.locks, self._storage, self.state, shared, self.auth.fixed_admin_hash, refusals
+            store.locks,
+            self._storage,
+            self.state,
+            shared,
+            self.auth.fixed_admin_hash,
+            refusals,
+            self.live_settings.changed,
         )
         if self.peers:
             self.registry.announcements["peer"] = self.peers.announcement
@@ -219,6 +230,7 @@ class Gateway:
         if self.settings.picker_metrics:
             tenant_routes.append(picker_route(self._vllm_metrics))
         admin_routes = self._admin_routes(bodies, batches)
+        admin_routes.append(admin_description_route(tuple(admin_routes), self.auth.admin_guard("viewer")))
         if admin_port is None:
             return self._mount([*tenant_routes, *admin_routes])
         tenant_app = self._mount(tenant_routes)
@@ -260,6 +272,7 @@ class Gateway:
         stored = self._stored_catalogue
         status = StatusRoutes(
             settings=self.settings.redacted(),
+            live_settings=self.live_settings,
             catalogue=self.catalogue,
             state=self.state,
             engine=self.engine_client.engine,
@@ -294,6 +307,7 @@ class Gateway:
             ),
             *AliasRoutes(bodies, stored, self.models, self.catalogue, self.pipeline.shadow_traffic).routes(guard),
             *status.routes(guard),
+            *SettingsRoutes(bodies, self.live_settings, self.catalogue).routes(guard),
             *ProfileRoutes(bodies, directory, self.engine_client.engine, self.state, self.registry.id).routes(guard),
             metrics_route(self.metrics, self.auth.require_metrics_key),
             *console_routes(),

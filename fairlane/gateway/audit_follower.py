@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
+from fairlane.gateway.live_settings import LiveSettings
 from fairlane.gateway.model_keeper import ModelKeeper
 from fairlane.gateway.pipeline.pipeline import Pipeline
 from fairlane.tenancy.directory import Directory
@@ -18,11 +19,12 @@ _ENTRIES_PER_READ = 32
 class AuditFollower:
     """Applying an entry twice does no harm, so this replica's own changes need no special case."""
 
-    def __init__(self, store: DirectoryStore, pipeline: Pipeline, models: ModelKeeper) -> None:
+    def __init__(self, store: DirectoryStore, pipeline: Pipeline, models: ModelKeeper, settings: LiveSettings) -> None:
         self._store = store
         self._directory = Directory(store)
         self._pipeline = pipeline
         self._models = models
+        self._settings = settings
         self._cursor: str | None = None
 
     async def skip_to_end(self) -> None:
@@ -45,6 +47,8 @@ class AuditFollower:
                 self._pipeline.revocations.revoke(key_id)
             case AuditEntry(action="alias.set" | "alias.delete" | "model.load" | "model.unload"):
                 await self._models.refresh()
+            case AuditEntry(action="settings.update"):
+                await self._settings.refresh()
             case AuditEntry(action="tenant.delete", tenant=str(tenant_id)):
                 self._pipeline.forget(tenant_id)
             case AuditEntry(action="tenant.update", tenant=str(tenant_id), details={"weight": _}):

@@ -34,13 +34,15 @@ async def serve_until_stopped(gateway: Gateway, http: HttpServer) -> None:
     async with running(gateway), gateway.registry.registered(url, store_is_shared=bool(settings.redis_url)):
         if settings.kv_disk_space:
             await _forget_deleted_tenants(gateway)
-        with suppress(StoreUnavailable):  # so that the first request finds the aliases
+        with suppress(StoreUnavailable):  # so that the first request finds the aliases, and an admin's settings
             await gateway.models.refresh()
+            await gateway.live_settings.refresh()
         batches = keep_running("batches", supervisor.run, gateway.state, needed_to_serve=False)
         extras = {
             "webhooks": gateway.notifier.run,
             "history": gateway.history.run,
             "models": gateway.models.run,
+            "live_settings": gateway.live_settings.run,
             "shadow_traffic": gateway.pipeline.shadow_traffic.run,
         }
         if settings.redis_url:
@@ -71,7 +73,7 @@ async def running(gateway: Gateway) -> AsyncIterator[None]:
         "store_probe": partial(watch_store, gateway.store, gateway.state),
     }
     if gateway.settings.redis_url:
-        follower = AuditFollower(gateway.store.directory, gateway.pipeline, gateway.models)
+        follower = AuditFollower(gateway.store.directory, gateway.pipeline, gateway.models, gateway.live_settings)
         await follower.skip_to_end()
         tasks["audit_follower"] = follower.run
     asyncio.get_running_loop().set_task_factory(metered_task)

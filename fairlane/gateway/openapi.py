@@ -69,7 +69,7 @@ def description_routes(tenant_routes: Sequence[Route]) -> list[Route]:
 
     @cache
     def encoded() -> bytes:
-        return msgspec.json.encode(describe(tenant_routes))
+        return msgspec.json.encode(describe(tenant_routes, _JSON_BODIES, _FORMS, _RESPONSES))
 
     async def openapi(request: Request) -> Response:
         return Response(encoded(), media_type="application/json")
@@ -80,19 +80,20 @@ def description_routes(tenant_routes: Sequence[Route]) -> list[Route]:
     return [Route("/openapi.json", openapi), Route("/version", version)]
 
 
-def describe(routes: Sequence[Route]) -> Document:
-    references, schemas = msgspec.json.schema_components(
-        _JSON_BODIES.values(), ref_template="#/components/schemas/{name}"
-    )
-    bodies = {path: {"application/json": {"schema": each}} for path, each in zip(_JSON_BODIES, references, strict=True)}
-    for path, parts in _FORMS.items():
+def describe(
+    routes: Sequence[Route], types: Mapping[str, Any], forms: Mapping[str, Any], responses: Document
+) -> Document:
+    """`types` and `forms` are the request bodies, by path."""
+    references, schemas = msgspec.json.schema_components(types.values(), ref_template="#/components/schemas/{name}")
+    bodies = {path: {"application/json": {"schema": each}} for path, each in zip(types, references, strict=True)}
+    for path, parts in forms.items():
         bodies[path] = {
             "multipart/form-data": {"schema": {"type": "object", "properties": parts, "required": [*parts]}}
         }
     paths: dict[str, Document] = {}
     for route in routes:
         for method in sorted((route.methods or set()) - {"HEAD"}):
-            paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, method, bodies)
+            paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, method, bodies, responses)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Fairlane", "version": __version__},
@@ -102,7 +103,7 @@ def describe(routes: Sequence[Route]) -> Document:
     }
 
 
-def _operation(route: Route, method: str, bodies: Mapping[str, Document]) -> Document:
+def _operation(route: Route, method: str, bodies: Mapping[str, Document], responses: Document) -> Document:
     query = route.query if isinstance(route, GuardedRoute) and method != "POST" else None
     parameters = [
         *({"name": name, "in": "path", "required": True, "schema": _STRING} for name in route.param_convertors),
@@ -110,8 +111,8 @@ def _operation(route: Route, method: str, bodies: Mapping[str, Document]) -> Doc
     ]
     if route.path in _INFERENCE_PATHS:
         parameters += ({"name": name, "in": "header", "schema": each} for name, each in _INFERENCE_HEADERS.items())
-    operation = {"parameters": parameters, "responses": _RESPONSES}
-    if method in ("POST", "PATCH") and route.path in bodies:
+    operation = {"parameters": parameters, "responses": responses}
+    if method in ("POST", "PUT", "PATCH") and route.path in bodies:
         return operation | {"requestBody": {"required": True, "content": bodies[route.path]}}
     return operation
 

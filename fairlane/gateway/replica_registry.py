@@ -60,8 +60,12 @@ class ReplicaRegistry:
         settings: dict[str, Any],
         admin_hash: str | None,
         refusals: Refusals,
+        changed_settings: Callable[[], dict[str, int]] = dict,
     ) -> None:
-        self.settings_hash = hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
+        """`changed_settings` are those that an admin has changed since `settings`."""
+        self._settings = settings
+        self._changed_settings = changed_settings
+        self._admin_mark = admin_hash and admin_hash[:4]  # too short to guess a key by
         self._locks = locks
         self._storage = storage
         self._state = state
@@ -74,9 +78,12 @@ class ReplicaRegistry:
             "started_at": int(time.time()),
             "version": __version__,
             "files": None,
-            "settings_hash": self.settings_hash,
-            "settings": settings | {"admin_key": admin_hash and admin_hash[:4]},  # too short to guess a key by
         }
+
+    @property
+    def settings_hash(self) -> str:
+        settings = self._settings | self._changed_settings()
+        return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
 
     @asynccontextmanager
     async def registered(self, url: str, *, store_is_shared: bool) -> AsyncIterator[None]:
@@ -140,7 +147,9 @@ class ReplicaRegistry:
             async with asyncio.timeout(_HEARTBEAT_EVERY_S):
                 self._entry["files"] = await self._storage.run("/registry", self._storage.folder.identity)
         announced = {name: msgspec.to_builtins(read()) for name, read in self.announcements.items()}
-        return self._entry | announced | {"ready": self._state.ready}
+        settings = self._settings | self._changed_settings() | {"admin_key": self._admin_mark}
+        current = {"settings_hash": self.settings_hash, "settings": settings, "ready": self._state.ready}
+        return self._entry | announced | current
 
     async def _send_heartbeats(self) -> None:
         while True:

@@ -22,6 +22,7 @@ GRANT_DIVISOR: Final = 32
 MIN_GRANT_TOKENS: Final = 4
 
 BALANCE: Final = "balance"  # a prepaid tenant's credits, as a limit on all that it ever spends from them
+MAX_PROMPT_TOKENS: Final = "max_prompt_tokens"  # the one limit that counts nothing, and so is not in LIMITS
 
 
 class LimitKind(NamedTuple):
@@ -45,6 +46,7 @@ LIMITS: Final = {  # slowest to reset first
     "requests_per_minute": LimitKind("requests", "minute", "request_debt"),
     "tokens_per_minute": LimitKind("tokens", "minute", "token_debt"),
 }
+SPEND_LIMITS: Final = frozenset(name for name, kind in LIMITS.items() if kind.unit == "spend")
 
 
 class Amounts(NamedTuple):
@@ -182,6 +184,11 @@ class LimitStatus(NamedTuple):
     @property
     def balance(self) -> Money:
         return to_money(self.credited.total) - self.meter.prepaid_spend
+
+    @property
+    def max_prompt_tokens(self) -> int | None:
+        """The lowest of any scope."""
+        return min(filter(None, (scope.limits.max_prompt_tokens for scope in self.scopes)), default=None)
 
     def for_request(self, labels: Labels) -> "LimitStatus":
         """With the request's prices, and only the limits that apply to it."""

@@ -37,6 +37,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     tokens_per_month: Quota | None = None
     spend_per_day: str | None = None
     spend_per_month: str | None = None
+    max_prompt_tokens: Rate | None = None  # of each prompt. No meter counts it
 
 
 NO_LIMITS = Limits()

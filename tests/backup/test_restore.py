@@ -81,7 +81,7 @@ def test_with_the_database_gone_revocations_are_kept_and_the_lost_bills_are_coun
 
 def test_money_and_all_that_goes_with_it_survive_a_restore_a_repair_and_a_move(tmp_path, smollm_encoder, redis_server):
     paths = ("/plans", "/prices", "/keys", "/webhooks", "/usage", "/tenants/acme/credits", "/tenants/acme/invoice")
-    paths += ("/tenants/acme/keys", "/tenants/acme/usage?group_by=user", "/tenants?used=true")
+    paths += ("/tenants/acme/keys", "/tenants/acme/usage?group_by=user", "/tenants?used=true", "/settings")
 
     def state(live):
         allowances = live.call("GET", "/v1/usage", key=key).json["remaining"]
@@ -92,16 +92,20 @@ def test_money_and_all_that_goes_with_it_survive_a_restore_a_repair_and_a_move(t
         set_prices(live)
         live.admin("POST", "/plans", {"id": "pro", "prepaid": True})
         live.new_tenant("acme", plan="pro")
-        key = live.admin("POST", "/tenants/acme/keys", {"limits": {"spend_per_month": "5"}}).json["key"]
+        key = live.admin(
+            "POST", "/tenants/acme/keys", {"limits": {"spend_per_month": "5", "max_prompt_tokens": 9}}
+        ).json["key"]
         admin = live.admin("POST", "/keys", {"name": "gone", "role": "owner"}).json
         hook = live.admin("POST", "/webhooks", {"url": "http://127.0.0.1:9/", "events": ["limit.reached"]}).json
         credit(live, "acme", "1")
+        live.admin("PATCH", "/settings", {"max_num_seqs": 3})
         live.post(TEXT, key=key, user="ada")
         fairlane("backup", backup := tmp_path / "backup", "--data-dir", folder)
         credit(live, "acme", "2", "later")
         live.admin("POST", "/tenants/acme/corrections", {"id": "1", "amount": "-0.01", "reason": "Sorry"})
         live.admin("PUT", "/prices", {"default": {"input": 1}})
-        live.admin("PATCH", "/plans/pro", {"discount_percent": 5})
+        live.admin("PATCH", "/plans/pro", {"discount_percent": 5, "limits": {"max_prompt_tokens": 50}})
+        live.admin("PATCH", "/settings", {"max_num_seqs": 2})
         live.admin("DELETE", f"/keys/{admin['id']}")
         live.admin("DELETE", f"/webhooks/{hook['id']}")
         live.post(TEXT, key=key, user="bob")

@@ -19,7 +19,7 @@ def test_a_tenant_is_created_changed_billed_and_deleted(live, fairlane):
         "tenants", "create", "acme", "--weight", 2, "--tokens-per-day", 99, "--max-concurrent", 3, "--prices", prices
     )
     changed = json.loads(fairlane("tenants", "update", "acme", "--max-concurrent", "none", "--tokens-per-month", 0))
-    assert (changed["weight"], list(changed["limits"].values())) == (2, [None, None, None, 99, 0, None, None])
+    assert (changed["weight"], list(changed["limits"].values())) == (2, [None, None, None, 99, 0, None, None, None])
     fairlane("tenants", "update", "acme", "--tokens-per-month", "none", "--resume")
     old = json.loads(fairlane("keys", "create", "acme", "--name", "ci", "--expires-in-days", 1))
     new = json.loads(fairlane("keys", "rotate", "acme", old["id"]))

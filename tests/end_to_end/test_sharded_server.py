@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -40,6 +41,23 @@ def test_a_lost_rank_ends_open_requests_with_an_error_and_stops_the_server(tmp_p
             assert b"engine_unavailable" in read_until(stream)
         assert (server.process.wait(10), are_gone([rank])) == (1, True)
     assert ("lost a rank: rank 1" in server.log.read_text(), "Traceback" in server.log.read_text()) == (True, False)
+
+
+def test_ranks_follow_a_live_change_of_the_steps_up_to_their_buffers_with_the_same_replies(tmp_path, smollm_folder):
+    with tiny_server_process(tmp_path, smollm_folder, *STAGES) as server, ThreadPoolExecutor(4) as pool:
+
+        def ask(number):
+            fields = {"prompt": [number + 5] * 2500, "max_tokens": 40, "ignore_eos": True, "temperature": 0}
+            return server.post(TEXT, cache_salt=os.urandom(4).hex(), **fields).json["choices"]
+
+        expected = list(pool.map(ask, range(4)))
+        maximum = server.admin("GET", "/settings").json["data"][0]["maximum"]
+        assert maximum == {"max_num_seqs": 32, "max_num_batched_tokens": 2048}
+        for change in (maximum, {"max_num_seqs": 1, "max_num_batched_tokens": 100}):
+            replies = pool.map(ask, range(4))
+            assert server.admin("PATCH", "/settings", change).status == 200
+            assert list(replies) == expected
+        assert server.admin("GET", "/status").json["load"]["retried_steps"] == 0
 
 
 def test_no_rank_outlives_rank_0(tmp_path, smollm_folder):

@@ -51,3 +51,16 @@ def test_the_description_and_the_server_agree_on_a_body(live, description, field
     validator = Draft202012Validator(schema | {"components": description["components"]})
     assert validator.is_valid(live.body(CHAT, **fields)) == is_valid
     assert live.post(CHAT, **fields).status == (200 if is_valid else 400)
+
+
+def test_the_admin_routes_have_a_description_that_needs_an_admin_key(live):
+    assert live.call("GET", "/admin/openapi.json").status == 401
+    description = live.admin("GET", "/openapi.json").json
+    paths = description["paths"]
+    changes = [(path, each) for path, methods in paths.items() for name, each in methods.items() if name[0] == "p"]
+    bodiless = {path.rpartition("/")[2] for path, operation in changes if "requestBody" not in operation}
+    assert bodiless == {"cancel", "test", "rotate"}
+    schema = paths["/admin/settings"]["patch"]["requestBody"]["content"]["application/json"]["schema"]
+    validator = Draft202012Validator(schema | {"components": description["components"]})
+    for body in ({"max_num_seqs": 2}, {"max_num_seqs": 0}, {"colour": 1}, {"max_num_seqs": None}):
+        assert validator.is_valid(body) == (live.admin("PATCH", "/settings", body).status == 200)

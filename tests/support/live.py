@@ -214,7 +214,9 @@ class ScriptedLoader:
         runner = ScriptedRunner(_saying("Hello there, world!", self.encoder))  # a stored batch resumes at the start
         limits = {"rows": self.rows, "context_tokens": context_tokens, "queue_depth": settings.max_queue_depth}
         adapter_store = ScriptedAdapterStore() if self.adapter_targets else None
-        scheduler = Scheduler(fake_kv_cache(1024, 16), budget_tokens=64, adapter_store=adapter_store, **limits)
+        scheduler = Scheduler(
+            fake_kv_cache(1024, 16), budget_tokens=64, buffer_tokens=256, adapter_store=adapter_store, **limits
+        )
         drafter = NgramDrafter()
         speculator = Speculator(scheduler, drafter, AdaptiveLengths(scheduler.cost_model, drafter), max_outputs=64)
         self.engine.add_model(name, StepLoop(scheduler, runner, speculator))

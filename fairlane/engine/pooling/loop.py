@@ -16,13 +16,14 @@ from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.fair_queue import FairQueue
 from fairlane.engine.step_plan import Chunk, StepPlan
 from fairlane.engine.step_timer import StepTimer
-from fairlane.engine_api import Delta, EngineStats, Finish, FinishReason, PoolingRequest, Tier, Usage
+from fairlane.engine_api import Delta, EngineStats, Finish, FinishReason, PoolingRequest, StepSettings, Tier, Usage
 
 logger = logging.getLogger(__name__)
 
 
 class PoolingLoop:
     is_blocked = False
+    step_bounds = None
 
     def __init__(
         self,
@@ -101,6 +102,9 @@ class PoolingLoop:
     def set_weight(self, tenant: str, weight: float) -> None:
         if state := self._queue.tenants.get(tenant):
             state.set_weight(weight)
+
+    def set_step_settings(self, settings: StepSettings) -> None:
+        """They are for models that generate."""
 
     def forget(self, tenant: str) -> list[Delta]:
         deltas = [self._finish(job, "abort") for job in list(self._jobs.by_id.values()) if job.request.tenant == tenant]

@@ -76,6 +76,15 @@ class Preemptor:
                 return next(_newest_running(widest, plan.prefills), None)
         return _time_slice_victim(plan, flow)
 
+    def limit_rows(self, rows: int) -> None:
+        """Between steps. The batch tier loses its rows first, and then whoever has the most for its weight."""
+        sequences = self._sequences
+        while len(sequences.running) > rows:
+            tier = self._batch_tier if self._batch_tier.running else max(sequences.queue.live, key=_row_surplus)
+            flow = max((sequence.flow for sequence in tier.running), key=_row_surplus)
+            self._take_row(next(reversed(flow.running)))
+        sequences.rows = rows
+
     def may_overtake(self, plan: PartialPlan, sequence: Sequence, skipped: list[Sequence]) -> bool:
         """Whether a sequence may take pages that skipped ones, which are ahead of it in the queue, are waiting for."""
         flow = sequence.flow
@@ -98,6 +107,9 @@ class Preemptor:
 
     def _displace(self, plan: PartialPlan, victim: Sequence) -> None:
         plan.decodes.pop(victim, None)
+        self._take_row(victim)
+
+    def _take_row(self, victim: Sequence) -> None:
         self._sequences.displace(victim)
         if victim.flow.tier is not self._batch_tier:
             self.displacements += 1
@@ -205,6 +217,11 @@ def _lead(ahead: Node[Sequence], behind: Node[Sequence]) -> float:
 
 def _row_load(node: Node[Sequence]) -> float:
     return len(node.running) / node.weight
+
+
+def _row_surplus(node: Node[Sequence]) -> tuple[float, float]:
+    """Of two with as many rows, the one that has had more service."""
+    return _row_load(node), node.virtual_time
 
 
 def _page_load(node: Node[Sequence]) -> float:

@@ -39,6 +39,8 @@ from fairlane.engine_api import (
     GrammarMatcher,
     GrammarStats,
     SamplingParams,
+    StepBounds,
+    StepSettings,
     Tier,
     Token,
 )
@@ -68,6 +70,7 @@ class Scheduler:
         budget_tokens: int,
         most_budget_tokens: int = 0,
         large_step_tokens: int = 0,
+        buffer_tokens: int = 0,
         context_tokens: int,
         stages: int = 1,
         queue_depth: float = math.inf,
@@ -86,6 +89,7 @@ class Scheduler:
         self._queue_depth = queue_depth
         self._clock = clock
         rows = min(rows, budget_tokens)  # so that every running sequence can decode
+        self.step_bounds = StepBounds(rows, budget_tokens, max(buffer_tokens, budget_tokens))
         self._sequences = SequenceTable(kv_cache, rows, self.cost_model)
         self._queue = self._sequences.queue
         self._running = self._sequences.running
@@ -186,7 +190,8 @@ class Scheduler:
         if any(sequence.request.deadline_s and self._would_miss_deadline(sequence) for sequence in sequences):
             return self._finish_all(sequences, "deadline")
         deltas = []
-        max_waiting = self._queue_depth + self._sequences.free_rows + len(self._queue.batch.running)
+        # Rows that an admin has withheld count as free, or the sequences that they displaced would have others shed.
+        max_waiting = self._queue_depth + self.step_bounds.rows - len(self._running) + len(self._queue.batch.running)
         while self._queue.live_queued > max_waiting and (shed := self._queue.sequence_to_shed()):
             deltas += self._finish_all(shed.siblings, "shed")
         return deltas
@@ -204,6 +209,12 @@ class Scheduler:
             state.set_weight(weight)
         if adapters := self._sequences.adapters.tenants.get(tenant):
             adapters.weight = weight
+
+    def set_step_settings(self, settings: StepSettings) -> None:
+        """Sequences beyond the new row limit are displaced at once, and so keep their pages."""
+        bounds = self.step_bounds
+        self.budget.fix(bounds.budget_under(settings) if settings.max_num_batched_tokens else None)
+        self._preemptor.limit_rows(bounds.rows_under(settings))
 
     def forget(self, tenant: str) -> list[Delta]:
         own = [sequence for sequence in self._sequences.by_id.values() if sequence.request.tenant == tenant]

@@ -26,7 +26,7 @@ from fairlane.engine_api import EngineRequest, PageStream, PromptLogprobs, Token
 class SequenceTable:
     def __init__(self, kv_cache: KVCacheManager, rows: int, cost_model: CostModel) -> None:
         self.kv_cache = kv_cache
-        self.rows = rows
+        self.rows = rows  # that may run at once. An admin may lower it, and any of the first rows stays usable
         self.queue = FairQueue[Sequence]()
         self.adapters = AdapterTable[Sequence]()
         self.by_id: dict[str, Sequence] = {}
@@ -40,7 +40,7 @@ class SequenceTable:
 
     @property
     def free_rows(self) -> int:
-        return len(self._free_rows)
+        return self.rows - len(self.running)
 
     # Changes of status.
 

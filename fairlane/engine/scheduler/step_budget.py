@@ -26,8 +26,14 @@ class StepBudget:
         self.interrupt = Interrupt()
         self._least_tokens = least_tokens
         self._most_tokens = most_tokens
+        self._is_fixed = False
         self._last_flow: tuple[str, Tier] | None = None
         self._steps_to_wait = 0
+
+    def fix(self, tokens: int | None) -> None:
+        """An admin's budget does not rise, and no step is large. None goes back to the budget from the start."""
+        self._is_fixed = tokens is not None
+        self.tokens = tokens or self._least_tokens
 
     def announce(self, flow: tuple[str, Tier] | None) -> None:
         """On any thread, once a request is in the engine's inbox. The flow is None if it is for another model."""
@@ -42,12 +48,14 @@ class StepBudget:
     def advance(self, cost_model: CostModel) -> None:
         """Before each step."""
         self._steps_to_wait = max(0, self._steps_to_wait - 1)
-        if self._most_tokens > self._least_tokens:
+        if self._most_tokens > self._least_tokens and not self._is_fixed:
             in_time = int(cost_model.cost_of(MAX_STEP_S - cost_model.step_s))
             self.tokens = max(self._least_tokens, min(self._most_tokens, in_time))
 
     def is_large(self, running: Collection[Sequence], everyone: Collection[Sequence]) -> bool:
-        if self.large_tokens <= self.tokens or self._steps_to_wait or any(s.is_decoding for s in running):
+        if self._is_fixed or self.large_tokens <= self.tokens or self._steps_to_wait:
+            return False
+        if any(s.is_decoding for s in running):
             return False
         has_long_prompt = any(s.owed_tokens > self.tokens and s.request.tier != "batch" for s in running)
         # Only the layers can be interrupted, and not the LM head that scores a prompt, nor KV compression.

@@ -189,6 +189,7 @@ def _assemble(
         budget_tokens=budget_tokens,
         most_budget_tokens=most_budget_tokens,
         large_step_tokens=large_step_tokens,
+        buffer_tokens=min(runner.max_tokens, token_budget.max_budget_tokens(settings)),
         context_tokens=context_tokens,
         stages=settings.pipeline_parallel_size,
         queue_depth=settings.max_queue_depth,

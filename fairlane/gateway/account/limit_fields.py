@@ -4,7 +4,7 @@ from typing import Any
 
 from fairlane.gateway.errors import invalid
 from fairlane.money import parse_decimal
-from fairlane.tenancy.meter import LIMITS
+from fairlane.tenancy.meter import SPEND_LIMITS
 from fairlane.tenancy.records import Limits
 
 UNLIMITED = "unlimited"
@@ -27,5 +27,4 @@ def given_limits(value: object) -> dict[str, Any]:
 
 
 def _limit(name: str, value: object) -> object:
-    is_amount = name in Limits.__struct_fields__ and LIMITS[name].unit == "spend"
-    return amount(f"limits.{name}", value) if is_amount and value not in (None, UNLIMITED) else value
+    return amount(f"limits.{name}", value) if name in SPEND_LIMITS and value not in (None, UNLIMITED) else value

@@ -22,7 +22,7 @@ from fairlane.gateway.http.middleware import tab_of
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Handler, guarded_route
 from fairlane.money import format_money
-from fairlane.tenancy.meter import LimitStatus
+from fairlane.tenancy.meter import MAX_PROMPT_TOKENS, LimitStatus
 from fairlane.tenancy.records import Limits
 from fairlane.tenancy.reports import Row
 from fairlane.tenancy.store_api import MeterStore
@@ -108,5 +108,6 @@ def _allowances(status: LimitStatus) -> Row:
     """The limits are the tenant's. What remains is the least of what it and the caller's key have."""
     tightest = status.tightest()
     remaining = {name: (each := tightest.get(name)) and each.shown(each.remaining) for name in Limits.__struct_fields__}
+    remaining[MAX_PROMPT_TOKENS] = status.max_prompt_tokens
     balance = format_money(status.balance) if status.prepaid else None
     return {"limits": status.scopes[0].limits, "remaining": remaining, "balance": balance}

@@ -37,7 +37,7 @@ class _Shadow(Strict):
     share: Probability = 1
 
 
-class _NewAlias(Strict):
+class NewAlias(Strict):
     targets: Annotated[list[_Target], Meta(min_length=1, max_length=16)]
     shadow: _Shadow | None = None
 
@@ -66,7 +66,7 @@ class AliasRoutes:
 
     async def _put(self, request: Request) -> Response:
         check_name(name := request.path_params["name"])
-        body = await self.bodies.read_as(request, _NewAlias)
+        body = await self.bodies.read_as(request, NewAlias)
         await self.keeper.refresh()
         if len(self.catalogue.aliases.keys() - {name}) >= MAX_ALIASES:
             raise invalid("name", f"A server may have {MAX_ALIASES:,} aliases. Delete one first.")
@@ -85,7 +85,7 @@ class AliasRoutes:
         await self.keeper.refresh()
         return json_response({"name": name, "deleted": True})
 
-    def _check_models(self, body: _NewAlias) -> None:
+    def _check_models(self, body: NewAlias) -> None:
         named = {f"targets[{index}].model": target.model for index, target in enumerate(body.targets)}
         if body.shadow:
             named["shadow.model"] = body.shadow.model

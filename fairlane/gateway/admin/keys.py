@@ -20,7 +20,7 @@ from fairlane.tenancy.admin_keys import AdminKey, AdminKeys, Role
 from fairlane.tenancy.directory import Directory
 
 
-class _NewAdminKey(Strict):
+class NewAdminKey(Strict):
     name: Annotated[str, Meta(min_length=1, max_length=256)]
     role: Role
 
@@ -54,7 +54,7 @@ class KeyRoutes:
         return json_response(_document(admin_of(request)))
 
     async def _create(self, request: Request) -> Response:
-        body = await self.bodies.read_as(request, _NewAdminKey)
+        body = await self.bodies.read_as(request, NewAdminKey)
         key, secret = await self.admin_keys.add(body.name, body.role, actor_of(request))
         return json_response(_document(key) | {"key": secret}, 201, NO_STORE)
 

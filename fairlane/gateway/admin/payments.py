@@ -29,13 +29,13 @@ from fairlane.tenancy.store_api import Store
 _Text = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
-class _Credit(Strict):
+class NewCredit(Strict):
     id: _Text
     amount: Any
     reason: _Text | None = None
 
 
-class _Correction(Strict):
+class NewCorrection(Strict):
     id: _Text
     amount: Any
     reason: _Text
@@ -59,18 +59,18 @@ class PaymentRoutes:
 
     async def _credit(self, request: Request) -> Response:
         tenant = (await account_in_path(request, self.directory)).tenant
-        return await self._post(request, "credit", tenant, await self.bodies.read_as(request, _Credit), None)
+        return await self._post(request, "credit", tenant, await self.bodies.read_as(request, NewCredit), None)
 
     async def _correct(self, request: Request) -> Response:
         tenant = (await account_in_path(request, self.directory, include_deleted=True)).tenant
-        body = await self.bodies.read_as(request, _Correction)
+        body = await self.bodies.read_as(request, NewCorrection)
         record = await self.store.ledger.find(body.request_id) if body.request_id else None
         if body.request_id and not (record and record.lease.tenant == tenant.id):
             raise invalid("request_id", "This tenant has not been billed for a request with that id.")
         return await self._post(request, "correction", tenant, body, body.request_id)
 
     async def _post(
-        self, request: Request, kind: Kind, tenant: Tenant, body: _Credit | _Correction, request_id: str | None
+        self, request: Request, kind: Kind, tenant: Tenant, body: NewCredit | NewCorrection, request_id: str | None
     ) -> Response:
         if (given := amount("amount", body.amount, low=-MAX_AMOUNT)) == "0":
             raise invalid("amount", "amount must not be zero.")

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -17,6 +18,7 @@ from fairlane.gateway.admin.lookup import account_in_path
 from fairlane.gateway.errors import engine_unavailable
 from fairlane.gateway.http.responses import json_response
 from fairlane.gateway.http.routing import Guard, guarded_route
+from fairlane.gateway.live_settings import LiveSettings
 from fairlane.gateway.observability.history import History
 from fairlane.gateway.observability.prefix_divergence import RecentPrompts, divergence
 from fairlane.gateway.observability.recent_tenants import RecentTenants
@@ -34,6 +36,7 @@ _SHOWN_TENANTS = 20
 @dataclass(frozen=True, kw_only=True)
 class StatusRoutes:
     settings: Settings  # without secrets
+    live_settings: LiveSettings
     catalogue: Catalogue
     state: ServerState
     engine: EnginePort
@@ -80,7 +83,9 @@ class StatusRoutes:
                     "invalid_documents": sum(model.structured_output.invalid_documents for model in generative),
                 },
                 "ledger": self.keeper and self.keeper.status,
-                "settings": settings,
+                "settings": msgspec.structs.replace(
+                    settings, **self.live_settings.changed_for(self.live_settings.first_model)
+                ),
                 "settings_hash": self.registry.settings_hash,
                 **await self.registry.report(),
             }

@@ -31,7 +31,7 @@ MAX_WEBHOOKS = 20
 _Percent = Annotated[int, Meta(ge=1, le=99)]
 
 
-class _NewWebhook(Strict):
+class NewWebhook(Strict):
     url: Annotated[str, Meta(max_length=2048)]
     events: Annotated[list[EventType], Meta(min_length=1, max_length=16)] = field(
         default_factory=lambda: [*EVENT_TYPES]
@@ -55,7 +55,7 @@ class WebhookRoutes:
         ]
 
     async def _create(self, request: Request) -> Response:
-        body = await self.bodies.read_as(request, _NewWebhook)
+        body = await self.bodies.read_as(request, NewWebhook)
         if not _is_web_address(url := body.url.strip()):
             raise invalid("url", "url must begin with https:// or http://, and name a host.")
         if len(await self.webhooks.all()) >= MAX_WEBHOOKS:

@@ -21,6 +21,7 @@ from fairlane.gateway.inference.call import Delivery, Document
 from fairlane.gateway.inference.endpoint import InferenceEndpoint, request_context
 from fairlane.gateway.pipeline.offers import Offer
 from fairlane.gateway.pipeline.pipeline import Pipeline
+from fairlane.gateway.pipeline.prompt_limit import PromptLimit, prompt_limit
 from fairlane.gateway.pipeline.request import GenerationRequest
 
 _MODELS_PATH = "/v1/models"
@@ -72,23 +73,28 @@ class AnthropicRoutes:
             offer for offer in await self.pipeline.offers.all(caller.tenant, caller.key) if offer.task == "generate"
         ]
         ends = {"first_id": offers[0].name if offers else None, "last_id": offers[-1].name if offers else None}
-        return _response(request, {"data": list(map(_model_document, offers)), "has_more": False} | ends)
+        limit = await prompt_limit(self.pipeline.meter, caller.tenant, caller.key)
+        return _response(
+            request, {"data": [_model_document(offer, limit) for offer in offers], "has_more": False} | ends
+        )
 
     async def _get_model(self, request: Request) -> Response:
         caller = caller_of(request)
         offer = await self.pipeline.offers.require(request.path_params["model"], caller.tenant, caller.key)
-        return _response(request, _model_document(offer))
+        limit = await prompt_limit(self.pipeline.meter, caller.tenant, caller.key)
+        return _response(request, _model_document(offer, limit))
 
 
-def _model_document(offer: Offer) -> Document:
+def _model_document(offer: Offer, limit: PromptLimit | None) -> Document:
+    max_tokens = offer.context_tokens - 1  # prompt and reply share the context
     return {
         "type": "model",
         "id": offer.name,
         "display_name": offer.name,
         "created_at": rfc3339(offer.created_at),
         "lifecycle": "active",
-        "max_input_tokens": offer.context_tokens - 1,  # prompt and reply share the context
-        "max_tokens": offer.context_tokens - 1,
+        "max_input_tokens": min(max_tokens, limit.tokens) if limit else max_tokens,
+        "max_tokens": max_tokens,
     }
 
 

@@ -320,7 +320,7 @@ class LineRunner:
         stats.request_id = new_id("req_")  # so that nothing that this run does touches the line's record
         pipeline = self._pipeline.with_meter(BilledMeter(self._meter))
         with closing(reply):
-            async with aclosing(pipeline.run(request, context)) as events:
+            async with aclosing(pipeline.run(request, msgspec.structs.replace(context, is_billed=True))) as events:
                 finished = await reply.collect(events)
             lease = msgspec.structs.replace(finished.lease, request_id=line_id)
             finished = msgspec.structs.replace(finished, usage=bill or finished.usage, lease=lease)

@@ -16,6 +16,7 @@ from fairlane.gateway.pipeline.limit_errors import (
     token_bucket_empty,
 )
 from fairlane.gateway.pipeline.preprocess import PreparedRequest
+from fairlane.gateway.pipeline.prompt_limit import PromptLimit, prompt_limit
 from fairlane.gateway.pipeline.prompt_logprobs import PromptLogprobReporter
 from fairlane.gateway.pipeline.request import RequestContext
 from fairlane.gateway.pipeline.scored_tokens import ScoredPrompt
@@ -100,6 +101,9 @@ class Admission:
             raise limit_exceeded(status, None)
         if exceeded and body_bytes > _SMALL_BODY_BYTES:
             raise token_bucket_empty(status, exceeded[0], min(body_bytes // _BYTES_PER_TOKEN, exceeded[0].limit - 1))
+
+    async def prompt_limit(self, context: RequestContext) -> PromptLimit | None:
+        return None if context.is_billed else await prompt_limit(self._meter, context.tenant, context.key)
 
     async def admit(self, lease: Lease, prepared: PreparedRequest, *, is_prepaid: bool) -> Grant:
         """Opens the lease, which reserves the prompt and the first credit from the limits of its tenant and key."""

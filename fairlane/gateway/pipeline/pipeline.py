@@ -177,7 +177,7 @@ class Pipeline:
         self, model: GenerativeModel, request: GenerationRequest, context: RequestContext
     ) -> PreparedRequest:
         """Tokenizing and compiling can be slow, so an abort or the server's shutdown cancels them."""
-        work = model.preprocessor.prepare(request, context)
+        work = model.preprocessor.prepare(request, context, await self.admission.prompt_limit(context))
         if prepared := await run_until(work, context.aborted, self.engine_client.stopped):
             return prepared
         raise RequestAborted if context.aborted.is_set() else shutting_down()

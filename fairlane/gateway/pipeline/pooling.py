@@ -45,7 +45,8 @@ class PoolingPipeline:
             size = model.result_size(request)
             if not engine_client.engine.healthy:
                 raise engine_unavailable()
-            inputs = await run_until(model.encode(request, context.queue), context.aborted, engine_client.stopped)
+            encoding = model.encode_within(request, context.queue, await self.admission.prompt_limit(context))
+            inputs = await run_until(encoding, context.aborted, engine_client.stopped)
             if not inputs:
                 raise RequestAborted if context.aborted.is_set() else shutting_down()
             tokens = sum(len(each.tokens) for each in inputs)

@@ -9,6 +9,7 @@ from fairlane.gateway.errors import GatewayError, invalid, one_of, unsupported
 from fairlane.gateway.pipeline.catalogue import HostedModel
 from fairlane.gateway.pipeline.pooling_request import EmbedRequest, PoolRequest, RerankRequest
 from fairlane.gateway.pipeline.preprocess import MIN_COUNTED_TOKENS, too_long_to_count
+from fairlane.gateway.pipeline.prompt_limit import PromptLimit
 from fairlane.pooling_config import PoolingConfig
 from fairlane.tokenize.input_encoder import InputEncoder, InputTooLong
 
@@ -56,6 +57,17 @@ class PoolingModel(HostedModel):
                 message = f"The request has over {MAX_REQUEST_TOKENS:,} tokens in all. Send fewer texts at once."
                 raise invalid(request.param(), message, "max_tokens_per_request")
         return inputs
+
+    async def encode_within(self, request: PoolRequest, queue: str, limit: PromptLimit | None) -> list[PoolingInput]:
+        """Each input is a prompt, and so is a query together with each document."""
+        if not limit or limit.tokens >= self.context_tokens:
+            return await self.encode(request, queue)
+        try:
+            return await self.encode(request, queue, limit.tokens)
+        except GatewayError as error:
+            if not (error.param and isinstance(error.__cause__, InputTooLong)):
+                raise
+            raise limit.refusal(error.param, error.__cause__.tokens) from error
 
     async def tokenize(self, request: PoolRequest, queue: str) -> Sequence[int]:
         """The tokens that the request's first input, a text, would be billed for, even if they overflow the context."""

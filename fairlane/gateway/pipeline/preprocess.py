@@ -13,6 +13,7 @@ from fairlane.config import Settings
 from fairlane.engine_api import ProcessorUse, SamplingParams
 from fairlane.gateway.errors import GatewayError, invalid
 from fairlane.gateway.pipeline.logits_processors import LogitsProcessors
+from fairlane.gateway.pipeline.prompt_limit import PromptLimit
 from fairlane.gateway.pipeline.request import ChatInput, FieldName, GenerationRequest, RequestContext, TextInput
 from fairlane.gateway.pipeline.sampling import check_token_ids, resolve_sampling, resolve_stops
 from fairlane.gateway.pipeline.served_model import ServedModel
@@ -83,15 +84,19 @@ class Preprocessor:
             _check_stopping_under_grammar(request)
             check_grammar_size(request.output.param, msgspec.msgpack.encode(request.output))
 
-    async def prepare(self, request: GenerationRequest, context: RequestContext) -> PreparedRequest:
+    async def prepare(
+        self, request: GenerationRequest, context: RequestContext, limit: PromptLimit | None = None
+    ) -> PreparedRequest:
+        if limit and limit.tokens >= self._model.context_tokens:
+            limit = None
         tenant_id = context.tenant.id
         queue = context.queue
         stops = resolve_stops(request, self._model)
         if isinstance(request.input, ChatInput):
-            prompt, spec = await self._chat_prompt(request, request.input, stops, queue)
+            prompt, spec = await self._chat_prompt(request, request.input, stops, limit, queue)
             prompts = [prompt]
         else:
-            prompts = await self._text_prompts(request, request.input, stops, queue)
+            prompts = await self._text_prompts(request, request.input, stops, limit, queue)
             spec = request.output
         if processors := await self._processors.prepare(request.sampling.processor_arguments, queue):
             prompts = [_with_processors(prompt, processors) for prompt in prompts]
@@ -120,24 +125,27 @@ class Preprocessor:
         return self._model.encoder.add_special_tokens(tokens) if given.add_special_tokens else tokens
 
     async def _chat_prompt(
-        self, request: GenerationRequest, chat: ChatInput, stops: Sequence[str], queue: str
+        self, request: GenerationRequest, chat: ChatInput, stops: Sequence[str], limit: PromptLimit | None, queue: str
     ) -> tuple[Prompt, OutputSpec]:
         """Also returns the output spec with the reply's format, which depends on how the prompt ends."""
         encoder = self._model.encoder
         formats = self._model.formats
         note = schema_note(chat, request.output, by_default=self._schema_in_prompt)
         try:
-            with self._refusing_too_long(request):
-                tokens = await self._encode_chat(request, chat, note, self._model.context_tokens, queue)
+            with self._refusing_too_long(request, limit) as counted_tokens:
+                tokens = await self._encode_chat(request, chat, note, counted_tokens, queue)
             tail = encoder.vocabulary.decode(tokens[-_PROMPT_TAIL_TOKENS:]) if formats.reasoning else ""
             if chat.add_special_tokens:
                 tokens = encoder.add_special_tokens(tokens)
             # The markers of reasoning and of tool calls are left for the reply's parser to read.
-            prompt = self._prompt(request, tokens, [stop for stop in stops if stop not in formats.markers])
+            prompt = self._prompt(request, tokens, [stop for stop in stops if stop not in formats.markers], limit)
         except GatewayError as error:
             if note and error.code == "context_length_exceeded":
                 hint = f"The prompt includes the schema; set {request.param('schema_in_prompt')} to false to omit it."
-                raise invalid(request.param("prompt"), f"{error.message} {hint}", error.code) from error
+                message = f"{error.message} {hint}"
+                raise GatewayError(
+                    400, message, param=request.param("prompt"), code=error.code, limit=error.limit
+                ) from error
             raise
         prefill = chat.messages[-1]["content"] if chat.continue_final_message else None
         reply_format = formats.reply_format(tail, has_tools=bool(request.output.tools), prefill=prefill)
@@ -165,24 +173,28 @@ class Preprocessor:
         return encoder.add_special_tokens(tokens) if text.add_special_tokens else tokens
 
     async def _text_prompts(
-        self, request: GenerationRequest, text: TextInput, stops: Sequence[str], queue: str
+        self, request: GenerationRequest, text: TextInput, stops: Sequence[str], limit: PromptLimit | None, queue: str
     ) -> list[Prompt]:
         encoder = self._model.encoder
         prompts = []
         for given in text.prompts:
-            with self._refusing_too_long(request):
-                tokens = await self._encode_text(text, given, self._model.context_tokens, queue)
-            prompt = self._prompt(request, tokens, stops)
+            with self._refusing_too_long(request, limit) as counted_tokens:
+                tokens = await self._encode_text(text, given, counted_tokens, queue)
+            prompt = self._prompt(request, tokens, stops, limit)
             if text.echo:
                 echo = given if isinstance(given, str) else await encoder.decode(given, tenant=queue)
                 prompt = msgspec.structs.replace(prompt, echo=echo)
             prompts.append(prompt)
         return prompts
 
-    def _prompt(self, request: GenerationRequest, tokens: Sequence[int], stops: Sequence[str]) -> Prompt:
+    def _prompt(
+        self, request: GenerationRequest, tokens: Sequence[int], stops: Sequence[str], limit: PromptLimit | None
+    ) -> Prompt:
         param = request.param("prompt")
         if not tokens:
             raise invalid(param, f"{param} is empty. It needs at least one token.")
+        if limit and len(tokens) > limit.tokens:
+            raise limit.refusal(param, len(tokens))
         reply_tokens = 0 if request.sampling.max_tokens == 0 else 1
         if len(tokens) + reply_tokens > self._model.context_tokens:
             raise self._too_long(request, len(tokens))
@@ -190,11 +202,13 @@ class Preprocessor:
         return Prompt(tokens, resolve_sampling(request, len(tokens), stops, self._model))
 
     @contextmanager
-    def _refusing_too_long(self, request: GenerationRequest) -> Iterator[None]:
+    def _refusing_too_long(self, request: GenerationRequest, limit: PromptLimit | None) -> Iterator[int]:
+        """Yields the tokens after which the encoder may give up."""
+        context_tokens = self._model.context_tokens
         try:
-            yield
+            yield min(limit.counted_tokens, context_tokens) if limit else context_tokens
         except PromptTooLong as error:
-            raise self._too_long(request, None) from error
+            raise (limit.refusal(request.param("prompt"), None) if limit else self._too_long(request, None)) from error
 
     def _too_long(self, request: GenerationRequest, prompt_tokens: int | None) -> GatewayError:
         """`prompt_tokens` is None if the tokenizer gave up counting."""

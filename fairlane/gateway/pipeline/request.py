@@ -154,6 +154,7 @@ class RequestContext(Struct, frozen=True, kw_only=True):
     price_tables: Sequence[PriceTable] = ()
     user: str = ""
     queued_at: float | None = None  # when its batch was created
+    is_billed: bool = False  # a batch's line whose answer was lost. No limit refuses it
 
     @property
     def queue(self) -> str:

@@ -104,7 +104,14 @@ def test_new_tenants_take_the_default_limits_and_a_patch_changes_only_what_it_na
         "POST", "/tenants", {"id": "a", "weight": 2, "limits": {"max_concurrent": 3, "tokens_per_day": None}}
     )
     unset = dict.fromkeys(
-        ["tokens_per_minute", "tokens_per_day", "tokens_per_month", "spend_per_day", "spend_per_month"]
+        [
+            "tokens_per_minute",
+            "tokens_per_day",
+            "tokens_per_month",
+            "spend_per_day",
+            "spend_per_month",
+            "max_prompt_tokens",
+        ]
     )
     assert made.json["limits"] == unset | {"requests_per_minute": 7, "max_concurrent": 3}
     patched = live.admin("PATCH", "/tenants/a", {"limits": {"max_concurrent": None}, "max_service_tier": "fast"}).json

@@ -149,7 +149,7 @@ def test_answers_lost_while_a_batch_runs_are_delivered_even_if_it_is_cancelled_a
         DAMAGE["emptied"](next(tmp_path.glob("files/work/*/journal")))
         sdk.batches.cancel(batch.id)
         time.sleep(0.4)
-        live.admin("PATCH", "/tenants/default", {"limits": {"tokens_per_day": 1}})
+        live.admin("PATCH", "/tenants/default", {"limits": {"tokens_per_day": 1, "max_prompt_tokens": 1}})
         live.say("Another answer, of another length.")
         live.runner.let_go()
         batch = ended(sdk, batch)

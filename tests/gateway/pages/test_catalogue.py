@@ -26,13 +26,14 @@ def choose_files(page, files):
 
 def test_an_operator_loads_and_unloads_a_model_and_sees_why_a_load_failed(live, console):
     page = console("/models")
+    models = page.locator("div.card").first
     live.loader.gate.clear()
     press(page, "Load a model")
     save(page, "Load model", {"Model": "any", "Name for clients": "org/large", "Context, in tokens": "1k"})
-    expect(row(page, "org/large")).to_contain_text("Loading")
+    expect(row(models, "org/large")).to_contain_text("Loading")
     live.loader.gate.set()
-    expect(row(page, "org/large")).to_contain_text("Ready")
-    expect(row(page, "org/large")).to_contain_text("1,000")
+    expect(row(models, "org/large")).to_contain_text("Ready")
+    expect(row(models, "org/large")).to_contain_text("1,000")
 
     press(page, "Load a model")
     submit(page, "Load model", {"Model": "missing", "Name for clients": "org/large"})
@@ -41,9 +42,9 @@ def test_an_operator_loads_and_unloads_a_model_and_sees_why_a_load_failed(live, 
     expect(row(page, "missing")).to_contain_text("there is no such model")
     press(row(page, "missing"), "Clear")
     save(page, "Clear entry")
-    press(row(page, "org/large"), "Unload")
+    press(row(models, "org/large"), "Unload")
     save(page, "Unload model")
-    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(models.locator("tbody tr")).to_have_count(1)
     assert live.post(CHAT, model="org/large").status == 404
 
 
@@ -129,3 +130,18 @@ def test_the_playground_offers_only_models_that_can_chat(live, portal):
     expect(portal("/playground").get_by_label("Model").locator("option")).to_have_text(["test-model"])
     key = live.admin("POST", "/tenants/acme/keys", {"models": ["plain-text"]}).json["key"]
     expect(portal("/playground", key).get_by_role("alert")).to_contain_text("can chat")
+
+
+def test_an_operator_changes_a_models_steps_and_puts_them_back(live, console):
+    page = console("/models")
+    steps = page.get_by_role("region", name="Steps")
+    press(steps, "Change")
+    submit(page, "Save", {"Sequences a step": "9"})
+    expect(page.get_by_role("dialog")).to_contain_text("must be from 1 to 4")
+    save(page, "Save", {"Sequences a step": "2"})
+    expect(steps).to_contain_text("4 at the start")
+    assert live.admin("GET", "/settings").json["overrides"] == {"test-model": {"max_num_seqs": 2}}
+    press(steps, "Put all back")
+    save(page, "Put back")
+    expect(steps).not_to_contain_text("at the start")
+    assert live.admin("GET", "/settings").json["overrides"] == {}

@@ -115,7 +115,10 @@ class ResponseCall:
         entries = await self._compute(context, partial(self._entries, earlier))
         if body.truncation != "auto":
             return entries
-        return await truncate(entries, partial(self._fits, context, offer.context_tokens))
+        max_tokens = offer.context_tokens - (body.max_output_tokens or offer.context_tokens // _REPLY_SHARE)
+        if limit := await self._pipeline.admission.prompt_limit(context):
+            max_tokens = min(max_tokens, limit.tokens)
+        return await truncate(entries, partial(self._fits, context, max_tokens))
 
     def _entries(self, earlier: EarlierItems) -> list[Entry]:
         entries = [
@@ -132,10 +135,9 @@ class ResponseCall:
                 entries.append(Entry(_ITEM_DECODER.decode(earlier.referenced[item.id]), item.id, param))
         return entries
 
-    async def _fits(self, context: RequestContext, context_tokens: int, entries: list[Entry]) -> bool:
-        reply_tokens = self._body.max_output_tokens or context_tokens // _REPLY_SHARE
+    async def _fits(self, context: RequestContext, max_tokens: int, entries: list[Entry]) -> bool:
         try:
-            return await self._count(context, entries) + reply_tokens <= context_tokens
+            return await self._count(context, entries) <= max_tokens
         except GatewayError as error:
             if error.code != "context_length_exceeded":
                 raise

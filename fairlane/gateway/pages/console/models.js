@@ -21,6 +21,7 @@ import {
   twoLines,
 } from "../shared/widgets.js";
 import { aliasCard, editAlias } from "./aliases.js";
+import { stepsCard } from "./steps.js";
 
 const QUANTIZATIONS = ["int8", "int4", "fp8"].map((name) => [name, name]);
 const REFRESH_MS = 2000;
@@ -87,7 +88,7 @@ const modelTable = (models, aliases) =>
   );
 
 export function modelsPage() {
-  const render = ([{ data: models }, { data: aliases }]) => [
+  const render = ([{ data: models }, { data: aliases }, settings]) => [
     heading(
       "Models",
       session.mayChange && [
@@ -100,6 +101,7 @@ export function modelsPage() {
     aliases.length
       ? aliases.map((alias) => aliasCard(alias, models, aliases))
       : panel(table([], [], { empty: "There are no aliases. One is a name that you can point at other models." })),
+    stepsCard(settings),
   ];
-  return region(() => Promise.all([get("admin/models"), get("admin/aliases")]), render, REFRESH_MS);
+  return region(() => Promise.all([get("admin/models"), get("admin/aliases"), get("admin/settings")]), render, REFRESH_MS);
 }

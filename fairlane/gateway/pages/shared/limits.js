@@ -18,6 +18,7 @@ export const LIMITS = [
   { name: "requests_per_minute", label: "Requests a minute", kind: rate },
   { name: "tokens_per_minute", label: "Tokens a minute", kind: rate },
   { name: "max_concurrent", label: "Requests at once", kind: rate, used: "open" },
+  { name: "max_prompt_tokens", label: "Tokens in a prompt", kind: rate },
 ];
 
 export function limitText(limit) {

@@ -34,8 +34,10 @@ local function compile_rules(kind, name)
   shown.active, shown.credited = not (owner.suspended or owner.deleted), is_tenant and read_document('credited', name) or nil
   local limits = {}
   for limit_name, limit in pairs(owner.limits) do
-    if given(limit) then
-      local of = LIMITS[limit_name]
+    local of = LIMITS[limit_name]
+    if given(limit) and not of then -- the gateway enforces it
+      shown.limits[limit_name] = text(limit)
+    elseif given(limit) then
       shown.limits[limit_name] = of.unit == 'spend' and limit or text(limit)
       for _, value in ipairs({of.unit, of.counter, of.is_quota, of.unit == 'spend' and packed(money(limit)) or limit}) do
         table.insert(limits, value)

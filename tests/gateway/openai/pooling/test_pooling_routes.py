@@ -317,3 +317,26 @@ def test_the_load_test_compares_a_server_with_sentence_transformers(start, folde
     )
     assert result.output.count("| 1.000000 |") == 2, result.output
     assert "times the fastest other, sentence-transformers, batches of 4" in result.output
+
+
+def test_a_tenants_prompt_limit_is_for_each_input_and_for_a_query_with_each_document(start):
+    live = start(default_max_prompt_tokens=12)
+    assert live.call("POST", EMBED, {"model": "embedder", "input": [[7] * 12] * 3}).status == 200
+    for path, body, param in [
+        (EMBED, {"model": "embedder", "input": [[7], [7] * 13]}, "input[1]"),
+        (EMBED, {"model": "embedder", "input": ["a", "word " * 5000]}, "input[1]"),
+        (RERANK, {"model": "reranker", "query": TEXTS[2], "documents": [TEXTS[0], TEXTS[2]]}, "documents[1]"),
+    ]:
+        error = error_of(live.call("POST", path, body), 400)
+        assert (error["code"], error["param"]) == ("context_length_exceeded", param)
+        assert "max_prompt_tokens" in error["message"]
+    assert len(live.records()) == 1
+
+
+def test_the_steps_of_a_model_that_does_not_generate_cannot_be_changed(start):
+    live = start()
+    assert live.admin("GET", "/settings").json["data"] == []
+    for named in ({}, {"model": "embedder"}):
+        assert (
+            "generate text" in error_of(live.admin("PATCH", "/settings", {"max_num_seqs": 1, **named}), 400)["message"]
+        )
