@@ -174,3 +174,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Over 5% of the requests of {{ $labels.tenant }} miss the SLO"
+
+      # A setting that roles may differ in has the label `role`. It waits for a rolling restart to end.
+      - alert: FairlaneSettingsDiffer
+        expr: count by (job, role, setting) (group by (job, role, setting, value) (fairlane:setting_info)) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas differ in {{ $labels.setting }}; fairlane:setting_info has the value of each"

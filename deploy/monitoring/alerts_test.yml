@@ -257,3 +257,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad}
             exp_annotations: {summary: "The cache hit rate of bad has fallen by over a quarter"}
+  # Another role may be sized differently, another job may differ in anything, and a change may reach a replica late.
+  - interval: 1m
+    input_series:
+      - {series: 'fairlane:setting_info{job="a", instance="1", setting="bad", value="16"}', values: 1x20}
+      - {series: 'fairlane:setting_info{job="a", instance="2", setting="bad", value="32"}', values: 1x20}
+      - {series: 'fairlane:setting_info{job="a", instance="1", setting="good", value="16"}', values: 1x20}
+      - {series: 'fairlane:setting_info{job="a", instance="2", setting="good", value="16"}', values: 1x20}
+      - {series: 'fairlane:setting_info{job="b", instance="4", setting="good", value="32"}', values: 1x20}
+      - {series: 'fairlane:setting_info{job="a", instance="1", setting="rows", value="64", role="decode"}', values: 1x20}
+      - {series: 'fairlane:setting_info{job="a", instance="3", setting="rows", value="4", role="prefill"}', values: 1x20}
+      - {series: 'fairlane:setting_info{job="a", instance="1", setting="late", value="2"}', values: 1x20}
+      - {series: 'fairlane:setting_info{job="a", instance="2", setting="late", value="1"}', values: 1x9 stale}
+      - {series: 'fairlane:setting_info{job="a", instance="2", setting="late", value="2"}', values: _x10 1x10}
+    alert_rule_test:
+      - {alertname: FairlaneSettingsDiffer, eval_time: 9m, exp_alerts: []}
+      - alertname: FairlaneSettingsDiffer
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: a, setting: bad}
+            exp_annotations: {summary: "Replicas differ in bad; fairlane:setting_info has the value of each"}
