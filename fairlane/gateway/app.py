@@ -58,6 +58,7 @@ from fairlane.gateway.observability.recorder import RequestRecorder
 from fairlane.gateway.observability.refusals import Refusals
 from fairlane.gateway.observability.request_log import RequestLog
 from fairlane.gateway.observability.server_metrics import ServerMetrics
+from fairlane.gateway.observability.settings_metrics import SettingsMetrics
 from fairlane.gateway.observability.vllm_metrics import VllmMetrics
 from fairlane.gateway.openai.adapter.errors import error_response
 from fairlane.gateway.openai.responses.call import ResponsesAdapter
@@ -185,6 +186,8 @@ class Gateway:
             refusals,
             self.live_settings.changed,
         )
+        self.registry.announcements["role"] = lambda: settings.role
+        self.metrics.register(SettingsMetrics(settings.role, self.registry, self.live_settings))
         if self.peers:
             self.registry.announcements["peer"] = self.peers.announcement
         attempts = Attempts(store.locks, self.pipeline.billing, self.registry.all_share_files)

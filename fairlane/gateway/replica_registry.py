@@ -13,6 +13,7 @@ import msgspec
 
 from fairlane import __version__
 from fairlane.config import Settings
+from fairlane.gateway.observability.drift import ReplicaSettings, differences
 from fairlane.gateway.observability.refusals import Refusals, Refused, combined
 from fairlane.gateway.state import ServerState
 from fairlane.gateway.storage import Storage
@@ -81,9 +82,12 @@ class ReplicaRegistry:
         }
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return self._settings | self._changed_settings()
+
+    @property
     def settings_hash(self) -> str:
-        settings = self._settings | self._changed_settings()
-        return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
+        return hashlib.sha256(msgspec.json.encode(self.settings, order="sorted")).hexdigest()[:16]
 
     @asynccontextmanager
     async def registered(self, url: str, *, store_is_shared: bool) -> AsyncIterator[None]:
@@ -115,17 +119,22 @@ class ReplicaRegistry:
         entries[self.id] = await self._own_entry()
         for entry in entries.values():
             entry.pop("refusals", None)
-        compared = [
-            entry.pop("settings") | {"version": entry["version"], "files_dir": entry.pop("files")}
-            for entry in entries.values()
-        ]
-        drift = {name for each in compared for name in each if any(other.get(name) != each[name] for other in compared)}
+        compared = {
+            replica: ReplicaSettings(
+                entry.setdefault("role", "mixed"),
+                entry.pop("settings") | {"version": entry["version"], "files_dir": entry.pop("files")},
+            )
+            for replica, entry in entries.items()
+        }
+        values = differences(compared)
+        drift = set(values)
         if len({entry["peer"].get("key_hash") for entry in entries.values() if "peer" in entry}) > 1:
             drift.add("peer_key")
         return {
             "replica": self.id,
             "replicas": sorted(entries.values(), key=lambda entry: (entry["started_at"], entry["id"])),
             "drift": sorted(drift),
+            "drift_values": {name: each for name, each in values.items() if name not in ("admin_key", "files_dir")},
             "store_answers": store_answers,
         }
 
@@ -147,7 +156,7 @@ class ReplicaRegistry:
             async with asyncio.timeout(_HEARTBEAT_EVERY_S):
                 self._entry["files"] = await self._storage.run("/registry", self._storage.folder.identity)
         announced = {name: msgspec.to_builtins(read()) for name, read in self.announcements.items()}
-        settings = self._settings | self._changed_settings() | {"admin_key": self._admin_mark}
+        settings = self.settings | {"admin_key": self._admin_mark}
         current = {"settings_hash": self.settings_hash, "settings": settings, "ready": self._state.ready}
         return self._entry | announced | current
 

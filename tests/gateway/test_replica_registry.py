@@ -73,6 +73,8 @@ def test_the_status_lists_live_replicas_and_names_their_drift(add_replica, tmp_p
         ["admin_key", "files_dir", "max_choices"],
         2,
     )
+    assert list(status["drift_values"]) == ["max_choices"]
+    assert status["drift_values"]["max_choices"][odd.gateway.registry.id] == 3
     odd.stop()
     status_with(2)
     wait_until(lambda: first.admin("GET", "/status").json["drift"] == [])

@@ -3,12 +3,15 @@
 import csv
 import json
 import time
+from decimal import Decimal
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from fairlane.engine_api import Usage
 from fairlane.gateway.observability.recent_tenants import RecentTenants
 from fairlane.gateway.observability.request_stats import RequestStats
+from fairlane.prices import Price
 from tests.support import wait_until
 from tests.support.batches import ended, line, submit
 from tests.support.contract import error_of
@@ -107,6 +110,35 @@ def test_each_slo_is_a_gauge_and_a_buckets_bound(start):
     assert (live.metric("slo_ttft_seconds"), live.metric("slo_tpot_seconds")) == (333, 77)
     assert live.metric("time_to_first_token_seconds_bucket", le="333.0") == 1
     assert live.metric("request_time_per_output_token_seconds_bucket", le="77.0") == 1
+
+
+def settings_in_metrics(live):
+    families = text_string_to_metric_families(live.call("GET", "/metrics", key=METRICS_KEY).text)
+    (family,) = (each for each in families if each.name == "fairlane:setting_info")
+    return {(sample.labels["setting"], sample.labels["value"], sample.labels["role"]) for sample in family.samples}
+
+
+def test_the_metrics_name_the_settings_that_differ_and_show_no_address_secret_or_price(start, redis_server, tmp_path):
+    first = start(redis_url=redis_server.url)
+    same = start(redis_url=redis_server.url, admin_key="another-admin-key", files_dir=str(tmp_path / "own"))
+    odd = start(redis_url=redis_server.url, max_choices=3, prices={"default": Price(Decimal("0.4242"), Decimal(1))})
+    assert settings_in_metrics(first) == settings_in_metrics(same)
+    found = {setting: value for setting, value, _ in settings_in_metrics(odd) - settings_in_metrics(first)}
+    assert (set(found), found["max_choices"]) == ({"max_choices", "prices"}, "3")
+    for hidden in ("redis://", "127.0.0.1", str(tmp_path), "0.4242", "admin_key"):
+        assert hidden not in str(settings_in_metrics(odd))
+
+
+def test_the_settings_in_the_metrics_follow_a_live_change_and_its_undoing(live):
+    before = settings_in_metrics(live)
+    assert (live.metric("max_num_seqs"), live.metric("max_num_batched_tokens")) == (4, 64)
+    live.admin("PATCH", "/settings", {"max_num_seqs": 2, "max_num_batched_tokens": 32})
+    changed = {("max_num_seqs", "2", "mixed"), ("max_num_batched_tokens", "32", "mixed")}
+    assert settings_in_metrics(live) - before == changed
+    assert (live.metric("max_num_seqs"), live.metric("max_num_batched_tokens")) == (2, 32)
+    assert live.metric("settings_info", hash=live.admin("GET", "/status").json["settings_hash"]) == 1
+    live.admin("PATCH", "/settings", {"max_num_seqs": None, "max_num_batched_tokens": None})
+    assert settings_in_metrics(live) == before
 
 
 def test_a_prompt_cache_key_reaches_the_log_and_the_ledger_from_each_api_and_from_batches(start, capfd):

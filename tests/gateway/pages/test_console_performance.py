@@ -34,3 +34,15 @@ def test_the_charts_follow_device_use_and_kv_waste(monkeypatch, live, console):
         expect(figure(page, "Device use, in percent").locator("strong")).to_have_text("100")
         expect(figure(page, "KV cache, in percent").locator("strong")).to_have_text(["0.2", "25"])
         live.runner.let_go()
+
+
+def test_the_overview_leads_to_the_value_that_each_replica_has(redis_server, start, open_page, tmp_path):
+    shared = {"redis_url": redis_server.url, "files_dir": str(tmp_path / "files")}
+    first = start(**shared)
+    odd = start(**shared, max_choices=3)
+    start(**shared, role="prefill", max_num_seqs=2)
+    page = open_page(first.port, "/admin/ui", first.admin_key)
+    page.get_by_role("link", name="See the values").click()
+    expect(row(page, f":{odd.port}").locator("code")).to_have_text(["max_choices", "3"])
+    expect(row(page, "prefill").locator("code")).to_have_text(["max_choices", "128"])
+    expect(row(page, "max_num_seqs")).to_have_count(0)

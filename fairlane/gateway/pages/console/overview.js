@@ -52,7 +52,12 @@ function statusLine(status, isStale) {
       link("/performance", "Why is it slow?"),
     ),
     !status.store_answers && h("p.problem", "The store of tenants and usage does not answer."),
-    status.drift.length > 0 && h("p.problem", `The replicas disagree on: ${status.drift.join(", ")}.`),
+    status.drift.length > 0 &&
+      h(
+        "p.problem",
+        `The replicas disagree on: ${status.drift.join(", ")}.`,
+        Object.keys(status.drift_values).length > 0 && link("/performance", "See the values"),
+      ),
   ];
 }
 

@@ -6,6 +6,7 @@ import { h } from "../shared/dom.js";
 import { count, hitRate } from "../shared/format.js";
 import { region } from "../shared/region.js";
 import { card, column, heading, link, numberColumn, table } from "../shared/widgets.js";
+import { driftCard } from "./drift.js";
 import { liveCharts } from "./live_charts.js";
 
 const CHARTS = [
@@ -76,6 +77,7 @@ function tenants(rows) {
 
 export const performancePage = () => [
   heading("Performance"),
+  region(() => get("admin/status"), driftCard),
   h("p.quiet", "The last ten minutes of the replica that answers."),
   region(
     () => get("admin/performance"),
