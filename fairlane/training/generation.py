@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, Literal
 
 import torch
 from torch import Tensor
@@ -17,7 +17,11 @@ from fairlane.training.samples import TOP_TOKENS, Sample
 
 QUESTION_TOKENS: Final = 64
 REPLY_TOKENS: Final = 192
-_QUESTION_TEMPERATURE: Final = 1.0
+# Left to itself, a model asks few kinds of question, on few topics. So a question's first tokens are sampled hot.
+_OPENING_TOKENS: Final = 5
+_OPENING_TEMPERATURE: Final = 2.5
+_OPENING_TOP_K: Final = 60
+_QUESTION_TEMPERATURE: Final = 0.9
 _REPLY_TEMPERATURES: Final = (0.0, 0.7)  # in turn, as traffic has both
 
 
@@ -27,7 +31,7 @@ class _Conversation:
     tokens: list[int]
     features: Tensor
     sampled: dict[int, Token] = field(default_factory=dict)  # by position
-    is_replying: bool = False
+    part: Literal["opening", "question", "reply"] = "opening"
 
 
 class Writer:
@@ -61,14 +65,15 @@ class Writer:
     def _ask(self) -> None:
         features = torch.zeros(self._max_tokens, self._features.width, dtype=torch.bfloat16)
         conversation = _Conversation(next(self._seeds), list(self._frame.before), features)
-        self._submit(conversation, QUESTION_TOKENS, _QUESTION_TEMPERATURE)
+        self._submit(conversation, _OPENING_TOKENS, _OPENING_TEMPERATURE, _OPENING_TOP_K)
 
-    def _submit(self, conversation: _Conversation, max_tokens: int, temperature: float) -> None:
+    def _submit(self, conversation: _Conversation, max_tokens: int, temperature: float, top_k: int = 0) -> None:
         """Conversations share no cached pages, as those would have no features."""
         name = str(conversation.seed)
         sampling = SamplingParams(
             max_tokens,
             temperature,
+            top_k=top_k,
             top_p=0.95,
             top_logprobs=TOP_TOKENS,
             seed=conversation.seed,
@@ -96,12 +101,16 @@ class Writer:
         del self._open[delta.request_id]
         if delta.finish.reason == "error":
             raise StartupError("the model's logits are not finite: its weights are damaged, or overflow --dtype")
-        if conversation.is_replying or (delta.finish.reason == "stop" and not self._frame.after):
+        if conversation.part == "reply" or (delta.finish.reason == "stop" and not self._frame.after):
             return _sample(conversation)
+        if conversation.part == "opening" and delta.finish.reason != "stop":
+            conversation.part = "question"
+            self._submit(conversation, QUESTION_TOKENS - _OPENING_TOKENS, _QUESTION_TEMPERATURE)
+            return None
         if delta.finish.reason == "stop":  # the template has its own end of a turn
             conversation.tokens.pop()
         conversation.tokens += self._frame.after
-        conversation.is_replying = True
+        conversation.part = "reply"
         temperature = _REPLY_TEMPERATURES[conversation.seed % len(_REPLY_TEMPERATURES)]
         self._submit(conversation, min(REPLY_TOKENS, self._max_tokens - len(conversation.tokens)), temperature)
         return None

@@ -114,13 +114,13 @@ class Trainer:
         return predictions
 
     def _resume(self) -> int:
-        """Other text or another number of epochs starts the training afresh."""
+        """With other text or another number of epochs, the steps start again, from the weights so far."""
         if not self._checkpoint.exists():
             return 0
         saved = torch.load(self._checkpoint, map_location=self._draft_ids.device, weights_only=True)
+        self._network.load_state_dict(saved["network"])
         if saved["schedule"] != self._schedule:
             return 0
-        self._network.load_state_dict(saved["network"])
         for optimizer, state in zip(self._optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
         return int(saved["steps"])
