@@ -65,7 +65,7 @@ def test_products_are_as_precise_as_their_format_and_the_same_in_any_batch(encod
     layer = Layer(encoding, Projection(weight, bias))
     together = layer.run(x)
     assert error(together, x.double() @ layer.stored(weight).T + bias) < TOLERANCES[encoding.inputs]
-    for height in (1, 2, 3, 4, 5, 6, 7, 8, 16, 33):
+    for height in (*range(1, 11), 16, 33):
         assert torch.equal(layer.run(x[-height:]), together[-height:])
 
 
@@ -85,6 +85,14 @@ def test_the_sums_of_inputs_that_all_agree_with_their_weights_do_not_overflow(en
     layer = Layer(encoding, Projection(weight))
     expected = ((x := weight * size).double() @ layer.stored(weight).T).diagonal()
     torch.testing.assert_close(layer.run(x).diagonal().double(), expected, rtol=4e-3, atol=0)
+
+
+@each_encoding
+def test_outputs_whose_sums_are_all_at_their_largest_do_not_overflow(encoding):
+    """A compressed tile adds up two outputs at once, which wraps around."""
+    weight, x = torch.full((64, 4), float(MAX_COMPRESSED)), torch.tensor([[1.0] * 4, [-1.0] * 4])
+    layer = Layer(encoding, Projection(weight))
+    torch.testing.assert_close(layer.run(x).double(), x.double() @ layer.stored(weight).T, rtol=4e-3, atol=0)
 
 
 @each_encoding

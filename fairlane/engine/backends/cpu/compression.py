@@ -47,15 +47,24 @@ def compress(lines: Any, out: Any) -> None:
                 out[pair, 2, 2 * i + half] = first_code | second_code << 4
 
 
-def load_compressed_line(builder: Builder, pair: Value, line: int) -> list[Value]:
-    """The two vectors of a pair's first or second line."""
+def load_summed_line(builder: Builder, pair: Value, line: int) -> list[Value]:
+    """Of a pair's first or second line: its first vector, and the sum of both, which fits an int16.
+
+    That takes an instruction and a register less than both vectors do. A tile subtracts only once, from its sums.
+    """
     codes = simd.load_as(builder, advance(builder, pair, 2 * _VECTOR_BYTES), PAIRS)
     own_codes = builder.and_(builder.lshr(codes, filled(PAIRS, 4 * line)), filled(PAIRS, 0x0F0F))
     table = BYTE_LANES(_FACTORS * (_VECTOR_BYTES // 16))
     factors = simd.x86(builder, "pshuf.b", BYTE_LANES, table, builder.bitcast(own_codes, BYTE_LANES))
     sizes = simd.load_as(builder, advance(builder, pair, line * _VECTOR_BYTES), PAIRS)
-    halves = (builder.bitcast(builder.and_(sizes, filled(PAIRS, mask)), BYTE_LANES) for mask in (0xFF, -0x100))
-    return [simd.x86(builder, "pmadd.ub.sw", PAIRS, half, factors) for half in halves]
+    parts = (builder.bitcast(part, BYTE_LANES) for part in (builder.and_(sizes, filled(PAIRS, 0xFF)), sizes))
+    return [simd.x86(builder, "pmadd.ub.sw", PAIRS, part, factors) for part in parts]
+
+
+def load_compressed_line(builder: Builder, pair: Value, line: int) -> list[Value]:
+    """The two vectors of a pair's first or second line."""
+    first, both = load_summed_line(builder, pair, line)
+    return [first, builder.sub(both, first)]
 
 
 def _expand_pair(builder: Builder, source: Value, target: Value) -> None:

@@ -27,7 +27,8 @@ PLANES: Final = 4
 MAX_BLOCK_INPUTS: Final = 640
 TILE_ROWS: Final = 8 if REGISTERS == 32 else 6
 # Up to this many rows, tiles expand compressed weights in registers. For more, a block is expanded once for all.
-MAX_COMPRESSED_ROWS: Final = 32 if REGISTERS == 32 else 3
+MAX_COMPRESSED_ROWS: Final = 32 if REGISTERS == 32 else 9
+COMPRESSED_TILE_ROWS: Final = 8 if REGISTERS == 32 else 5
 AMX_ROWS: Final = 32
 AMX_LINES: Final = 16  # that one instruction multiplies
 

@@ -12,6 +12,7 @@ from fairlane.engine.backends.cpu.encodings import (
     AMX_ROWS,
     CHUNK_INPUTS,
     COMPRESSED_INDEX,
+    COMPRESSED_TILE_ROWS,
     MAX_BLOCK_INPUTS,
     MAX_COMPRESSED_ROWS,
     PANEL,
@@ -165,8 +166,8 @@ def _multiply_panel(
 
     The tiles also prefetch the `count` pieces that are `listed`, at an even pace: a burst would stall them.
     """
-    tiles, block_bytes = -(-rows // m.tile_rows), m.lines * m.line_bytes
     stays_compressed = m.is_compressed and rows <= MAX_COMPRESSED_ROWS
+    tiles, block_bytes = -(-rows // (COMPRESSED_TILE_ROWS if stays_compressed else m.tile_rows)), m.lines * m.line_bytes
     encoding = COMPRESSED_INDEX if stays_compressed else m.encoding
     expansions = 1 if (m.is_compressed and not stays_compressed) or m.groups.expansion >= 0 else 0
     passes, inputs, sums = tiles + expansions, scratch + INPUTS, scratch + _SUMS

@@ -16,10 +16,10 @@ from numba.core import cgutils
 
 from fairlane.engine.backends.cpu import amx, simd
 from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, LONGS, primitive
-from fairlane.engine.backends.cpu.compression import load_compressed_line
+from fairlane.engine.backends.cpu.compression import load_summed_line
 from fairlane.engine.backends.cpu.encodings import (
+    COMPRESSED_TILE_ROWS,
     INT4_BY_INT8,
-    MAX_COMPRESSED_ROWS,
     PANEL,
     PLANES,
     TILE_ENCODINGS,
@@ -70,9 +70,9 @@ class _Listed(NamedTuple):
 
 
 def _load_line(builder: Builder, encoding: Encoding, line: Value, nth: int) -> list[Value]:
-    """For compressed weights `line` is a pair, of which it takes the `nth`."""
+    """For compressed weights `line` is a pair, of which it takes the `nth`; the second vector is the sum of both."""
     if encoding.is_compressed:
-        return load_compressed_line(builder, line, nth)
+        return load_summed_line(builder, line, nth)
     halves = [line, advance(builder, line, encoding.line_bytes // 2)]
     if encoding.weights == torch.int8:
         return [builder.sext(simd.load_as(builder, half, ir.VectorType(I8, PANEL)), PAIRS) for half in halves]
@@ -130,7 +130,10 @@ def _emit_loop(builder: Builder, tile: _Tile, encoding: Encoding, height: int, l
         latch = builder.block
     simd.forbid_unrolling(builder, latch)
     for row, row_sums in enumerate(sums):
-        _finish_row(builder, tile, encoding, I64(row), [builder.load(total) for total in row_sums])
+        low, high = (builder.load(total) for total in row_sums)
+        if encoding.is_compressed:  # the sum of both may have wrapped around, and the difference is exact all the same
+            high = builder.sub(high, low)
+        _finish_row(builder, tile, encoding, I64(row), [low, high])
 
 
 def _finish_row(builder: Builder, tile: _Tile, encoding: Encoding, row: Value, sums: list[Value]) -> None:
@@ -163,7 +166,7 @@ def _emit_amx(builder: Builder, tile: _Tile, encoding: Encoding) -> None:
 
 
 def _heights(encoding: Encoding, max_rows: int) -> dict[int, int]:
-    tallest = min(max_rows, encoding.tile_rows, MAX_COMPRESSED_ROWS if encoding.is_compressed else max_rows)
+    tallest = min(max_rows, COMPRESSED_TILE_ROWS if encoding.is_compressed else encoding.tile_rows)
     return {height: height for height in range(1, tallest + 1)}
 
 
