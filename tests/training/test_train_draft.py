@@ -109,6 +109,17 @@ def test_an_interrupted_run_keeps_its_text_and_ends_with_the_same_weights(model,
     assert (resumed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
 
 
+def test_a_run_with_more_text_starts_from_the_weights_so_far(model, tmp_path, monkeypatch):
+    assert train(model.folder, tmp_path, "--tokens", "1000").exit_code == 0
+    before = load_file(tmp_path / "model.safetensors")
+    steps = []
+    monkeypatch.setattr(trainer.Trainer, "_step", lambda _, step: steps.append(step) or 0.0)
+    assert train(model.folder, tmp_path, "--tokens", "2500").exit_code == 0
+    assert steps[:2] == [0, 1]
+    name = "midlayer.mlp.up_proj.weight"
+    assert torch.equal(load_file(tmp_path / "model.safetensors")[name], before[name])
+
+
 def test_a_folder_with_other_files_or_another_models_text_or_too_little_room_is_refused(model, tmp_path):
     assert "has other files" in train(model.folder, model.folder).output
     assert "to spare; lower --tokens" in train(model.folder, tmp_path / "head", "--tokens", str(10**13)).output

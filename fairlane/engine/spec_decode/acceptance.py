@@ -10,6 +10,23 @@ from fairlane.engine_api import SamplingParams
 _GREEDY_TEMPERATURE: Final = 0.8  # at which a head's probabilities are those of being the model's likeliest token
 _SHARPNESS: Final = 1.3  # one over the spread of a head's cumulative probabilities around the model's, in log odds
 _EDGE: Final = 1e-6
+_MAX_FAVOUR: Final = 5  # in log odds
+_UNLISTED_LOGPROB: Final = -4.0  # before its favour, of a token that the head ranks low or does not have
+
+
+def favouring(candidates: Candidates, token: int, matched_tokens: int) -> Candidates:
+    """With better odds for the token that followed an earlier match of the text, by a factor of e for each token.
+
+    A small head learns to copy far less well than the model does.
+    """
+    if not candidates.tokens:
+        return candidates
+    logprobs = dict(zip(candidates.tokens, candidates.logprobs, strict=True))
+    before = math.exp(logprobs.get(token, -math.inf))
+    logprobs[token] = max(logprobs.get(token, -math.inf), _UNLISTED_LOGPROB) + min(matched_tokens, _MAX_FAVOUR)
+    log_total = math.log(1 - before + math.exp(logprobs[token]))
+    tokens = sorted(logprobs, key=logprobs.__getitem__, reverse=True)
+    return Candidates(tokens, [logprobs[each] - log_total for each in tokens])
 
 
 def acceptance(candidates: Candidates, sampling: SamplingParams, position: int) -> list[tuple[float, int]]:

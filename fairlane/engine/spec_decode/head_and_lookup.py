@@ -37,12 +37,15 @@ class HeadAndLookup:
         if not for_head:
             return self._chosen
         self._chosen = {sequence: count for sequence, count in self._chosen.items() if count >= _MIN_LOOKUP_TOKENS}
+        if not self._chosen:
+            return for_head
         others = {sequence: limit for sequence, limit in limits.items() if sequence not in self._chosen}
         return self._head_lengths.choose(others, rows, max_tokens - sum(self._chosen.values())) | self._chosen
 
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
         granted = {sequence: count for sequence, count in lengths.items() if sequence in self._chosen}
         self._looked_up = self._lookup.propose(dict.fromkeys(self._starts, 1) | granted)
+        self._head.matches = self._lookup.matches
         drafts = {sequence: draft for sequence, draft in self._looked_up.items() if sequence in granted}
         return drafts | self._head.propose({s: count for s, count in lengths.items() if s not in drafts})
 

@@ -7,11 +7,12 @@ from typing import Final
 from weakref import WeakKeyDictionary
 
 from fairlane.engine.scheduler.sequence import Sequence
-from fairlane.engine.spec_decode.acceptance import acceptance
+from fairlane.engine.spec_decode.acceptance import acceptance, favouring
 from fairlane.engine.spec_decode.draft_tree import DraftTree
 from fairlane.engine.spec_decode.drafter import Draft
 from fairlane.engine.spec_decode.head_cache import HeadCache
 from fairlane.engine.spec_decode.head_plan import Candidates, HeadChunk, HeadRunner
+from fairlane.engine.spec_decode.ngram import Match
 from fairlane.engine.step_plan import ROOT, Chunk, StepPlan, follow_draft
 
 _SMOOTHING: Final = 0.1
@@ -47,6 +48,7 @@ class HeadDrafter:
     def __init__(self, runner: HeadRunner, cache: HeadCache, *, has_trees: bool) -> None:
         self.step_s = 1e-6  # until a run has been timed
         self.min_chance = 0.0  # that a token needs of being accepted, to be drafted. At 1 the head does not run
+        self.matches: Mapping[Sequence, Match] = {}  # whose following tokens are favoured in the next proposal
         self._runner = runner
         self._cache = cache
         self._has_trees = has_trees
@@ -107,11 +109,21 @@ class HeadDrafter:
             tree = trees[sequence]
             for candidates in depths:
                 if tree.may_grow:
-                    tree.add_level(self._chances(sequence, candidates, len(tree.path)))
+                    favoured = self._with_match(sequence, candidates, tree)
+                    tree.add_level(self._chances(sequence, favoured, len(tree.path)))
             if tree.may_grow and self._runner.has_cache:
                 feature_row = self._runner.first_head_row + output
                 following[sequence] = self._cache.guess(sequence, len(tree.path) - 1, tree.path[-1].token, feature_row)
         return following
+
+    def _with_match(self, sequence: Sequence, candidates: Candidates, tree: DraftTree) -> Candidates:
+        if not (match := self.matches.get(sequence)):
+            return candidates
+        depth = len(tree.path)
+        copied = sequence.tokens[match.following : match.following + depth + 1]
+        if len(copied) <= depth or copied[:depth] != [node.token for node in tree.path]:
+            return candidates
+        return favouring(candidates, copied[depth], match.tokens + depth)
 
     def _chances(self, sequence: Sequence, candidates: Candidates, depth: int) -> list[tuple[float, int]]:
         record, position = self._records[sequence], len(sequence.tokens) + depth

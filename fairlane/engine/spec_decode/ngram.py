@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from fairlane.engine.scheduler.sequence import Sequence
@@ -13,26 +14,36 @@ _MAX_MISALIGNED = 16  # matches of the bytes that begin inside a token, which a 
 _TOKEN_BYTES = array("i").itemsize
 
 
+class Match(NamedTuple):
+    """An earlier place where the text's last tokens stand."""
+
+    following: int  # the index of the token after it
+    tokens: int  # at least so many are the same
+
+
 class NgramDrafter:
     step_s = 0.0
 
     def __init__(self) -> None:
+        self.matches: dict[Sequence, Match] = {}  # of the latest proposal
         self._texts: WeakKeyDictionary[Sequence, bytearray] = WeakKeyDictionary()
 
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
         drafts = {}
+        self.matches = {}
         for sequence, count in lengths.items():
             text = self._texts.setdefault(sequence, bytearray())
             text += array("i", sequence.tokens[len(text) // _TOKEN_BYTES :])
-            if following := _after_longest_match(text):
-                run = sequence.tokens[following : following + count]
+            if match := _longest_match(text):
+                self.matches[sequence] = match
+                run = sequence.tokens[match.following : match.following + count]
                 drafts[sequence] = Draft((run * count)[:count])  # a run that reaches the end is a cycle, so it repeats
         return drafts
 
 
-def _after_longest_match(text: bytearray) -> int:
-    """The index of the token after the latest of the longest matches, or 0."""
-    following = 0
+def _longest_match(text: bytearray) -> Match | None:
+    """The latest of them."""
+    match = None
     begin = max(0, len(text) - _MAX_LOOKBACK_TOKENS * _TOKEN_BYTES)
     end = len(text) - _TOKEN_BYTES
     for tokens in _MATCH_TOKENS:
@@ -44,5 +55,5 @@ def _after_longest_match(text: bytearray) -> int:
         if at < 0 or at % _TOKEN_BYTES:
             break
         end = at + len(suffix)  # a longer match can end no later
-        following = end // _TOKEN_BYTES
-    return following
+        match = Match(end // _TOKEN_BYTES, tokens)
+    return match

@@ -136,6 +136,9 @@ def load_head_parts(
     """What either kind of head runner is made from."""
     assert isinstance(source.config, HeadConfig)
     assert target.features
-    head = load_head(source.config, source.checkpoint, target)
+    if settings.backend == "cpu" and settings.dtype != "float32" and source.config.kind != "mtp":
+        # Reading its weights bounds a head, and their rounding can change only its guesses.
+        settings = replace(settings, quantization=settings.quantization or "int8")
+    head = load_head(source.config, source.checkpoint, target, auto_settings.weight_formats(settings))
     head.cache.allocate(size.pages, 0, pages)
     return head, target.features, new_input_batch(settings, source.config)

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import pytest
 
-from fairlane.engine.spec_decode.acceptance import acceptance
+from fairlane.engine.spec_decode.acceptance import acceptance, favouring
 from fairlane.engine.spec_decode.draft_tree import DraftTree
 from fairlane.engine.spec_decode.head_plan import Candidates
 from fairlane.engine.step_plan import ROOT, uniform
@@ -54,3 +54,18 @@ def test_for_sampled_text_the_random_number_gives_a_better_guess():
 def test_extreme_logprobs_give_chances(temperature):
     chances = acceptance(Candidates([1, 2], [0.0, -1e30]), SamplingParams(1, temperature=temperature), 0)
     assert [(round(chance, 3), token) for chance, token in chances] == [(1, 1), (0, 2)]
+
+
+def test_a_favoured_token_gains_by_its_match_and_the_others_keep_their_proportions():
+    rng = random.Random(0)
+    for _ in range(300):
+        weights = sorted((rng.random() ** 8 for _ in range(10)), reverse=True)
+        total = sum(weights) / rng.uniform(0.3, 1)
+        before = Candidates(rng.sample(range(20), 10), [math.log(weight / total) for weight in weights])
+        token, given = rng.randrange(20), dict(zip(*before, strict=True))
+        short, long = (dict(zip(*favouring(before, token, matched), strict=True)) for matched in (2, 4))
+        assert given.get(token, -math.inf) < short[token] < long[token] < 0
+        assert list(long.values()) == sorted(long.values(), reverse=True)
+        assert sum(map(math.exp, long.values())) < 1 + 1e-9
+        shifts = [long[other] - logprob for other, logprob in given.items() if other != token]
+        assert max(shifts) - min(shifts) < 1e-9

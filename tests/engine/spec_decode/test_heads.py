@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from fairlane.config import Settings
 from fairlane.engine.scheduler.cost_model import CostModel
+from fairlane.engine.spec_decode import head_and_lookup
 from fairlane.engine.spec_decode.head_drafter import HeadDrafter
 from fairlane.engine.startup.memory_plan import plan_memory
 from fairlane.errors import StartupError
@@ -151,6 +152,29 @@ def test_auto_still_looks_up_a_reply_that_repeats_itself_whether_the_head_runs_o
         tokens, _ = generate(parts, requests)
         assert {token.id for own in tokens.values() for token in own} == {3}
         assert parts.scheduler.stats().steps < 40
+
+
+def test_a_head_takes_up_a_token_of_the_text_that_it_would_never_propose(tmp_path, monkeypatch):
+    settings, _ = saved(tmp_path, "eagle makers")
+    monkeypatch.setattr(CostModel, "observe", lambda *_: None)
+    monkeypatch.setattr(head_and_lookup, "_MIN_LOOKUP_TOKENS", 99)  # so that lookup never takes the head's place
+    request = make_request("a", prompt(5), max_tokens=80, logit_bias={3: 100.0}, temperature=0)
+    with closing(build(tmp_path, draft_model=settings["draft_model"])) as parts:
+        assert 3 not in heads.head_of(parts)._runner.model.token_ids
+        vars(parts.scheduler.cost_model).update(step_s=1, token_s=0.05, sample_s=0)
+        generate(parts, [request])
+        assert parts.scheduler.stats().steps < 60
+
+
+@pytest.mark.parametrize("case", ["eagle makers", "medusa makers"])
+def test_a_head_beside_16_bit_weights_has_8_bit_ones_and_nearly_the_same_logits(tmp_path, case):
+    settings, oracle = saved(tmp_path, case)
+    with closing(build(tmp_path, **settings, dtype="bfloat16")) as parts:
+        matrices = heads.head_of(parts)._runner.model._ctx.matrices
+        assert {matrix.encoding.weights for matrix in matrices.values()} == {torch.int8}
+        guesses = watch_guesses(parts)
+        generate(parts, [make_request("a", prompt(20), max_tokens=8)])
+    assert largest_error(guesses, oracle) < 0.15
 
 
 def has_head(folder, **settings):

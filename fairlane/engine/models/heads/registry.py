@@ -1,10 +1,12 @@
 """Tells a draft head from a draft model by its config.json, and loads one."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
 import msgspec
 
+from fairlane.engine.layers.quantization.registry import WeightFormats
 from fairlane.engine.models.base import CausalLM
 from fairlane.engine.models.checkpoint import Checkpoint
 from fairlane.engine.models.config import ModelConfig
@@ -28,8 +30,9 @@ def read_head(folder: Path, target: ModelConfig) -> HeadConfig | None:
         raise StartupError(f"{path}: {error}") from error
 
 
-def load_head(config: HeadConfig, checkpoint: Checkpoint, target: CausalLM) -> Head:
+def load_head(config: HeadConfig, checkpoint: Checkpoint, target: CausalLM, formats: WeightFormats) -> Head:
     """It has no KV pool until `cache.allocate`."""
-    head = _HEADS[config.kind](target.head_context(checkpoint, config.hf.norm_offset), config, target)
+    ctx = replace(target.head_context(checkpoint, config.hf.norm_offset), formats=formats)
+    head = _HEADS[config.kind](ctx, config, target)
     checkpoint.finish()
     return head
