@@ -57,12 +57,12 @@ class Client:
         if workload.is_open_loop:
             arrivals = zip(bodies, workload.offsets_s(rng), strict=True)
             began = time.perf_counter()
-            return await asyncio.gather(*(self._send(body, began + offset) for body, offset in arrivals))
+            return await asyncio.gather(*(self.send(body, began + offset) for body, offset in arrivals))
         queue = iter(bodies)
 
         async def one_client() -> None:
             for body in queue:
-                results.append(await self._send(body, time.perf_counter()))
+                results.append(await self.send(body, time.perf_counter()))
 
         await asyncio.gather(*(one_client() for _ in range(workload.clients)))
         return results
@@ -73,7 +73,7 @@ class Client:
         text = ""
         for number, words in enumerate(workload.prompts(random.Random(seed))):
             body = self._body(workload, text := text + words, number)
-            results.append(result := await self._send(body, time.perf_counter(), keep_text=True))
+            results.append(result := await self.send(body, time.perf_counter(), keep_text=True))
             text += result.text
         return results
 
@@ -115,7 +115,7 @@ class Client:
                 raise click.ClickException(f"{self._target.name}: {path} answered {reply.status}")
             return await reply.json()
 
-    async def _send(self, body: dict[str, Any], due_s: float, *, keep_text: bool = False) -> RequestResult:
+    async def send(self, body: dict[str, Any], due_s: float, *, keep_text: bool = False) -> RequestResult:
         # Latency counts from the scheduled time, so a generator that falls behind cannot hide a slow server.
         await asyncio.sleep(max(0.0, due_s - time.perf_counter()))
         result = RequestResult(due_s, schema=body.get("response_format", {}).get("json_schema", {}).get("schema"))

@@ -64,7 +64,7 @@ def measure(rounds: Sequence[Sequence[RequestResult]], slo: Slo) -> Metrics:
     results = list(itertools.chain(*rounds))
     done = [result for result in results if result.error is None]
     output_tokens = sum(map(_output_tokens, done))
-    good = [t for t in done if ttft_ms(t) <= slo.ttft_ms and (_tpot_ms(t) or 0) <= slo.tpot_ms]
+    good = [t for t in done if meets(t, slo)]
     return Metrics(
         completed=len(done),
         errors=dict(Counter(result.error for result in results if result.error)),
@@ -76,9 +76,13 @@ def measure(rounds: Sequence[Sequence[RequestResult]], slo: Slo) -> Metrics:
         goodput_per_s=len(good) / duration_s,
         valid_documents=sum(is_valid(result.schema, result.text) for result in done if result.schema),
         ttft_ms=_percentiles([ttft_ms(result) for result in done]),
-        tpot_ms=_percentiles([tpot for result in done if (tpot := _tpot_ms(result)) is not None]),
+        tpot_ms=_percentiles([tpot for result in done if (tpot := tpot_ms(result)) is not None]),
         itl_ms=_percentiles(gaps_ms(done)),
     )
+
+
+def meets(result: RequestResult, slo: Slo) -> bool:
+    return not result.error and ttft_ms(result) <= slo.ttft_ms and (tpot_ms(result) or 0) <= slo.tpot_ms
 
 
 def _output_tokens(result: RequestResult) -> int:
@@ -93,7 +97,7 @@ def gaps_ms(results: Sequence[RequestResult]) -> list[float]:
     return [1000 * (b - a) for result in results for a, b in itertools.pairwise(result.arrivals_s)]
 
 
-def _tpot_ms(result: RequestResult) -> float | None:
+def tpot_ms(result: RequestResult) -> float | None:
     if not result.arrivals_s or _output_tokens(result) < 2:
         return None
     return 1000 * (result.arrivals_s[-1] - result.arrivals_s[0]) / (_output_tokens(result) - 1)

@@ -27,6 +27,9 @@ class Sweep:
     first_rate: float
     wanted_attainment: float
     steps: list[Step] = field(default_factory=list)
+    factor: float = 2  # in place of doubling
+    resolution: float = _RESOLUTION
+    max_rate: float = math.inf
 
     @property
     def best_rate(self) -> float | None:
@@ -40,11 +43,12 @@ class Sweep:
         best = self.best_rate
         failed = self.failed_rate
         if best and failed:
-            return math.sqrt(best * failed) if failed / best > _RESOLUTION else None
+            return math.sqrt(best * failed) if failed / best > self.resolution else None
         if best:
-            return 2 * best if len(self.steps) <= _MAX_DOUBLINGS else None
+            may_rise = best < self.max_rate and len(self.steps) <= _MAX_DOUBLINGS
+            return min(self.factor * best, self.max_rate) if may_rise else None
         if failed:
-            return failed / 2 if len(self.steps) <= _MAX_HALVINGS else None
+            return failed / self.factor if len(self.steps) <= _MAX_HALVINGS else None
         return self.first_rate
 
     def record(self, rate: float, figures: Metrics) -> None:

@@ -28,6 +28,7 @@ from fairlane.cli.settings import settings
 from fairlane.cli.signals import end_on_sigterm
 from fairlane.cli.tenants import tenants
 from fairlane.cli.train_draft import train_draft
+from fairlane.cli.tune import tune
 from fairlane.cli.usage import usage
 from fairlane.cli.webhooks import webhooks
 from fairlane.errors import StartupError
@@ -58,7 +59,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(serve, batch, compare, plan, train_draft, doctor, backup, restore, repair, move_to_redis),
+        *(serve, batch, compare, plan, tune, train_draft, doctor, backup, restore, repair, move_to_redis),
         *(tenants, keys, plans, prices, credit_commands, corrections, invoice, usage, requests, admins, webhooks),
         *(models, aliases, adapters, settings, profile),
         _Deferred("bench", help="Measure the speed of OpenAI-compatible servers."),

@@ -4,6 +4,7 @@ A **cost** is a predicted time in units of one prompt token with no context, whi
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Final
 
@@ -28,6 +29,7 @@ class CostModel:
     head_s: float = 0.0  # for a step that scores any, and so reads the LM head's weights once more
 
     def __post_init__(self) -> None:
+        self.on_observed: Callable[[Sequence[float], float], None] | None = None  # told each step's counts and time
         self._first = astuple(self)
 
     @property
@@ -71,11 +73,13 @@ class CostModel:
         return int(2 * room / (linear + math.sqrt(linear**2 + 2 * self.cost_of(self.pair_s) * room)))
 
     def predict_s(self, plan: StepPlan) -> float:
-        return sum(term_s * count for term_s, count in zip(self._terms_s, _counts(plan), strict=True))
+        return sum(term_s * count for term_s, count in zip(self._terms_s, step_counts(plan), strict=True))
 
     def observe(self, plan: StepPlan, duration_s: float) -> None:
         """Normalized least mean squares: each term takes the blame for the error by its share of the prediction."""
-        counts = _counts(plan)
+        counts = step_counts(plan)
+        if self.on_observed:
+            self.on_observed(counts, duration_s)
         if not self.token_s:  # the runner was not timed at start
             self.token_s = duration_s / 2 / counts[0]
             self.step_s = duration_s / 2
@@ -107,7 +111,7 @@ class CostModel:
         self.token_s, self.step_s, self.sample_s, self.pair_s, self.read_s, self.score_s, self.head_s = terms_s
 
 
-def _counts(plan: StepPlan) -> tuple[float, ...]:
+def step_counts(plan: StepPlan) -> tuple[float, ...]:
     """How often a plan pays each of the model's terms."""
     tokens = 0
     samples = 0

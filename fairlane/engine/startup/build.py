@@ -68,6 +68,7 @@ class EngineParts:
     group: "GroupCommunicator | None"  # with tensor or pipeline parallelism
     copier: PageCopier
     has_long_rope: bool  # LongRoPE's long factors are in use
+    timing: token_budget.Timing
     resources: ExitStack
 
     def close(self) -> None:
@@ -231,6 +232,7 @@ def _assemble(
         group,
         copier,
         is_long,
+        timing,
         resources.pop_all(),
     )
 

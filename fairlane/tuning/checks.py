@@ -1,0 +1,107 @@
+"""Checks one candidate on a real server: first a prediction, and then trials at rates around it."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from fairlane.bench.metrics import Metrics, Slo, measure
+from fairlane.tuning import search
+from fairlane.tuning.calibration import Calibration
+from fairlane.tuning.requests import Request, at_rate
+from fairlane.tuning.search import Found
+from fairlane.tuning.simulator import Machine, simulate
+from fairlane.tuning.trial_server import TrialServer
+
+_WARM_UP_SHARE: Final = 0.4  # of a trial's time
+_FACTORS: Final = (1.1, 1.1, 1.2, 1.5, 2.0)  # from one trial's rate to the next's, until one has passed and one failed
+_RESOLUTION: Final = 1.11
+_MAX_TRIALS: Final = 6
+
+
+@dataclass(frozen=True)
+class Trial:
+    rate: float
+    attainment: float
+    measured: Metrics
+    predicted: Metrics
+    step_slowdown: float  # its steps' time over the cost model's, which shows the machine's drift
+
+    @property
+    def is_met(self) -> bool:
+        return self.attainment >= search.ATTAINMENT
+
+
+@dataclass(frozen=True)
+class Check:
+    found: Found
+    predicted_rate: float  # on the stretch, before any of its trials
+    trials: Sequence[Trial]
+    sustained_share: float  # of the stretch's rate, that the simulator holds on the whole sample. At most 1
+
+    @property
+    def measured_rate(self) -> float:
+        return max((trial.rate for trial in self.trials if trial.is_met), default=0.0)
+
+    @property
+    def failed_rate(self) -> float | None:
+        return min((trial.rate for trial in self.trials if not trial.is_met), default=None)
+
+    @property
+    def rate(self) -> float:
+        """That one replica holds."""
+        return self.measured_rate * self.sustained_share
+
+
+@dataclass(frozen=True)
+class Checker:
+    calibration: Calibration
+    searched: Machine  # as the search knew it
+    sample: Sequence[Request]
+    stretch: Sequence[Request]
+    slo: Slo
+    trial_s: float
+    say: Callable[[str], None]
+
+    def check(self, server: TrialServer, found: Found, deadline_s: float) -> Check:
+        """After the deadline, it goes on only until a trial has met the SLO."""
+        searched_rate = self._stretch_rate(self.searched, found, found.max_rate)
+        server.keep_busy(self.sample, self._concurrency(found), _WARM_UP_SHARE * self.trial_s)
+        machine = self.calibration.update(server)
+        ceiling = search.max_rate(machine, found.candidate, self.sample)
+        predicted_rate = self._stretch_rate(machine, found, ceiling)
+        self.say(f"  Predicted: {predicted_rate:.3g} requests a second")
+        sweep = search.new_sweep(predicted_rate or found.rate, ceiling, factor=_FACTORS[0], resolution=_RESOLUTION)
+        trials: list[Trial] = []
+        while (rate := sweep.next_rate()) and len(trials) < _MAX_TRIALS:
+            if sweep.best_rate and time.monotonic() > deadline_s:
+                break
+            requests = at_rate(self.stretch, rate)
+            predicted = measure([simulate(machine, found.candidate, requests)], self.slo)
+            sweep.record(rate, measured := measure([server.play(requests)], self.slo))
+            slowdown = self.calibration.slowdown(server, machine)
+            sweep.factor = _FACTORS[min(len(trials), len(_FACTORS) - 1)]
+            trials.append(trial := Trial(rate, sweep.steps[-1].attainment, measured, predicted, slowdown))
+            self.say(
+                f"  At {rate:.3g} a second it {'met' if trial.is_met else 'missed'} the SLO: {latencies(measured)}"
+            )
+        return Check(found, predicted_rate, trials, min(1.0, found.rate / searched_rate) if searched_rate else 1.0)
+
+    def _stretch_rate(self, machine: Machine, found: Found, ceiling: float) -> float:
+        sweep = search.new_sweep(found.rate, ceiling, factor=1.5, resolution=1.02)
+        return search.held_rate(machine, found.candidate, self.stretch, self.slo, sweep)
+
+    def _concurrency(self, found: Found) -> int:
+        """On the stretch, by Little's law."""
+        results = simulate(self.searched, found.candidate, at_rate(self.stretch, found.rate))
+        open_s = sum(result.ended_s - result.sent_s for result in results)
+        return math.ceil(open_s / measure([results], self.slo).duration_s)
+
+
+def latencies(figures: Metrics) -> str:
+    if not figures.completed:
+        return f"every request failed, with {next(iter(figures.errors))!r}"
+    gap = f", token gap {figures.tpot_ms['p99']:,.1f} ms" if figures.tpot_ms else ""
+    failed = f", and {sum(figures.errors.values())} requests failed" if figures.errors else ""
+    return f"p99 first token {figures.ttft_ms['p99']:,.0f} ms{gap}{failed}"
