@@ -15,7 +15,10 @@ _SIZE = 0.01  # of a factor's numbers: enough to change replies, and too little 
 class AdapterFiles:
     def __init__(self, model: str, rank: int) -> None:
         """`model` is a folder or a hub name."""
-        shapes = _projections(_read_config(model))
+        try:
+            shapes = _projections(_read_config(model))
+        except (LookupError, TypeError) as error:
+            raise click.ClickException(f"the config.json of {model} is not that of a Llama-shaped model") from error
         rng = np.random.default_rng(0)
         self._tensors = {
             f"base_model.model.{module}.{factor}.weight": rng.normal(0, _SIZE, shape).astype(np.float16)

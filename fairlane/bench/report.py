@@ -1,6 +1,5 @@
 """The Markdown report: the machine, the targets, and each workload's metrics."""
 
-import os
 import platform
 import statistics
 from collections.abc import Mapping, Sequence
@@ -14,9 +13,10 @@ from typing import Any
 import psutil
 
 from fairlane.bench.metrics import Metrics, Slo
+from fairlane.bench.probes import Reading, usable_cores
 from fairlane.bench.workloads import SAMPLING, Workload
 
-_PACKAGES = ("fairlane", "torch", "numba", "tokenizers", "uvicorn", "aiohttp")
+_PACKAGES = ("fairlane", "torch", "numpy", "numba", "tokenizers", "uvicorn", "aiohttp")
 _VECTOR_FLAGS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve")
 
 
@@ -38,6 +38,7 @@ class Result:
 class Comparison:
     workload: Workload
     results: Sequence[Result]
+    readings: Sequence[Reading] = ()  # of the probes, if they ran: one before each round, and one after the last
 
     @property
     def ratio(self) -> float | None:
@@ -72,7 +73,7 @@ def describe_machine() -> dict[str, Any]:
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "processor": cpu.get("model name", platform.machine()),
         "vector_units": [flag for flag in _VECTOR_FLAGS if flag in flags],
-        "cores": os.cpu_count(),
+        "cores": usable_cores(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
         "system": f"{platform.system()} {platform.machine()}",
         "versions": versions,

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ import click
 
 from fairlane.bench.client import Client, RequestResult
 from fairlane.bench.metrics import Slo, measure
+from fairlane.bench.probes import Probes, Reading
 from fairlane.bench.report import Comparison, Result, step_ms
 from fairlane.bench.scenarios import backfill, beside, hostile, neighbour, turns
 from fairlane.bench.sweep import Sweep
@@ -39,6 +41,7 @@ class Options:
     probe_seconds: float
     floods: Sequence[str] = ()
     other_model: str | None = None
+    is_probed: bool = False  # the machine's own speed is read between rounds
 
 
 @dataclass
@@ -77,7 +80,7 @@ async def run_all(
             if target.key and (mix or tenants > 2) and len(target.other_keys) < tenants - 1:
                 facts[target.name]["note"] = note = f"fewer than {tenants} keys were given, so some tenants share a key"
                 click.echo(f"{target.name}: {note}; see --other-key", err=True)
-        rounds = _RoundRunner(session, targets, Findings(facts), slo, options)
+        rounds = _RoundRunner(session, targets, Findings(facts), slo, options, Probes() if options.is_probed else None)
         for workload in workloads:
             await rounds.warm_up(workload)
             if workload.name in MULTI_TENANT:
@@ -86,10 +89,13 @@ async def run_all(
                 await (rounds.sweep(workload) if options.sweep else rounds.compare([workload]))
         if mix:
             await rounds.warm_up(mix[0])
-            await rounds.compare(
-                [replace(load, name=f"tenant {n} of the mix, {load.name}") for n, load in enumerate(mix, 1)]
-            )
+            await rounds.compare(as_tenants(mix))
         return rounds.found
+
+
+def as_tenants(mix: Sequence[Workload]) -> list[Workload]:
+    """The workloads of a mix, under the names that the report gives them."""
+    return [replace(load, name=f"tenant {number} of the mix, {load.name}") for number, load in enumerate(mix, 1)]
 
 
 @dataclass
@@ -99,6 +105,10 @@ class _RoundRunner:
     found: Findings
     slo: Slo
     options: Options
+    probes: Probes | None = None
+
+    def probe(self, round_s: float = 0) -> list[Reading]:
+        return [self.probes.read(round_s)] if self.probes else []
 
     def client(self, target: Target, tenant: int = 0) -> Client:
         model = (tenant and self.options.other_model) or self.found.facts[target.name]["model"]
@@ -135,7 +145,9 @@ class _RoundRunner:
             {target.name: [] for target in targets} for _ in loads
         ]
         before = {target.name: await read_step_times(session, target) for target in targets}
+        readings = self.probe()
         for number in range(1, rounds + 1):
+            began_s = time.monotonic()
             for target in targets:
                 click.echo(
                     f"{'mix' if loads[1:] else loads[0].name}: round {number} of {rounds} on {target.name}", err=True
@@ -146,6 +158,7 @@ class _RoundRunner:
                 )
                 for own, ran in zip(requests_by_target, await asyncio.gather(*runs), strict=True):
                     own[target.name].append(ran)
+            readings += self.probe(time.monotonic() - began_s)
         times = {
             target.name: step_ms(await read_step_times(session, target) - before[target.name]) for target in targets
         }
@@ -159,7 +172,7 @@ class _RoundRunner:
                 )
                 for name, ran in own.items()
             ]
-            self.found.comparisons.append(Comparison(load, results))
+            self.found.comparisons.append(Comparison(load, results, readings))
             self.found.requests_by_target.append(
                 {name: [request for r in ran for request in r] for name, ran in own.items()}
             )

@@ -1,6 +1,7 @@
 """The servers under test: already running at a URL, or started from a command."""
 
 import asyncio
+import ipaddress
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import click
@@ -52,6 +54,19 @@ class Target:
     def root(self) -> str:
         return self.url.removesuffix("/v1")
 
+    @property
+    def address(self) -> str:
+        """Its host and port, without any password."""
+        return urlsplit(self.url).netloc.rpartition("@")[2]
+
+    @property
+    def is_on_loopback(self) -> bool:
+        host = urlsplit(self.url).hostname or ""
+        with suppress(ValueError):
+            address = ipaddress.ip_address(host)
+            return address.is_loopback or address.is_unspecified
+        return host == "localhost"
+
     def last_output(self) -> str:
         """The end of the log of a server that was started here."""
         assert self.log
@@ -70,6 +85,10 @@ def open_target(
     """`source` is a URL, or a command with `{port}` in it. A command's process is stopped on exit."""
     if source.startswith(("http://", "https://")):
         url = source.rstrip("/")
+        try:
+            urlsplit(url)
+        except ValueError:
+            raise click.UsageError(f"{name}: {source} is not a valid URL") from None
         yield Target(name, source, url if url.endswith("/v1") else f"{url}/v1", key, list(other_keys), admin_key)
         return
     if "{port}" not in source:

@@ -1,11 +1,14 @@
 """Reads and replays public request traces: Azure's CSV, and Mooncake's JSON lines."""
 
 import csv
+import hashlib
 import io
+import itertools
 import json
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -18,7 +21,8 @@ from fairlane.bench.words import some_words
 BLOCK_TOKENS = 512  # the tokens that each Mooncake block hash covers
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
-_Length = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
+_MAX_TOKENS = 10**9
+_MAX_HEADER_CHARACTERS = 100_000
 
 
 class TraceRequest(NamedTuple):
@@ -29,9 +33,9 @@ class TraceRequest(NamedTuple):
 
 
 class _MooncakeLine(msgspec.Struct):
-    timestamp: float  # ms
-    input_length: _Length
-    output_length: _Length
+    timestamp: Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]  # ms
+    input_length: float
+    output_length: float
     hash_ids: list[int] = msgspec.field(default_factory=list)
 
 
@@ -43,7 +47,11 @@ def read_trace(path: Path) -> list[TraceRequest]:
     is_json = bool(lines) and lines[0][1].startswith("{")
     requests = []
     delimiter = max(",;\t", key=lines[0][1].count) if lines else ","
-    header = [] if is_json or not lines else [cell.lower() for cell in _cells(lines.pop(0)[1], delimiter)]
+    header = (
+        []
+        if is_json or not lines
+        else [cell.lower() for cell in _cells(lines.pop(0)[1][:_MAX_HEADER_CHARACTERS], delimiter)]
+    )
     if not lines or not (is_json or set(_AZURE_COLUMNS) <= set(header)):
         raise click.ClickException(
             f"{path} must be CSV that begins with TIMESTAMP, ContextTokens and GeneratedTokens, or JSON lines of "
@@ -52,7 +60,7 @@ def read_trace(path: Path) -> list[TraceRequest]:
     for number, line in lines:
         try:
             requests.append(_mooncake(line) if is_json else _azure(header, _cells(line, delimiter)))
-        except (ValueError, msgspec.DecodeError) as error:
+        except (ValueError, csv.Error, msgspec.DecodeError) as error:
             raise click.ClickException(f"{path}, line {number}: {error}") from error
     return sorted(requests, key=lambda request: request.at_s)
 
@@ -63,17 +71,29 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _mooncake(line: str) -> TraceRequest:
     request = msgspec.json.decode(line, type=_MooncakeLine)
-    return TraceRequest(request.timestamp / 1000, request.input_length, request.output_length, request.hash_ids)
+    at_s = request.timestamp / 1000
+    return TraceRequest(at_s, _tokens(request.input_length), _tokens(request.output_length), request.hash_ids)
 
 
 def _azure(header: list[str], cells: list[str]) -> TraceRequest:
     if len(cells) != len(header):
         raise ValueError(f"the row has {len(cells)} cells, but the header has {len(header)}")
-    time, *lengths = (cells[header.index(name)] for name in _AZURE_COLUMNS)
-    if not all(length.isdigit() for length in lengths):
-        raise ValueError(f"token counts must be whole numbers, not {' and '.join(map(repr, lengths))}")
-    moment = datetime.fromisoformat(time)
-    return TraceRequest(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), int(lengths[0]), int(lengths[1]))
+    time, input_cell, output_cell = (cells[header.index(name)] for name in _AZURE_COLUMNS)
+    try:
+        moment = datetime.fromisoformat(time.replace("/", "-"))
+    except ValueError:
+        raise ValueError(f"a time must begin with the year, as in 2023-11-16 18:15:46, and not be {time!r}") from None
+    at_s = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return TraceRequest(at_s, _tokens(input_cell), _tokens(output_cell))
+
+
+def _tokens(given: str | float) -> int:
+    """pandas writes a count as 374.0, and a spreadsheet as 3.74E+02. 1.000 may be a thousand, so it is refused."""
+    with suppress(ValueError):
+        count = float(given)
+        if count.is_integer() and 0 <= count <= _MAX_TOKENS and not str(given).endswith(".000"):
+            return int(count)
+    raise ValueError(f"a token count must be a whole number from 0 to {_MAX_TOKENS}, in plain digits, not {given!r}")
 
 
 class Replay:
@@ -95,14 +115,32 @@ class Replay:
     def __str__(self) -> str:
         return self._title
 
+    def digest(self, count: int) -> str:
+        """It is the same for two replays whose first `count` requests have the same times, sizes and prefixes."""
+        blocks = [list(request.blocks) for request in self._requests[:count]]
+        times = [round(offset_s, 4) for offset_s in self.offsets_s(count, None)]
+        described = json.dumps([times, self._input_lengths[:count], self.output_lengths[:count], blocks])
+        return hashlib.sha256(described.encode()).hexdigest()[:12]
+
+    @property
+    def longest_tokens(self) -> int:
+        return max(map(sum, zip(self._input_lengths, self.output_lengths, strict=True)))
+
+    @property
+    def lap_s(self) -> float:
+        """From the trace's first request to the first of its repeat, before scaling."""
+        return (self._requests[-1].at_s - self._requests[0].at_s) * (1 + 1 / len(self._requests))
+
+    def endless(self, rng: random.Random) -> Iterator[tuple[float, str, int]]:
+        """Each request's time, prompt and reply length, made as it is needed."""
+        seed = rng.random()
+        for number in itertools.count():
+            output_tokens = self.output_lengths[number % len(self._requests)]
+            yield self._offset_s(number) / self._speed, self._prompt(number, seed, rng), output_tokens
+
     def offsets_s(self, count: int, rate: float | None) -> list[float]:
         """Arrival times. With a `rate`, they are scaled to that mean rate, which keeps the trace's bursts."""
-        requests = self._requests
-        size = len(self._requests)
-        lap_s = (requests[-1].at_s - requests[0].at_s) * (1 + 1 / size)
-        offsets_s = [
-            number // size * lap_s + requests[number % size].at_s - requests[0].at_s for number in range(count)
-        ]
+        offsets_s = list(map(self._offset_s, range(count)))
         if rate and not offsets_s[-1]:  # the trace's timestamps are too coarse to separate these requests
             return [number / rate for number in range(count)]
         speed = rate * offsets_s[-1] / (count - 1) if rate else self._speed
@@ -110,18 +148,22 @@ class Replay:
 
     def prompts(self, count: int, rng: random.Random) -> list[str]:
         seed = rng.random()
-        prompts = []
-        for number in range(count):
-            lap, index = divmod(number, len(self._requests))
-            wanted = self._input_lengths[index]
-            text = ""
-            made = 0
-            for position, block in enumerate(self._requests[index].blocks, 1):
-                size = min(wanted, math.ceil(position * BLOCK_TOKENS * self._size_scale)) - made
-                text = text + some_words(random.Random(f"{seed} {lap} {block}"), size)
-                made = made + size
-            prompts.append(text + some_words(rng, wanted - made))
-        return prompts
+        return [self._prompt(number, seed, rng) for number in range(count)]
+
+    def _offset_s(self, number: int) -> float:
+        lap, index = divmod(number, len(self._requests))
+        return lap * self.lap_s + self._requests[index].at_s - self._requests[0].at_s
+
+    def _prompt(self, number: int, seed: float, rng: random.Random) -> str:
+        lap, index = divmod(number, len(self._requests))
+        wanted = self._input_lengths[index]
+        text = ""
+        made = 0
+        for position, block in enumerate(self._requests[index].blocks, 1):
+            size = min(wanted, math.ceil(position * BLOCK_TOKENS * self._size_scale)) - made
+            text = text + some_words(random.Random(f"{seed} {lap} {block}"), size)
+            made = made + size
+        return text + some_words(rng, wanted - made)
 
     def _scaled(self, tokens: int, limit: int) -> int:
         return min(limit, max(1, round(tokens * self._size_scale)))

@@ -2,21 +2,31 @@
 
 import signal
 import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import aiohttp
 import click
 import uvloop
 
-from fairlane.bench.soak.run import run_soak
+from fairlane.bench.floods.kinds import FLOODS
+from fairlane.bench.report import describe_machine
+from fairlane.bench.soak import report
+from fairlane.bench.soak.accounts import LIMITS
+from fairlane.bench.soak.run import Plan, run_soak
 from fairlane.bench.targets import open_target
+from fairlane.cli.bench_options import REPORT, Positive, check_outputs, pop_replay, trace_options, write_output
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
 @click.argument("target")
 @click.option(
-    "--minutes", type=click.FloatRange(0, 1e6, min_open=True), default=30.0, help="Minutes for which to send requests."
+    "--minutes", type=Positive(0, 1e6, min_open=True), default=30.0, help="Minutes for which to send requests."
 )
-@click.option("--clients", type=click.IntRange(min=1), default=8, help="Concurrent clients.")
+@click.option(
+    "--clients", type=click.IntRange(min=len(LIMITS)), default=8, help="Concurrent clients, shared among four tenants."
+)
 @click.option(
     "--kills",
     type=click.IntRange(min=0),
@@ -24,26 +34,66 @@ from fairlane.bench.targets import open_target
     help="Times to kill and restart the server, if TARGET is a command.",
 )
 @click.option(
+    "--flood",
+    "floods",
+    type=click.Choice(list(FLOODS)),
+    multiple=True,
+    default=list(FLOODS),
+    show_default="all",
+    help="A kind of flood to run beside the clients; repeat the flag for several.",
+)
+@trace_options
+@click.option(
+    "--shapes",
+    metavar="MODEL",
+    help="The folder or hub name whose config.json gives the adapters' shapes. Default: the served model's name.",
+)
+@click.option(
     "--admin-key",
     envvar="FAIRLANE_ADMIN_KEY",
     show_envvar=True,
-    help="The admin key, if TARGET is a URL. It is used to create tenants.",
+    help="An owner's admin key, if TARGET is a URL. It is used to create tenants, an alias and a webhook.",
 )
 @click.option("--seed", default="0", help="Seed for the clients' random choices.")
-def soak(target: str, minutes: float, clients: int, kills: int, admin_key: str | None, seed: str) -> None:
+@click.option(
+    "--html",
+    "html_file",
+    type=REPORT,
+    help="Also write the checks, and memory and latency by the minute, to this file.",
+)
+def soak(
+    target: str,
+    minutes: float,
+    kills: int,
+    floods: Sequence[str],
+    admin_key: str | None,
+    html_file: Path | None,
+    **options: Any,
+) -> None:
     """Check a test server for leaks and billing errors under long, hostile load.
 
     TARGET is an otherwise idle Fairlane server: its URL, or its command with {port} where the port goes. Give it a
     --kv-cache-memory that fills in the first minutes. The exit status is 1 if a check fails.
     """
+    check_outputs({"--html": html_file}, inputs={"--trace": options["trace"]})
+    if (replay := pop_replay(options)) and not replay.lap_s:
+        raise click.BadParameter("all its requests have the same time, so it has no pace to keep", param_hint="--trace")
+    machine = describe_machine()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM also stops a server started here
     with open_target("the target", target, None, (), admin_key) as opened:
         if not opened.admin_key:
             raise click.UsageError("a URL needs --admin-key")
+        plan = Plan(60 * minutes, kills=kills if opened.process else 0, floods=floods, replay=replay, **options)
         try:
-            results = uvloop.run(run_soak(opened, 60 * minutes, clients, kills if opened.process else 0, seed))
-        except* aiohttp.ClientError as errors:
-            raise click.ClickException(f"the server stopped answering: {errors.exceptions[0]}") from None
-    for passed, text in results:
-        click.echo(f"{'ok' if passed else 'FAIL':<4}  {text}")
-    sys.exit(0 if all(passed for passed, _ in results) else 1)
+            outcome = uvloop.run(run_soak(opened, plan))
+        except* (aiohttp.ClientError, TimeoutError, click.ClickException) as errors:
+            first = errors.exceptions[0]
+            if isinstance(first, click.ClickException):
+                raise first from None
+            log = f" Its last output:\n{opened.last_output()}" if opened.process else ""
+            raise click.ClickException(f"a call to the server failed: {str(first) or 'it timed out'}.{log}") from None
+    for verdict, text in report.verdicts(outcome):
+        click.echo(f"{verdict:<4}  {text}")
+    if html_file:
+        write_output(html_file, report.page(outcome, machine).encode())
+    sys.exit(0 if all(passed for passed, _ in outcome.checks) else 1)

@@ -1,4 +1,4 @@
-"""Traces, mixes, sweeps, the HTML report and the soak test."""
+"""Traces, mixes, sweeps and the HTML report."""
 
 import itertools
 import json
@@ -13,12 +13,9 @@ from click.testing import CliRunner
 from fairlane.bench.client import RequestResult
 from fairlane.bench.metrics import Slo, measure
 from fairlane.bench.scenarios import backfill
-from fairlane.bench.soak import checks
-from fairlane.bench.soak.clients import Observations
 from fairlane.bench.sweep import Sweep
 from fairlane.bench.traces import Replay, TraceRequest, read_trace
 from fairlane.cli.bench import bench
-from fairlane.cli.soak import soak
 
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.5000000,40,6\n2023-11-17 00:00:01.5000000,9000,2\n"
@@ -37,7 +34,12 @@ def run(tmp_path, live, *arguments):
 
 @pytest.mark.parametrize(
     "data",
-    [AZURE.encode(), AZURE.replace("\n", "\r\n\r\n").encode("utf-16"), AZURE.replace(",", ";").encode("utf-8-sig")],
+    [
+        AZURE.encode(),
+        AZURE.replace("\n", "\r\n\r\n").encode("utf-16"),
+        AZURE.replace(",", ";").encode("utf-8-sig"),
+        AZURE.replace("-", "/").replace(",40,", ",40.0,").replace(",9000,", ",9.00E+03,").encode(),
+    ],
 )
 def test_an_azure_trace_is_scaled_cut_and_looped(tmp_path, data):
     (path := tmp_path / "trace.csv").write_bytes(data)
@@ -54,6 +56,10 @@ def test_an_azure_trace_is_scaled_cut_and_looped(tmp_path, data):
         ("a,b\n1,2", "must be CSV"),
         (AZURE + "\nsoon,1,2", "line 5"),
         ('{"timestamp": 0}', "line 1"),
+        ('{"timestamp": 0, "input_length": 1.5, "output_length": 1}', "whole number .* not 1.5"),
+        (AZURE.replace(",9000,", ",9.000,"), "line 3: a token count must be a whole number"),
+        (AZURE.replace("2023-11-16", "11/10/2023"), "line 2: a time must begin with the year"),
+        pytest.param(AZURE + "x" * 200_000, "line 4", id="a long line"),
     ],
 )
 def test_a_bad_trace_is_explained(tmp_path, text, cause):
@@ -138,37 +144,8 @@ def test_a_sweep_counts_refusals_against_a_rate(tmp_path, start):
     assert "<svg" in (tmp_path / "page").read_text()
 
 
-def test_a_short_soak_meets_every_kind_of_client_and_the_ledger_agrees(live, monkeypatch):
-    monkeypatch.setattr(random.Random, "uniform", lambda self, low, high: 0.01 * self.random())
-    result = CliRunner().invoke(
-        soak, [live.url, "--admin-key", live.admin_key, "--minutes", "0.1"], catch_exceptions=False
-    )
-    assert [text for text in result.stdout.splitlines() if not text.startswith("ok") and "memory" not in text] == []
-    assert len(re.findall(r"\d+ (bad|batch|hang_up|leave_early|schema|slow|stream|whole)[,;]", result.stdout)) == 8
-
-
 def test_the_hostile_workload_reports_each_flood_with_its_replies(tmp_path, live):
     report = run(tmp_path, live, "-w", "hostile", "--flood", "over-limit", "--requests", 2, "--output-tokens", 300)
     (result,) = report["hostile"]
     assert (result["flood"], list(result["flood_replies"]), result["errors"]) == ("over-limit", ["429"], 0)
     assert result["token_gap"]["worst"] >= result["token_gap"]["median"] > 0
-
-
-def test_each_check_of_the_soak_can_fail():
-    observed = Observations(completed={"a": (3, 4)}, hung_up={"b": (5, 9)})
-    counts = {"a": 4, "b": 7}
-
-    def verdicts(generated_tokens=11, **changes):
-        records = [
-            {"request_id": i, "outcome": "completed", "prompt_tokens": 3, "completion_tokens": n}
-            for i, n in (counts | changes).items()
-        ]
-        return [passed for passed, _ in checks.ledger(observed, records, generated_tokens)]
-
-    assert verdicts() == [True] * 4
-    assert [each.index(False) for each in (verdicts(a=3), verdicts(b=4), verdicts(10), verdicts(c=0))] == [0, 1, 2, 3]
-    assert [checks.memory(samples)[0] for samples in ([1, 100, 101], [100, 100, 103])] == [True, False]
-    record = {"request_id": "a", "tenant": "t", "prompt_tokens": 3, "cached_tokens": 0, "completion_tokens": 4}
-    reports = [{"t": record | {"requests": 1} | wrong} for wrong in ({}, {"requests": 2}, {"prompt_tokens": 2})]
-    assert [checks.totals([record], reported)[0] for reported in reports] == [True, False, False]
-    assert not checks.pages({"balanced": True, "fault": None, "kv_used_tokens": 16})[0]

@@ -1,1 +1,1 @@
-"""The soak test: a long run of misbehaving clients against one server, then checks for leaks and billing errors."""
+"""The soak test: a long run of every API and of misbehaving clients, then checks for leaks and billing errors."""

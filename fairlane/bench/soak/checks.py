@@ -2,24 +2,29 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fairlane.bench.soak.clients import Observations
+from fairlane.bench.soak.observations import Observations, Usage
 
 MAX_GROWTH = 0.02
+CORRECTION = "correction"  # the outcome of a record that is no request
 
 _GRANT_TOKENS = 128  # the most that a kill may leave unbilled
 _TOKEN_COLUMNS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
 Check = tuple[bool, str]
+Record = dict[str, Any]
 
 
-def memory(samples_bytes: Sequence[float]) -> Check:
-    """The first third is left out: the kills come in it, and the KV pool and the caches fill."""
-    third = len(samples_bytes) // 3
-    middle = statistics.median(samples_bytes[third : 2 * third])
-    last = statistics.median(samples_bytes[2 * third :])
+def memory(samples: Sequence[tuple[float, float]], duration_s: float) -> Check:
+    """Each sample is a time and a size. The first third is left out: the kills come in it, and the caches fill."""
+    second = [size for at_s, size in samples if duration_s / 3 <= at_s < 2 * duration_s / 3]
+    third = [size for at_s, size in samples if 2 * duration_s / 3 <= at_s]
+    if not (second and third):
+        return False, "memory: the server was down for a whole third of the run; raise --minutes or lower --kills"
+    middle = statistics.median(second)
+    last = statistics.median(third)
     figures = (
         f"{middle / 2**20:.1f} MiB in the second third and {last / 2**20:.1f} in the last ({last / middle - 1:+.2%})"
     )
@@ -31,10 +36,11 @@ def pages(audit: dict[str, Any]) -> Check:
     return audit["balanced"] and not audit["kv_used_tokens"], text
 
 
-def ledger(observed: Observations, records: Sequence[dict[str, Any]], generated_tokens: float) -> list[Check]:
+def ledger(observed: Observations, records: Sequence[Record], generated_tokens: float) -> list[Check]:
     """`generated_tokens` is the engine's own count."""
+    records = [record for record in records if record["outcome"] != CORRECTION]
     by_id = {record["request_id"]: record for record in records}
-    billed = {i: (r["prompt_tokens"], r["completion_tokens"]) for i, r in by_id.items() if r["outcome"] == "completed"}
+    billed = {i: Usage(*(r[name] for name in Usage._fields)) for i, r in by_id.items() if r["outcome"] == "completed"}
     wrong = [name for name, usage in observed.completed.items() if billed.get(name) != usage]
     outside = [
         name
@@ -62,11 +68,23 @@ def ledger(observed: Observations, records: Sequence[dict[str, Any]], generated_
     ]
 
 
-def totals(records: Sequence[dict[str, Any]], reported: Mapping[str, dict[str, Any]]) -> Check:
+def retries(observed: Observations, records: Sequence[Record]) -> Check:
+    """A try that a kill cut off is refunded, which leaves a record of no tokens."""
+    bills = Counter(record["client_request_id"] for record in records if record["prompt_tokens"])
+    wrong = [key for key in observed.idempotency_keys if bills[key] != 1]
+    return not wrong, f"idempotency keys: {len(wrong)} of {len(observed.idempotency_keys)} were not billed exactly once"
+
+
+def webhooks(ran_out: set[str], reached: set[str]) -> Check:
+    return ran_out <= reached, f"webhooks: {len(ran_out & reached)} of {len(ran_out)} spent limits were announced"
+
+
+def totals(records: Sequence[Record], reported: Mapping[str, dict[str, Any]]) -> Check:
     """`reported` is each tenant's usage report, which the server takes from its rollups."""
     sums: Counter[tuple[str, str]] = Counter()
     for record in records:
-        sums[record["tenant"], "requests"] += 1
+        if record["outcome"] != CORRECTION:
+            sums[record["tenant"], "requests"] += 1
         for column in _TOKEN_COLUMNS:
             sums[record["tenant"], column] += record[column]
     columns = ("requests", *_TOKEN_COLUMNS)
@@ -76,14 +94,18 @@ def totals(records: Sequence[dict[str, Any]], reported: Mapping[str, dict[str, A
     return not (wrong or repeats), f"{text}, of which {repeats} repeat a request"
 
 
-def _least_billed(received_tokens: int, record: dict[str, Any]) -> int:
+def _least_billed(received_tokens: int, record: Record) -> int:
     return max(0, received_tokens - _GRANT_TOKENS) if record.get("outcome") == "interrupted" else received_tokens
 
 
-def clients(observed: Observations) -> Check:
+def clients(observed: Observations, wanted_kinds: Iterable[str]) -> Check:
+    """A kind of request that never went through has not been tested, so that fails too."""
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(observed.kinds.items()))
-    return (
-        not observed.faults,
-        f"requests: {kinds}; {observed.batch_lines} batch lines; {observed.kills} kills"
-        + "".join(f"\n  {n} times {fault}" for fault, n in observed.faults.items()),
-    )
+    text = f"requests: {kinds}; {observed.batch_lines} batch lines; {observed.quota_refusals} refused for lack of money"
+    text += f"; {observed.kills} kills"
+    if observed.dropped_arrivals:
+        text += f"; {observed.dropped_arrivals} of the trace's were not sent, as the server had fallen too far behind"
+    problems = [f"{count} times {fault}" for fault, count in observed.faults.items()]
+    if untried := sorted(set(wanted_kinds) - set(observed.kinds)):
+        problems.append(f"none went through of {', '.join(untried)}")
+    return not problems, "\n  ".join([text, *problems])
