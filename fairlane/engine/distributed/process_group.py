@@ -35,6 +35,7 @@ class GroupCommunicator(Communicator):
         self.ended = threading.Event()  # by rank 0's `end`, or by the loss of a rank
         self._on_gpu = on_gpu
         self._ending = False
+        self._held_plan: bytes | None = None
         self.loaded = False
         self._aborted = threading.Lock()  # acquired once, and never released
         # torch's abort needs its NCCL watchdog to abort nothing itself. It also needs NCCL in the default group: only
@@ -88,7 +89,12 @@ class GroupCommunicator(Communicator):
         if self._on_gpu:
             return _in_place(partial(dist.send, dst=rank, group=self._pipeline_group))
         outbox = Outbox(rank, self._pipeline_group)
-        return lambda x: outbox.put(x.numpy().tobytes())
+
+        def send(x: Tensor) -> None:
+            self._send_held_plan()
+            outbox.put(x.numpy().tobytes())
+
+        return send
 
     def _all_reduce(self, part: Tensor) -> None:
         group = self._stage_groups[self.shard.stage]
@@ -140,10 +146,21 @@ class GroupCommunicator(Communicator):
 
     @contextmanager
     def broadcast_plan(self, plan: StepPlan) -> Iterator[None]:
+        """A send gives up the GIL, which the gateway then keeps while it writes out the last step's tokens.
+
+        So if no other rank computes in the first stage, the plan is held until that stage's kernels have run.
+        """
         with self.collective():
             if not self.shard.rank:
-                self.broadcast(plan_codec.encode(plan))
+                self._held_plan = plan_codec.encode(plan)
+            if self._on_gpu or self.shard.tensor_size > 1:
+                self._send_held_plan()
             yield
+
+    def _send_held_plan(self) -> None:
+        if self._held_plan:
+            self.broadcast(self._held_plan)
+            self._held_plan = None
 
     @contextmanager
     def collective(self) -> Iterator[None]:
