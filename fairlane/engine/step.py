@@ -23,8 +23,8 @@ class StepLoop:
     A sequence that a commit ends may therefore have one more token in the forward pass that is running. Its row and
     pages are freed all the same: the device works in order, and whatever takes them next is launched after that pass.
 
-    A drafter needs the last step's tokens. So a step is committed at once if it has drafts or the next would want some,
-    and steps overlap whenever speculation has backed off.
+    A drafter on the host needs the last step's tokens. So a step is committed at once if it has that one's drafts or
+    the next would want some, and steps overlap whenever it has backed off. With a head on the device, all steps do.
     """
 
     def __init__(
@@ -125,7 +125,9 @@ class StepLoop:
         if (launched := self._launched) is None:
             return []
         self._launched = None
-        deltas = self.scheduler.commit(launched, self._runner.collect())
+        deltas = self.scheduler.commit(launched, result := self._runner.collect())
+        if self.speculator:
+            self.speculator.record_commit(launched, result)
         self.timer.lap("commit")
         return self._verify_drafts(launched.plan, deltas)
 

@@ -90,6 +90,9 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     # If the drafts are a tree: each node's parent's index, or ROOT. While it is verified, the drafts are the nodes
     # after the one that is sampled, and the other tokens are the end of the path to that one.
     parents: Sequence[int] | None = None
+    # If the device both makes the drafts and verifies them: their depth. Their tokens are then references, and the
+    # row's next chunk, if it begins with a placeholder, starts as many tokens later as were accepted.
+    max_accepted: int = 0
 
     @property
     def scored_tokens(self) -> int:
@@ -151,6 +154,7 @@ class StepPlan:
     verifies_drafts: bool = False  # the chunks are tails of the last forward pass's, to be sampled at a later position
     interrupt: Interrupt | None = None  # once it is set, `forward` may return unfinished, and the step is given up
     is_eager: bool = False  # its forward pass uses no CUDA graph. NCCL needs all ranks to agree on that
+    is_shifted: bool = False  # some chunks start later than they say, and rank 0's device tells the others how much
 
     @property
     def token_count(self) -> int:
@@ -166,6 +170,7 @@ class StepResult:
     pruned_rows: int = 0
     prompt_logprobs: dict[int, PromptLogprobs] = field(default_factory=dict)  # by row: its chunk's targets'
     processed: dict[int, Processed] = field(default_factory=dict)  # by row
+    accepted_nodes: dict[int, list[int]] = field(default_factory=dict)  # by row, for drafts that the device verified
 
     @property
     def processors_s(self) -> float:

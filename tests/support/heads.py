@@ -164,6 +164,16 @@ def save_with_mtp(folder, case):
     return oracle
 
 
+def saved(folder, case, **config):
+    """The settings that serve with the head, and its oracle."""
+    kind, layout = case.split()
+    if kind == "mtp":
+        return {"speculative": kind}, save_with_mtp(folder, layout)
+    model = save_tiny(folder, "Llama", **{"num_hidden_layers": 7, "vocab_size": VOCAB_SIZE} | config)
+    save = save_eagle if kind == "eagle" else save_medusa
+    return {"speculative": kind, "draft_model": str(folder / "head")}, save(folder / "head", model, layout)
+
+
 def generate(parts, requests):
     """Each request's tokens and usage."""
     tokens, usage = {request.id: [] for request in requests}, {}

@@ -213,9 +213,9 @@ class ReferenceBackend:
             row = int(buffers.output_rows[output])
             settings = buffers.settings[row].tolist()
             raw, legal = _legal_logits(logits, pruned_logits, buffers, output)
-            scores = (
-                _adjust(raw, buffers.bias[row], buffers.seen[row], settings) if settings[sampling.ADJUSTED] else raw
-            )
+            scores = raw
+            if settings[sampling.ADJUSTED]:
+                scores = _adjust(raw, buffers.bias[row], _seen(buffers, row, output), settings)
             scores = scores.masked_fill(~legal, -torch.inf)
             if not (raw.isfinite().all() and scores.max().isfinite()):
                 buffers.tokens[output, 0] = sampling.NO_TOKEN
@@ -290,6 +290,13 @@ def _legal_logits(
         )
     bits = buffers.masks[output, tokens // 32] >> tokens % 32 & 1
     return logits[int(buffers.full_rows[output])], bits.bool() | (buffers.masked[output] == 0)
+
+
+def _seen(buffers: sampling.SamplingBuffers, row: int, output: int) -> Tensor:
+    if buffers.paths is None:
+        return buffers.seen[row]
+    path = buffers.paths[output]
+    return buffers.seen[row] + 2 * path[1 : 1 + int(path[0])].bincount(minlength=buffers.vocab_size)
 
 
 def _adjust(logits: Tensor, bias: Tensor, seen: Tensor, settings: list[float]) -> Tensor:

@@ -36,5 +36,7 @@ class SamplingBuffers:
         self.masks = torch.zeros(rows, -(-vocab_size // 32), dtype=torch.int32)
         self.candidate_counts = torch.zeros(rows, dtype=torch.int32)  # 0 unless pruned
         self.candidates = torch.zeros(rows, MAX_CANDIDATES, dtype=torch.int32)  # in id order
+        # With a head on a GPU: how many draft tokens precede an output, and then those. They count as `seen`.
+        self.paths: torch.Tensor | None = None
         self.tokens = torch.zeros(rows, LOGPROB_COLUMNS, dtype=torch.int32)
         self.logprobs = torch.zeros(rows, LOGPROB_COLUMNS, dtype=torch.float32)

@@ -151,8 +151,8 @@ class KVCacheManager:
         tokens, slots = self.states.plan(table, end - start)
         return start + tokens, slots
 
-    def max_drafts(self, table: PageTable) -> int:
-        room = table.slots - len(table.tokens)
+    def max_drafts(self, table: PageTable, spare_slots: int = 0) -> int:
+        room = max(0, table.slots - len(table.tokens) - spare_slots)
         return min(room, MAX_IN_PLACE_TOKENS - 1) if self.states else room
 
     def set_computed(self, table: PageTable, tokens: int, state: StateSlots | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,11 @@ from fairlane.engine.runner.scoring_state import ScoringState
 from fairlane.engine.runner.shared_prefixes import SharedPrefixes
 from fairlane.engine.runner.slot_copier import SlotCopier, SlotCopy
 from fairlane.engine.runner.staging import StagingRing
-from fairlane.engine.step_plan import NewRequestData
+from fairlane.engine.step_plan import Chunk, NewRequestData, StepResult, uniform
+from fairlane.engine_api import Token
+
+_SMALL_DECODE_BUCKETS: Final = (1, 2, 4, 8, 16, 24, 32, 48)  # in rows; then every 32
+_PREFILL_BUCKETS: Final = (16, 32, 64, 128, 192, 256, 384, 512)  # in tokens; a larger step hides its launch time
 
 
 def padded(values: Any, size: int, filler: int) -> NDArray[np.int32]:
@@ -55,6 +59,27 @@ class BatchShape(NamedTuple):
     def with_prefixes(self) -> "BatchShape":
         """With room for as many groups as its chunks could form."""
         return self._replace(prefix_groups=self.chunks // MIN_PREFIX_GROUP)
+
+
+class Buckets:
+    """The shapes that have CUDA graphs."""
+
+    def __init__(self, batch: BatchLayout) -> None:
+        self.max_rows = rows = min(batch.max_rows, batch.max_tokens)
+        self.rows = [*(size for size in (*_SMALL_DECODE_BUCKETS, *range(64, rows, 32)) if size < rows), rows]
+        self.shapes = [
+            *(BatchShape(size, size, 1, size) for size in self.rows),
+            *(self.prefill_shape(size) for size in _PREFILL_BUCKETS if size <= batch.max_tokens),
+        ]
+
+    def prefill_shape(self, tokens: int) -> BatchShape:
+        return BatchShape(tokens, min(tokens, self.max_rows), tokens, min(tokens, self.max_rows))
+
+    def fit(self, batch: BatchLayout) -> BatchShape:
+        """The first that holds the batch, or else the batch's own shape."""
+        exact = BatchShape(batch.token_count, batch.chunk_count, batch.longest_chunk, max(1, batch.output_count))
+        fits = (b for b in self.shapes if b.tokens >= exact.tokens and b.longest_chunk >= exact.longest_chunk)
+        return next(fits, exact) if exact.outputs <= self.max_rows else exact
 
 
 class Download:
@@ -126,6 +151,15 @@ class DeviceBatch(BatchLayout):
                 self._staging.upload(self.page_tables[group, row, span], tables[row, span])
         host.stale_pages.clear()
 
+    def shift(self, shifts: Tensor) -> None:
+        """On the device: moves each token so many places on in its sequence. Padding is not to be moved."""
+        count, page_tokens = len(shifts), self._host.page_tokens
+        slots, context_lens = self.slots[:, :count], self.context_lens[:count]
+        self.positions[:count].add_(shifts)
+        indices = (context_lens.add_(shifts) - 1).clamp(min=0)
+        pages = self.page_tables[:, self.token_rows[:count], indices // page_tokens]
+        slots.copy_(torch.where(slots < 0, slots, pages * page_tokens + indices % page_tokens))
+
     def upload_segments(self) -> None:
         host = self._host
         for own, given, rows in (
@@ -159,6 +193,14 @@ class DeviceSlotCopier(SlotCopier):
             indices = [(self.index(copy.source), self.index(copy.target)) for copy in copies if copy.group == group]
             self._staging.upload(self._indices, np.array(indices, np.int64))
             self._device.run(partial(self._copy, group, len(indices)))
+
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        """On the device, for slots that only it knows, by cache group. All are read before any is written."""
+        size = self._page_tokens
+        for group, views in self.views.items():
+            source, target = ((slots[group] // size, slots[group] % size) for slots in (sources, targets))
+            for view in views:
+                view[target] = view[source]
 
     def _copy(self, group: int, count: int) -> None:
         sources, targets = (each.unbind(1) for each in self._indices[:count].unbind(1))
@@ -198,9 +240,31 @@ class DeviceSamplingState(SamplingState):
             self._seen_indices = torch.zeros(rows, dtype=torch.int64)
             self._seen_values = torch.zeros(rows, dtype=torch.int32)
         self.download = Download(device, (self.tokens, self.on_device.tokens), (self.logprobs, self.on_device.logprobs))
+        self._added_outputs = 0
         self._new_rows: set[int] = set()
         self._biased_rows: set[int] = set()
         self._changed_seen: set[int] = set()  # indices into `seen`, flattened
+
+    def add_output(self, row: int, position: int) -> None:
+        """Follows `prepare`: one more for a row that samples, which only `take` reads."""
+        sampling, output = self._sampling[row], len(self._sampled_rows)
+        self._uniforms[output] = uniform(sampling.seed, sampling.choice, position)
+        self._sampled_rows.append(row)
+        self._added_outputs += 1
+
+    def take(self, output: int, row: int) -> Token:
+        """Follows `collect`: reads an added output, and counts it toward the penalties."""
+        token = self._read(output, self._sampling[row].top_logprobs)
+        self._count(row, token.id)
+        return token
+
+    def prepare(self, chunks: Sequence[Chunk]) -> None:
+        self._added_outputs = 0
+        super().prepare(chunks)
+
+    def collect(self) -> StepResult:
+        del self._sampled_rows[len(self._sampled_rows) - self._added_outputs :]
+        return super().collect()
 
     def upload(self, outputs: int) -> None:
         """Follows `constrain`. Padding outputs have row -1."""

@@ -14,6 +14,7 @@ from fairlane.engine.models.base import CausalLM
 from fairlane.engine.runner.device import Device, Work
 from fairlane.engine.runner.device_buffers import (
     BatchShape,
+    Buckets,
     DeviceBatch,
     DeviceSamplingState,
     DeviceScoringState,
@@ -21,6 +22,7 @@ from fairlane.engine.runner.device_buffers import (
     doubling_sizes,
     padded,
 )
+from fairlane.engine.runner.device_drafts import DeviceDrafts
 from fairlane.engine.runner.input_batch import InputBatch, OutputLayout
 from fairlane.engine.runner.processor_step import ProcessorStep, Workspace
 from fairlane.engine.runner.query_recorder import DeviceQueryRecorder
@@ -29,9 +31,6 @@ from fairlane.engine.runner.staging import StagingRing
 from fairlane.engine.step_plan import PLACEHOLDER, Masks, StepPlan, StepResult
 from fairlane.engine.step_timer import StepTimer
 
-_SMALL_DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48)  # in rows; then every 32
-_PREFILL_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512)  # in tokens; a larger step hides its launch time
-
 
 class GpuRunner:
     """A step is padded to a bucket, and is then two CUDA graphs: the forward pass, and the LM head with the sampler.
@@ -39,6 +38,7 @@ class GpuRunner:
     Prompts are scored between the two, with no graph. Nor has the forward pass one with more outputs than rows.
     A step with logits processors runs them between the LM head and the sampler, so those have no graph either.
     With several ranks, the forward pass's graph holds its collectives. Every rank picks the same one, from the plan.
+    With a draft head, `drafts` completes the batch before the first graph, and verifies after the second.
     """
 
     is_async = True
@@ -73,12 +73,11 @@ class GpuRunner:
                 torch.zeros_like(self._hidden) for _ in range(shard.stages if shard.awaits_outputs else 0)
             )
             self._token_sources = torch.zeros(batch.max_tokens, dtype=torch.int32)  # see `_upload_batch`
-        self._rows = rows = min(batch.max_rows, batch.max_tokens)
-        self._row_buckets = [*(size for size in (*_SMALL_DECODE_BUCKETS, *range(64, rows, 32)) if size < rows), rows]
-        self._buckets = [
-            *(BatchShape(size, size, 1, size) for size in self._row_buckets),
-            *(self._prefill_shape(size) for size in _PREFILL_BUCKETS if size <= batch.max_tokens),
-        ]
+            self._shifts = torch.zeros(batch.max_tokens, dtype=torch.int32)
+        self.drafts = None
+        if model.features:
+            self.drafts = DeviceDrafts(batch, self._batch, self._sampling, device, self._staging)
+        self._buckets = Buckets(batch)
         self._in_flight: deque[tuple[OutputLayout, Tensor, int, Callable[[], object]]] = deque()
         self._graphs: dict[tuple[int, ...], Callable[[], None]] = {}
         self._sampled_outputs: dict[int, int] = {}  # by row, in the last step that was sampled
@@ -90,11 +89,11 @@ class GpuRunner:
         largest = self._host.max_tokens
         self._host.fill(StepPlan([]))
         self._sampling.prepare([])
-        self._upload_batch(self._prefill_shape(largest), [])
+        self._upload_batch(self._buckets.prefill_shape(largest), [])
         self._batch.upload_segments()
-        self._upload_sampling(self._rows, [], {})
+        self._upload_sampling(self._buckets.max_rows, [], {})
         for shape in self._variants(
-            self._prefill_shape(size)._replace(outputs=size) for size in doubling_sizes(largest)
+            self._buckets.prefill_shape(size)._replace(outputs=size) for size in doubling_sizes(largest)
         ):
             self._device.run(partial(self._forward_pass, shape))
         for size in doubling_sizes(min(largest, self._host.max_outputs)) if self.model.lm_head else ():
@@ -113,11 +112,11 @@ class GpuRunner:
 
     def capture_trees(self) -> None:
         """Between steps, if drafts will be trees. Without it, their steps compile as they come, and have no graph."""
-        largest = self._prefill_shape(self.max_tokens)
+        largest = self._buckets.prefill_shape(self.max_tokens)
         self._host.fill(StepPlan([]))
         self._upload_batch(largest.with_trees(), [])
         self._batch.upload_segments()
-        buckets = [shape for shape in self._buckets if shape.longest_chunk > 1]
+        buckets = [shape for shape in self._buckets.shapes if shape.longest_chunk > 1]
         shapes = [shape.with_trees() for shape in self._variants(reversed(buckets)) if not shape.prefix_groups]
         for shape in (largest.with_trees(), *shapes):
             self._device.run(partial(self._forward_pass, shape))
@@ -133,6 +132,8 @@ class GpuRunner:
     def begin_forward(self, plan: StepPlan) -> None:
         if not self.use_cuda_graphs:
             plan = replace(plan, is_eager=True)
+        if self.drafts and any(map(self.drafts.is_shifted, plan.chunks)):
+            plan = replace(plan, is_shifted=True)
         with self.model.communicator.broadcast_plan(plan):
             self._launch_forward(plan)
 
@@ -158,9 +159,7 @@ class GpuRunner:
     def _launch_forward(self, plan: StepPlan) -> None:
         host = self._host
         host.fill(plan)
-        exact = BatchShape(host.token_count, host.chunk_count, host.longest_chunk, max(1, host.output_count))
-        fits = (b for b in self._buckets if b.tokens >= exact.tokens and b.longest_chunk >= exact.longest_chunk)
-        shape = next(fits, exact) if exact.outputs <= self._rows else exact
+        shape = self._buckets.fit(host)
         if host.has_trees:
             shape = shape.with_trees()
         if host.has_adapters:
@@ -169,14 +168,19 @@ class GpuRunner:
         elif not host.has_trees and (prefixes := find_shared_prefixes(host)):
             shape = shape.with_prefixes()
             self._batch.upload_prefixes(shape, prefixes)
+        shifts = self.drafts.refer(plan.chunks, shape.tokens) if self.drafts and plan.is_shifted else None
         (placeholders,) = np.nonzero(host.tokens.numpy()[: host.token_count] == PLACEHOLDER)
         rows = host.token_rows.numpy()[placeholders].tolist()
         sources = [self._sampled_outputs[row] for row in rows]
         self._upload_batch(shape, list(zip(placeholders.tolist(), sources, strict=True)))
+        if shifts is not None:
+            self._staging.upload(self._shifts, shifts)
+        if plan.is_shifted or (self.drafts and any(chunk.max_accepted for chunk in plan.chunks)):
+            self._device.run(partial(self._complete_batch, shape.tokens, is_shifted=plan.is_shifted))
         self._launch(shape, partial(self._forward_pass, shape), is_eager=plan.is_eager)
         if self._query_recorder:
             self._query_recorder.store(plan.chunks)
-        self._return_outputs(exact.outputs)
+        self._return_outputs(max(1, host.output_count))
         self.timer.lap("prepare")
 
     def sample(self, plan: StepPlan, masks: Masks) -> None:
@@ -187,8 +191,10 @@ class GpuRunner:
         self._sampling.prepare(plan.chunks)
         sampling = [chunk for chunk in plan.chunks if chunk.samples]
         self._sampled_outputs = {chunk.row: output for output, chunk in enumerate(sampling)}
-        size = next(size for size in self._row_buckets if size >= len(sampling))
-        self._upload_sampling(size, [self._host.last_outputs[chunk.row] - chunk.drafts for chunk in sampling], masks)
+        outputs = [self._host.last_outputs[chunk.row] - chunk.drafts for chunk in sampling]
+        outputs += self.drafts.prepare(sampling) if self.drafts else []
+        size = next(size for size in self._buckets.rows if size >= len(outputs))
+        self._upload_sampling(size, outputs, masks)
         self._processors = None
         if processed := self._sampling.processed_outputs():
             self._processors = ProcessorStep(processed, self._sampling.on_device, self._workspace, self._device.timed)
@@ -196,6 +202,8 @@ class GpuRunner:
         elif sampling:
             key = size, size if self._host.full_count else 0
             self._launch(key, partial(self._lm_head_and_sampler, *key), is_eager=not self.use_cuda_graphs)
+        if self.drafts:
+            self.drafts.verify(self._slot_copier)
         self._sampling.download.start()
         self.timer.lap("prepare")
 
@@ -204,6 +212,8 @@ class GpuRunner:
         self._sampling.download.finish()
         self.timer.lap("forward")  # the host can measure only how long it waited
         result = self._sampling.collect()
+        if self.drafts:
+            self.drafts.collect(result)
         if self._processors:
             self._processors.collect(result)
         return self._scoring.collect(result)
@@ -234,18 +244,15 @@ class GpuRunner:
         self.synchronize()
         return self.model.backend.read(results[0])
 
-    def _prefill_shape(self, tokens: int) -> BatchShape:
-        return BatchShape(tokens, min(tokens, self._rows), tokens, min(tokens, self._rows))
-
     def _variants(self, shapes: Iterable[BatchShape]) -> list[BatchShape]:
         """Each plain, with shared prefixes and with adapters, so that a step launches nothing for what it lacks."""
         variants = [variant for shape in shapes for variant in (shape, shape.with_prefixes(), shape.with_adapters())]
         return list(dict.fromkeys(variant for variant in variants if self.adapter_store or not variant.has_adapters))
 
     def _graph_work(self) -> Iterator[tuple[tuple[int, ...], Work]]:
-        for shape in self._variants(self._buckets):
+        for shape in self._variants(self._buckets.shapes):
             yield shape, partial(self._forward_pass, shape)
-        for size in () if self.model.lm_head is None else self._row_buckets:
+        for size in () if self.model.lm_head is None else self._buckets.rows:
             for full in (size, 0):
                 yield (size, full), partial(self._lm_head_and_sampler, size, full)
 
@@ -280,6 +287,18 @@ class GpuRunner:
         self._sampling.upload(size)
         self._staging.upload(self._batch.sampled_outputs, padded(outputs, size, 0))
         self._staging.upload(self._batch.full_outputs, padded(full, size, 0))
+
+    def _complete_batch(self, size: int, *, is_shifted: bool) -> None:
+        """With what only rank 0's device knows yet: the head's candidates, and the outcome of the last step's."""
+        if self.drafts:
+            self.drafts.resolve(self._batch.tokens[:size])
+        if is_shifted:
+            shifts = self._shifts[:size]
+            if self.drafts:
+                self.drafts.resolve(shifts)
+            if broadcast := self.model.communicator.recv:  # a model with a head has one stage
+                broadcast(shifts)
+            self._batch.shift(shifts)
 
     def _forward_pass(self, shape: BatchShape) -> None:
         self._batch.set_shape(shape)

@@ -26,18 +26,7 @@ class BaseHeadRunner:
         self._host = batch
         self._columns = 1 + min(CANDIDATES, len(head.token_ids))
         self._feature_rows = torch.zeros(batch.max_tokens, dtype=torch.int32)
-        self._scores = self._new_scores()
-        self._results = [(each.tokens.numpy(), each.logprobs.numpy(), each.ranks.numpy()) for each in self._scores]
         self._host_rows = self._feature_rows.numpy()
-
-    def run(self, chunks: Sequence[HeadChunk]) -> list[list[Candidates]]:
-        self._fill(chunks)
-        self._launch()
-        depths = range(len(self._scores))
-        return [[self._read(output, depth) for depth in depths] for output in range(self._host.output_count)]
-
-    def _launch(self) -> None:
-        raise NotImplementedError
 
     def _new_scores(self) -> list[ScoringBuffers]:
         scores = [ScoringBuffers(self._host.max_rows) for _ in range(self.model.config.depths)]
@@ -60,19 +49,24 @@ class BaseHeadRunner:
         host.choose_full(list(range(host.output_count)))
         self._host_rows[: host.token_count] = list(chain.from_iterable(each.feature_rows for each in chunks))
 
+
+class CpuHeadRunner(BaseHeadRunner):
+    def __init__(self, head: Head, features: Features, batch: InputBatch) -> None:
+        super().__init__(head, features, batch)
+        self._scores = self._new_scores()
+        self._results = [(each.tokens.numpy(), each.logprobs.numpy(), each.ranks.numpy()) for each in self._scores]
+        inputs = self._inputs(self._feature_rows)
+        self._captured = head.backend.capture(batch, lambda: self._forward(batch, inputs, self._scores))
+
+    def run(self, chunks: Sequence[HeadChunk]) -> list[list[Candidates]]:
+        self._fill(chunks)
+        self._captured.run()
+        depths = range(len(self._scores))
+        return [[self._read(output, depth) for depth in depths] for output in range(self._host.output_count)]
+
     def _read(self, output: int, depth: int) -> Candidates:
         tokens, logprobs, ranks = self._results[depth]
         if ranks[output] == NO_RANK:
             return Candidates([], [])
         token_ids, top = self.model.token_ids, slice(1, self._columns)
         return Candidates([token_ids[token] for token in tokens[output, top].tolist()], logprobs[output, top].tolist())
-
-
-class CpuHeadRunner(BaseHeadRunner):
-    def __init__(self, head: Head, features: Features, batch: InputBatch) -> None:
-        super().__init__(head, features, batch)
-        inputs = self._inputs(self._feature_rows)
-        self._captured = head.backend.capture(batch, lambda: self._forward(batch, inputs, self._scores))
-
-    def _launch(self) -> None:
-        self._captured.run()

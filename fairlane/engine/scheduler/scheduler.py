@@ -271,8 +271,10 @@ class Scheduler:
                 and len(sequence.tokens) > chunk.start
                 and not sequence.has_placeholder
             ):
-                samples = len(sequence.tokens) == chunk.start + 1  # or else jump-forward tokens follow
-                chunks.append(replace(chunk, tokens=(sequence.tokens[chunk.start],), samples=samples))
+                start = sequence.kv.computed_tokens  # after any draft tokens that the device has accepted
+                samples = len(sequence.tokens) == start + 1  # or else jump-forward tokens follow
+                tokens = sequence.tokens[start], *chunk.tokens[1:]
+                chunks.append(replace(chunk, start=start, tokens=tokens, samples=samples))
         return StepPlan(chunks)
 
     def sequences_in(self, plan: StepPlan) -> dict[int, Sequence]:
@@ -338,18 +340,18 @@ class Scheduler:
         excluded = batch_tier if len(batch_tier) < len(self._running) else ()  # its drafts would slow the live rows
         return {s: limit for s in decoding if s not in excluded and (limit := s.allowed_tokens - 1) > 0}
 
-    def reserve_draft_slots(self, sequence: Sequence, tokens: int) -> int:
+    def reserve_draft_slots(self, sequence: Sequence, tokens: int, spare_slots: int = 0) -> int:
         """Returns how many of the draft tokens have time and KV slots. They get no pages while a live request waits."""
         tokens = self._planner.add_drafts(sequence, tokens)
-        if len(sequence.tokens) + tokens > sequence.kv.slots and not self._queue.live_waiting:
-            self._sequences.allocate(sequence, extra_tokens=tokens)
-        return min(tokens, self.kv_cache.max_drafts(sequence.kv))
+        if len(sequence.tokens) + tokens + spare_slots > sequence.kv.slots and not self._queue.live_waiting:
+            self._sequences.allocate(sequence, extra_tokens=tokens + spare_slots)
+        return min(tokens, self.kv_cache.max_drafts(sequence.kv, spare_slots))
 
     def unverified_drafts(self, plan: StepPlan) -> StepPlan:
         """After a commit: the rest of each chunk whose new tokens, sampled or jumped over, are a path in its drafts."""
         chunks = []
         for chunk in plan.chunks:
-            if chunk.drafts and (sequence := self._running.get(chunk.row)):
+            if chunk.drafts and not chunk.max_accepted and (sequence := self._running.get(chunk.row)):
                 new = sequence.tokens[chunk.end :]
                 if new and (rest := chunk.after(new)):
                     chunks.append(rest)

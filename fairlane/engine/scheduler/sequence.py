@@ -34,6 +34,7 @@ class Sequence:
     adapter: "AdapterState[Sequence] | None" = None
     status: Status = Status.PARKED
     last_step: int = 0  # the latest in which it was launched
+    max_accepted: int = 0  # of the draft tokens that the device is verifying: so many may precede its placeholder
     grammar_s: float = 0.0  # that its latest token took in its grammar matcher
     processor_s: float = 0.0  # and in its logits processors
     kv_compression: KVCompression | None = None  # once any of its tokens has been evicted

@@ -19,7 +19,7 @@ from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.deadlines import min_latency_s
 from fairlane.engine.scheduler.fair_queue import OUTPUT_COST, FairQueue
 from fairlane.engine.scheduler.sequence import Sequence, Status
-from fairlane.engine.step_plan import PLACEHOLDER, Chunk, NewRequestData, Processing, Scoring
+from fairlane.engine.step_plan import PLACEHOLDER, Chunk, NewRequestData, Processing, Scoring, StateSlots
 from fairlane.engine_api import EngineRequest, PageStream, PromptLogprobs, Token
 
 
@@ -309,15 +309,19 @@ class SequenceTable:
     def launch(self, sequence: Sequence, chunk: Chunk, step: int) -> None:
         """Counts the chunk as computed, so that the next step can be scheduled before this one ends."""
         sequence.last_step = step
-        held_pages = sequence.kv.held_pages
-        self.kv_cache.set_computed(sequence.kv, chunk.end, chunk.state)
-        if sequence.kv.held_pages != held_pages:
-            sequence.flow.add_pages(sequence.kv.held_pages - held_pages)
+        sequence.max_accepted = chunk.max_accepted
+        self._set_computed(sequence, chunk.end, chunk.state)
         if chunk.scoring:
             is_done = chunk.end >= len(sequence.request.prompt) - 1
             self.kv_cache.want_logits_from(sequence.kv, None if is_done else chunk.end)
         if chunk.samples:
             sequence.tokens.append(PLACEHOLDER)
+
+    def _set_computed(self, sequence: Sequence, tokens: int, state: StateSlots | None = None) -> None:
+        held_pages = sequence.kv.held_pages
+        self.kv_cache.set_computed(sequence.kv, tokens, state)
+        if sequence.kv.held_pages != held_pages:
+            sequence.flow.add_pages(sequence.kv.held_pages - held_pages)
 
     def append_prompt_logprobs(self, sequence: Sequence, scores: PromptLogprobs) -> None:
         assert sequence.prompt_logprobs
@@ -332,6 +336,10 @@ class SequenceTable:
         sequence.flow.charge(
             OUTPUT_COST * len(tokens) + attention_cost + self._cost_model.adapter_cost(sequence.adapter_share)
         )
+        if sequence.max_accepted:
+            sequence.max_accepted = 0
+            if kv.computed_tokens:  # or else it has been preempted since the launch
+                self._set_computed(sequence, len(sequence.tokens) - 1)
         if sequence.request.matcher:
             sequence.max_decode_tokens = len(tokens)
         if not sequence.credit_tokens:

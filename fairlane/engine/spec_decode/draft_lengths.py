@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.scheduler.sequence import Sequence
+from fairlane.engine.spec_decode.device_head import DeviceHeadDrafter
 from fairlane.engine.spec_decode.drafter import Drafter
 from fairlane.engine.spec_decode.head_drafter import HeadDrafter
 from fairlane.engine_api import MAX_DRAFT_TOKENS
@@ -94,7 +95,7 @@ class HeadLengths:
     Once the rows' own tokens take much of a step, no chance pays for the head, and it does not run at all.
     """
 
-    def __init__(self, cost_model: CostModel, drafter: HeadDrafter) -> None:
+    def __init__(self, cost_model: CostModel, drafter: HeadDrafter | DeviceHeadDrafter) -> None:
         self._cost_model = cost_model
         self._drafter = drafter
 

@@ -23,6 +23,7 @@ class _Table:
     pages: "array[int]"
     skipped_blocks: int
     end: int  # the position of its next entry
+    unverified: int = 0  # entries after those, of which only a GPU knows yet how many are for accepted tokens
 
 
 class HeadCache:
@@ -33,19 +34,26 @@ class HeadCache:
         self._row_tables: dict[int, _Table] = {}  # as the runner knows them
         self._block_hashes: dict[int, bytes] = {}  # of the pages that are full in the head's pool
 
-    def extend(self, sequence: Sequence, start: int, feature_rows: Tokens[int], *, samples: bool) -> HeadChunk | None:
-        """For the features of the tokens from `start`. After a gap, entries begin again with the next page."""
+    def extend(
+        self, sequence: Sequence, start: int, feature_rows: Tokens[int], *, samples: bool, sampled: Tokens[int] = ()
+    ) -> HeadChunk | None:
+        """For the features of the tokens from `start`. After a gap, entries begin again with the next page.
+
+        `sampled` stands for the last tokens, if they are still on a GPU. All but its first are unverified.
+        """
         table = self._tables.get(sequence)
-        if table is None or table.times_freed != sequence.kv.times_freed or table.end < start:
+        if table is None or table.times_freed != sequence.kv.times_freed or table.end + table.unverified < start:
             table = self._tables[sequence] = self._new_table(sequence, -(-start // self._page_tokens))
-        first, end = table.end, start + len(feature_rows)
+        unverified = max(0, len(sampled) - 1)
+        first, end = max(table.end, start), start + len(feature_rows) - unverified
         if first >= end:
             return None
-        chunk = self._chunk(
-            sequence, first, sequence.tokens[first + 1 : end + 1], feature_rows[first - start :], samples
-        )
+        tokens = [*sequence.tokens[first + 1 : end if sampled else end + 1], *sampled]
+        table.unverified = unverified
+        chunk = self._chunk(sequence, first, tokens, feature_rows[first - start :], samples)
+        filled = range(table.end // self._page_tokens, end // self._page_tokens)
         table.end = end
-        if filled := range(first // self._page_tokens, end // self._page_tokens):
+        if filled:
             pages = (table.pages[block - table.skipped_blocks] for block in filled)
             self._block_hashes |= zip(pages, sequence.kv.block_hashes(filled.start, filled.stop), strict=True)
         return chunk
@@ -65,7 +73,8 @@ class HeadCache:
     ) -> HeadChunk:
         table, row = self._tables[sequence], sequence.row
         assert row is not None
-        for block in range(len(table.pages) + table.skipped_blocks, -(-(start + len(tokens)) // self._page_tokens)):
+        end = min(start + len(tokens) + table.unverified, sequence.kv.slots)  # as the device may shift the chunk
+        for block in range(len(table.pages) + table.skipped_blocks, -(-end // self._page_tokens)):
             table.pages.append(sequence.kv.pages[block * self._target_groups])
             self._block_hashes.pop(table.pages[-1], None)
         new_row = None if self._row_tables.get(row) is table else _NEW_ROW

@@ -17,7 +17,7 @@ from fairlane.engine.scheduler.scheduler import LaunchedStep, Scheduler
 from fairlane.engine.scheduler.sequence import Sequence
 from fairlane.engine.spec_decode.draft_lengths import DraftLengths
 from fairlane.engine.spec_decode.drafter import NO_DRAFT, Draft, Drafter
-from fairlane.engine.step_plan import ROOT, StepPlan
+from fairlane.engine.step_plan import ROOT, StepPlan, StepResult
 from fairlane.engine_api import MAX_DRAFT_TOKENS, SpecDecodeStats
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Speculator:
 
     def add_drafts(self, plan: StepPlan, *, is_overlapped: bool = False) -> Speculation:
         """A plan that `is_overlapped` follows a step that is not committed, and gets no drafts."""
-        limits = self._scheduler.draft_limits(self._scheduler.decodes_in(plan))
+        limits = self._limits(plan)
         starts = {sequence: len(sequence.tokens) for sequence in limits}
         sequences = self._scheduler.sequences_in(plan) if self._read_pass else {}
         if is_overlapped:
@@ -93,11 +93,22 @@ class Speculator:
                 self.stats.drafted_tokens += drafted
                 self.stats.accepted_lengths[bisect_left(path, drafted)] += 1
 
+    def record_commit(self, step: LaunchedStep, result: StepResult) -> None:
+        """For drafts whose outcome only the runner's result has."""
+
+    def _limits(self, plan: StepPlan) -> dict[Sequence, int]:
+        return self._scheduler.draft_limits(self._scheduler.decodes_in(plan))
+
+    def _spare_slots(self, sequence: Sequence) -> int:
+        """That a sequence needs beside its draft's."""
+        return 0
+
     def _choose_lengths(self, plan: StepPlan, limits: dict[Sequence, int]) -> dict[Sequence, int]:
         outputs = len([chunk for chunk in plan.chunks if chunk.samples])
         max_tokens = min(max(0, self._scheduler.budget.tokens - plan.token_count), self._max_outputs - outputs)
         chosen = self._lengths.choose(limits, outputs, max_tokens)
-        return {s: tokens for s, wanted in chosen.items() if (tokens := self._scheduler.reserve_draft_slots(s, wanted))}
+        reserve = self._scheduler.reserve_draft_slots
+        return {s: tokens for s, wanted in chosen.items() if (tokens := reserve(s, wanted, self._spare_slots(s)))}
 
     def _propose(self, lengths: dict[Sequence, int]) -> dict[Sequence, Draft]:
         try:

@@ -27,7 +27,7 @@ from fairlane.engine.models.heads.base import Head
 from fairlane.engine.pipeline_step import PipelineLoop
 from fairlane.engine.runner.compactor import TorchCompactor
 from fairlane.engine.runner.cpu import CpuRunner
-from fairlane.engine.runner.head import BaseHeadRunner
+from fairlane.engine.runner.head import BaseHeadRunner, CpuHeadRunner
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.startup import adapter_slots, auto_settings, compression, memory_plan, token_budget
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence, new_kv_cache
@@ -49,11 +49,12 @@ from fairlane.model_folder import weight_files
 if TYPE_CHECKING:
     from fairlane.engine.distributed.process_group import GroupCommunicator
     from fairlane.engine.runner.gpu import GpuRunner
+    from fairlane.engine.runner.gpu_head import GpuHeadRunner
 
 logger = logging.getLogger(__name__)
 
 AnyRunner: TypeAlias = "CpuRunner | GpuRunner"
-DraftRunner: TypeAlias = "AnyRunner | BaseHeadRunner | None"
+DraftRunner: TypeAlias = "AnyRunner | CpuHeadRunner | GpuHeadRunner | None"
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,7 @@ def _assemble(
     )
     if scheduler.adapter_pager:
         resources.callback(scheduler.adapter_pager.close)
-    drafter = new_drafter(settings, runner, draft, draft_timings, context_tokens)
+    drafter = new_drafter(settings, runner, draft, draft_timings, context_tokens, scheduler.cost_model)
     loop_class = PipelineLoop if settings.pipeline_parallel_size > 1 else StepLoop
     step_loop = loop_class(scheduler, runner, new_speculator(settings, scheduler, runner, drafter), runner.timer)
     settings = replace(

@@ -50,7 +50,8 @@ def load_gpu_runners(
     if len(models) == 1:
         return runner, None
     if isinstance(models[1][1].config, HeadConfig):
-        return runner, GpuHeadRunner(*load_head_parts(*models[1], runner.model, size, pages[1]), device)
+        assert runner.drafts
+        return runner, GpuHeadRunner(*load_head_parts(*models[1], runner.model, size, pages[1]), device, runner.drafts)
     return runner, load_gpu_runner(*models[1], device, size, pages[1])
 
 

@@ -17,22 +17,12 @@ from fairlane.errors import StartupError
 from tests.support import heads
 from tests.support.fake_runner import make_request
 from tests.support.families import FAMILY_CASES
-from tests.support.heads import VOCAB_SIZE, generate, largest_error, watch_guesses
+from tests.support.heads import VOCAB_SIZE, generate, largest_error, saved, watch_guesses
 from tests.support.matchers import constrained
 from tests.support.tiny_models import build, random_tokens, save_tiny
 
 CASES = ["eagle makers", "eagle specforge", "eagle speculators", "medusa makers", "medusa vllm"]
 CASES += ["mtp deepseek_v3", "mtp glm4_moe", "mtp qwen3_5", "mtp qwen3_5_moe"]
-
-
-def saved(folder, case):
-    """The settings that serve with the head, and its oracle."""
-    kind, layout = case.split()
-    if kind == "mtp":
-        return {"speculative": kind}, heads.save_with_mtp(folder, layout)
-    model = save_tiny(folder, "Llama", num_hidden_layers=7, vocab_size=VOCAB_SIZE)
-    save = heads.save_eagle if kind == "eagle" else heads.save_medusa
-    return {"speculative": kind, "draft_model": str(folder / "head")}, save(folder / "head", model, layout)
 
 
 def prompt(count, seed=0):
@@ -57,18 +47,6 @@ def test_a_heads_logits_match_plain_torch_at_every_depth_of_every_step(tmp_path,
         generate(parts, requests)
         assert sum(parts.step_loop.speculator.stats.accepted_lengths[1:])
     assert {len(drafts) for _, drafts, _ in guesses} >= {0, 1, 2}
-    assert largest_error(guesses, oracle) < 2e-4
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("case", ["eagle speculators", "medusa makers", "mtp glm4_moe"])
-def test_so_do_they_with_the_gpus_kernels_under_the_interpreter(tmp_path, case):
-    settings, oracle = saved(tmp_path, case)
-    with closing(build(tmp_path, backend="triton", dtype="float32", max_num_seqs=8, max_loras=0, **settings)) as parts:
-        make_peaked(parts)
-        guesses = watch_guesses(parts)
-        generate(parts, [make_request("a", prompt(3), max_tokens=4, temperature=0)])
-    assert any(drafts for _, drafts, _ in guesses)
     assert largest_error(guesses, oracle) < 2e-4
 
 

@@ -34,12 +34,13 @@ class Buffers(Protocol):
     masks: Tensor
     candidate_counts: Tensor
     candidates: Tensor
+    paths: Tensor | None  # [output]: a number of draft tokens that `seen` lacks, and then those
     tokens: Tensor
     logprobs: Tensor
 
 
 @triton.jit
-def _scores(source: tl.tuple, run: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _scores(source: tl.tuple, path: tl.tensor, run: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """[run, token] after the mask, the bias and the penalties; and the logits that they come from."""
     own, count, pruned_count, candidates, is_masked, mask, settings, bias, seen = source
     within = tl.arange(0, _RUN)[None, :]
@@ -51,6 +52,9 @@ def _scores(source: tl.tuple, run: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         repetition, frequency, presence = tl.load(settings + 4), tl.load(settings + 5), tl.load(settings + 6)
         token = tl.where(pruned_count > 0, tl.load(candidates + index, index < pruned_count, 0), index)
         times = tl.load(seen + token, legal, 0)
+        if path is not None:
+            for nth in range(tl.load(path)):
+                times += tl.where(token == tl.load(path + 1 + nth), 2, 0)
         scores += tl.load(bias + token, legal, 0.0)
         scores = tl.where(times > 0, tl.where(scores > 0, scores / repetition, scores * repetition), scores)
         scores = scores - (times >> 1).to(tl.float32) * frequency - tl.where(times > 1, presence, 0.0)
@@ -61,14 +65,14 @@ def _scores(source: tl.tuple, run: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _summarize_runs(
-    source: tl.tuple, count: tl.tensor, tops: tl.tensor, masses: tl.tensor, temperature: tl.tensor,
+    source: tl.tuple, path: tl.tensor, count: tl.tensor, tops: tl.tensor, masses: tl.tensor, temperature: tl.tensor,
     weighs: tl.tensor, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Writes each run's top score and, if it `weighs`, its mass relative to that. Returns 0 if all is finite."""
     faults = tl.zeros([BLOCK // _RUN, _RUN], tl.int32)
     for first in range(0, count, BLOCK):
         run = first // _RUN + tl.arange(0, BLOCK // _RUN)
-        scores, logits = _scores(source, run)
+        scores, logits = _scores(source, path, run)
         faults |= tl.where(tl.abs(logits) < float("inf"), 0, 1)
         top = tl.max(scores, 1)
         tl.store(tops + run, top)
@@ -164,7 +168,7 @@ def _draw(weights: tl.tensor, count: tl.tensor, floor: tl.tensor, uniform: tl.te
 
 @triton.jit
 def _choose(
-    source: tl.tuple, heights: tl.tensor, masses: tl.tensor, peak: tl.tensor, settings: tl.tensor,
+    source: tl.tuple, path: tl.tensor, heights: tl.tensor, masses: tl.tensor, peak: tl.tensor, settings: tl.tensor,
     uniform: tl.tensor, runs: tl.tensor, weights: tl.tensor, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Lists in `runs` those that may hold a kept token, gathers their `weights`, and draws one."""
@@ -179,7 +183,7 @@ def _choose(
     tl.debug_barrier()
     for first in range(0, count, BLOCK):
         nth = first // _RUN + tl.arange(0, BLOCK // _RUN)
-        scores, _ = _scores(source, tl.load(runs + nth, nth * _RUN < count, _NO_INDEX // _RUN))
+        scores, _ = _scores(source, path, tl.load(runs + nth, nth * _RUN < count, _NO_INDEX // _RUN))
         tl.store(weights + nth[:, None] * _RUN + tl.arange(0, _RUN)[None, :], tl.exp((scores - peak) / temperature))
     tl.debug_barrier()
     if top_k > 0:
@@ -215,9 +219,9 @@ def _sample(
     logits: tl.tensor, candidate_logits: tl.tensor, summaries: tl.tensor, runs: tl.tensor, weights: tl.tensor,
     settings: tl.tensor, bias: tl.tensor, seen: tl.tensor, output_rows: tl.tensor, uniforms: tl.tensor,
     full_rows: tl.tensor, masked: tl.tensor, masks: tl.tensor, candidate_counts: tl.tensor, candidates: tl.tensor,
-    tokens: tl.tensor, logprobs: tl.tensor,
+    paths: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor,
     VOCAB: tl.constexpr, SETTINGS: tl.constexpr, MAX_CANDIDATES: tl.constexpr, COLUMNS: tl.constexpr,
-    RUNS: tl.constexpr, BLOCK: tl.constexpr,
+    PATH: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     output = tl.program_id(0).to(tl.int64)
     row = tl.load(output_rows + output).to(tl.int64)
@@ -233,12 +237,15 @@ def _sample(
     settings, candidates = settings + row * SETTINGS, candidates + output * MAX_CANDIDATES
     mask = masks + output * ((VOCAB + 31) // 32)
     source = own, count, pruned_count, candidates, is_masked, mask, settings, bias + row * VOCAB, seen + row * VOCAB
+    path = None
+    if paths is not None:
+        path = paths + output * PATH
     tops, masses, temperature = summaries + 2 * output * RUNS, summaries + (2 * output + 1) * RUNS, tl.load(settings)
     # After top-k or min-p, top-p needs no mass but that of the listed runs.
     weighs = (
         (temperature > 0) & (tl.load(settings + 2) < 1) & (tl.load(settings + 1) == 0) & (tl.load(settings + 3) == 0)
     )
-    faults = _summarize_runs(source, count, tops, masses, temperature, weighs, BLOCK)
+    faults = _summarize_runs(source, path, count, tops, masses, temperature, weighs, BLOCK)
 
     run = tl.arange(0, RUNS)
     top = tl.load(tops + run, run * _RUN < count, float("-inf"))
@@ -250,12 +257,12 @@ def _sample(
         heights = tl.exp((top - peak) / temperature)
         mass = heights * tl.load(masses + run, run * _RUN < tl.where(weighs, count, 0), 0.0)
         chosen = _choose(
-            source, heights, mass, peak, settings,
+            source, path, heights, mass, peak, settings,
             tl.load(uniforms + output), runs + output * RUNS, weights + output * RUNS * _RUN, BLOCK,
         )  # fmt: skip
     else:
         best = tl.min(tl.where(top == peak, run, RUNS))
-        scores, _ = _scores(source, best + tl.arange(0, 1))
+        scores, _ = _scores(source, path, best + tl.arange(0, 1))
         chosen = best * _RUN + tl.min(tl.where(scores == tl.max(scores), tl.arange(0, _RUN)[None, :], _RUN))
     tl.store(
         tokens + output * COLUMNS, tl.where(pruned_count > 0, tl.load(candidates + chosen, pruned_count > 0, 0), chosen)
@@ -275,9 +282,10 @@ def sample(logits: Tensor, candidate_logits: Tensor, buffers: Buffers) -> None:
         logits.new_empty(outputs, 2, runs), buffers.tokens.new_empty(outputs, runs), logits.new_empty(outputs, room),
         buffers.settings, buffers.bias, buffers.seen, buffers.output_rows, buffers.uniforms,
         buffers.full_rows, buffers.masked, buffers.masks, buffers.candidate_counts, buffers.candidates,
-        buffers.tokens, buffers.logprobs,
+        buffers.paths, buffers.tokens, buffers.logprobs,
         VOCAB=vocab_size, SETTINGS=buffers.settings.shape[1], MAX_CANDIDATES=buffers.candidates.shape[1],
-        COLUMNS=buffers.tokens.shape[1], RUNS=runs, BLOCK=_BLOCK, num_warps=_WARPS,
+        COLUMNS=buffers.tokens.shape[1], PATH=0 if buffers.paths is None else buffers.paths.shape[1],
+        RUNS=runs, BLOCK=_BLOCK, num_warps=_WARPS,
     )  # fmt: skip
 
 
