@@ -33,6 +33,7 @@ class PaddedReference(ReferenceBackend):
 def _without_padding(operation, batch, x, layer):
     starts, batch = batch.chunk_starts[: batch.chunk_count + 1].unique(), copy(batch)
     batch.chunk_count = len(starts) - 1
+    batch.tree_masks = batch.tree_masks if batch.has_trees else torch.zeros_like(batch.tree_masks)
     return functional.pad(operation(batch, x[: starts[-1]], layer), (0, 0, 0, len(x) - starts[-1]), value=torch.nan)
 
 
@@ -100,5 +101,5 @@ def assert_same_replies(ours, expected):
     for name, own in expected_tokens.items():
         assert [token.id for token in tokens[name]] == [token.id for token in own], name
         for token, wanted in zip(tokens[name], own, strict=True):
-            assert abs((token.logprob or 0) - (wanted.logprob or 0)) < 1e-4
+            assert abs((token.logprob or 0) - (wanted.logprob or 0)) < 1e-4, (name, token, wanted)
             assert [top for top, _ in token.top_logprobs] == [top for top, _ in wanted.top_logprobs]
