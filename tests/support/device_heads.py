@@ -9,6 +9,7 @@ from torch.nn import functional
 from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.spec_decode.head_plan import Candidates
 from fairlane.engine.startup import gpu
+from tests.support.fake_device import FakeDevice
 from tests.support.heads import VOCAB_SIZE
 
 ON_GPU_RUNNER = {"backend": "triton", "dtype": "float32", "max_loras": 0}
@@ -48,7 +49,7 @@ class Tutor:
     """
 
     def __init__(self, parts, expected, seed=0):
-        """`expected` has each request's tokens."""
+        """`expected` has each request's tokens. On a real GPU, reading the candidates waits for them."""
         self.guesses = []
         self._drafter = drafter = parts.step_loop.speculator._drafter
         self._runner = drafter._runner
@@ -74,8 +75,10 @@ class Tutor:
         return drafts
 
     def _later(self, work):
-        stream = getattr(self._runner._device, "stream", None)
-        work() if stream is None else stream.append(work)
+        if isinstance(device := self._runner._device, FakeDevice):
+            device.stream.append(work)
+        else:
+            work()
 
     def _correct(self, request, known, shift, output, depths):
         references, reply, path = self._runner.references, self._expected[request.id], []

@@ -193,6 +193,13 @@ def head_of(parts):
     return getattr(drafter, "_head", drafter)
 
 
+def make_peaked(parts):
+    """A random head is unsure of everything, and would never look past its first token."""
+    drafter = head_of(parts)
+    chances = drafter._chances
+    drafter._chances = lambda *given: [(0.8 * 0.4**n, token) for n, (_, token) in enumerate(chances(*given))]
+
+
 def watch_guesses(parts):
     """A list that gets the tokens, the drafts so far and the candidates, for each level of each draft."""
     drafter, seen, paths = head_of(parts), [], {}

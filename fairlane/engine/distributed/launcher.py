@@ -30,8 +30,8 @@ _STUCK_START_S = 30
 
 
 class RankLauncher:
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        """`settings` are resolved. The other ranks receive them, and ignore their own."""
+    def __init__(self, settings: Settings, folder: Path, taps: tuple[object, ...]) -> None:
+        """`settings` are resolved. The other ranks receive them, and ignore their own. `taps` is the model config's."""
         self._children: list[subprocess.Popen[bytes]] = []
         self._failures: list[str] = []
         self._ending, self._closing = threading.Lock(), threading.Event()
@@ -42,9 +42,8 @@ class RankLauncher:
             self.group = GroupCommunicator(shard, on_gpu=settings.device == "cuda", store=store)
             if self._children:
                 settings = replace(settings, model=str(folder.absolute()), revision=None)
-            self.group.broadcast(
-                msgspec.json.encode(replace(settings, redis_url=None, ledger_url=None, otlp_traces_endpoint=None))
-            )
+            settings = replace(settings, redis_url=None, ledger_url=None, otlp_traces_endpoint=None)
+            self.group.broadcast(msgspec.json.encode((settings, taps)))
         except BaseException:
             self._stop_children(0)
             self._rendezvous.cleanup()

@@ -16,6 +16,7 @@ _SAMPLING = SamplingParams(max_tokens=1)
 class _WirePlan(msgspec.Struct, tag=True):
     chunks: list[_WireChunk]
     is_eager: bool
+    is_shifted: bool
 
 
 class SlotChange(msgspec.Struct, frozen=True, tag=True):
@@ -50,14 +51,16 @@ _DECODER = msgspec.msgpack.Decoder(_WirePlan | SlotChange | PageSize | PageExpor
 
 def encode(order: Order) -> bytes:
     if isinstance(order, StepPlan):
-        return msgspec.msgpack.encode(_WirePlan([_to_wire(chunk) for chunk in order.chunks], order.is_eager))
+        chunks = [_to_wire(chunk) for chunk in order.chunks]
+        return msgspec.msgpack.encode(_WirePlan(chunks, order.is_eager, order.is_shifted))
     return msgspec.msgpack.encode(order)
 
 
 def decode(data: bytes | bytearray) -> Order:
     message: _WirePlan | Order = _DECODER.decode(data)
     if isinstance(message, _WirePlan):
-        return StepPlan([_from_wire(chunk) for chunk in message.chunks], is_eager=message.is_eager)
+        chunks = [_from_wire(chunk) for chunk in message.chunks]
+        return StepPlan(chunks, is_eager=message.is_eager, is_shifted=message.is_shifted)
     return message
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
 from fairlane.engine.backends.batch_layout import BatchLayout
+from fairlane.engine.distributed.communicator import SINGLE_PROCESS
 from fairlane.engine.layers.context import Activations, LayerContext, NamedTensors
 from fairlane.engine.layers.embedding import Embedding, LMHead, load_embedding_and_head
 from fairlane.engine.layers.mixer import Mixer
@@ -95,14 +96,16 @@ class CausalLM(ABC):
             layer(batch, residual)
         hidden = self.norm(residual)  # on every stage, as it applies the last pending addition
         ctx.communicate(residual.values, communicator.send)
-        if self.features and self._taps_final_norm:
+        if not self._taps_final_norm:
+            return hidden
+        if self.features:
             self.features.record(len(self.layers), hidden)
-            return self.backend.select_outputs(batch, hidden)
-        return hidden
+        return self.backend.select_outputs(batch, hidden)
 
     def head_context(self, checkpoint: NamedTensors, norm_offset: float) -> LayerContext:
-        """For a draft head's layers, which no adapter changes."""
-        return replace(self._ctx, checkpoint=checkpoint, norm_offset=norm_offset, matrices={}, adapters=AdapterSites())
+        """For a draft head's layers, which no adapter changes, and which rank 0 holds whole."""
+        own = replace(self._ctx, communicator=SINGLE_PROCESS, matrices={}, adapters=AdapterSites())
+        return replace(own, checkpoint=checkpoint, norm_offset=norm_offset)
 
     @property
     def takes_trees(self) -> bool:

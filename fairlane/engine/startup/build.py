@@ -31,7 +31,7 @@ from fairlane.engine.runner.head import BaseHeadRunner, CpuHeadRunner
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.startup import adapter_slots, auto_settings, compression, memory_plan, token_budget
 from fairlane.engine.startup.cache_size import CacheCosts, CacheSize, longest_sequence, new_kv_cache
-from fairlane.engine.startup.drafts import open_draft, read_drafts, tapped_for
+from fairlane.engine.startup.drafts import open_draft, read_drafts, tapped, taps_of
 from fairlane.engine.startup.runners import (
     ModelSource,
     cpu_backend,
@@ -97,7 +97,7 @@ def build_engine(
 def _build(
     settings: Settings, folder: Path, config: ModelConfig, drafts: list[ModelConfig], shared: SharedDevice
 ) -> EngineParts:
-    config = tapped_for(config, drafts)
+    config = tapped(config, taps_of(drafts))
     models = [open_model(settings, folder, config), *(open_draft(settings, folder, config, each) for each in drafts)]
     settings = memory_plan.resolve_settings(settings, config, models[0].checkpoint.dtype, drafts, shared)
     group = None
@@ -105,7 +105,7 @@ def _build(
         if settings.ranks > 1:
             from fairlane.engine.distributed.launcher import RankLauncher
 
-            group = resources.enter_context(closing(RankLauncher(settings, folder))).group
+            group = resources.enter_context(closing(RankLauncher(settings, folder, config.taps))).group
             models[0] = open_model(settings, folder, config, group)
         runner, draft, size = start_runners(settings, models, shared)
         if group:

@@ -6,6 +6,7 @@ from pathlib import Path
 from fairlane.config import Settings
 from fairlane.engine.models.checkpoint import SafetensorsCheckpoint
 from fairlane.engine.models.config import ModelConfig
+from fairlane.engine.models.features import NO_TAPS, Taps
 from fairlane.engine.models.heads.base import HeadConfig
 from fairlane.engine.models.heads.checkpoint import HeadCheckpoint
 from fairlane.engine.models.heads.mtp import read_mtp
@@ -31,18 +32,21 @@ def read_drafts(settings: Settings, folder: Path, config: ModelConfig) -> list[M
         draft = read_mtp(config)
     else:
         return []
-    if isinstance(draft, HeadConfig) and settings.ranks > 1:
-        raise StartupError("draft heads do not work with tensor or pipeline parallelism; a draft model does")
+    if isinstance(draft, HeadConfig) and settings.pipeline_parallel_size > 1:
+        raise StartupError("draft heads do not work with pipeline parallelism; a draft model does")
     return [draft]
 
 
-def tapped_for(config: ModelConfig, drafts: list[ModelConfig]) -> ModelConfig:
+def taps_of(drafts: list[ModelConfig]) -> Taps:
+    return next((draft.reads for draft in drafts if isinstance(draft, HeadConfig)), NO_TAPS)
+
+
+def tapped(config: ModelConfig, taps: Taps) -> ModelConfig:
     """A head takes the page numbers of a layer that keeps all its blocks, as a draft model does."""
-    for draft in drafts:
-        if isinstance(draft, HeadConfig):
-            keeps_all_blocks = config.keeps_all_blocks or None not in config.cache_groups.windows
-            return replace(config, taps=draft.reads, keeps_all_blocks=keeps_all_blocks)
-    return config
+    if not taps.layers:
+        return config
+    keeps_all_blocks = config.keeps_all_blocks or None not in config.cache_groups.windows
+    return replace(config, taps=taps, keeps_all_blocks=keeps_all_blocks)
 
 
 def open_draft(settings: Settings, folder: Path, config: ModelConfig, draft: ModelConfig) -> ModelSource:
@@ -73,6 +77,7 @@ def _read_named(settings: Settings, name: str, config: ModelConfig) -> ModelConf
 
 
 def _may_use_mtp(settings: Settings) -> bool:
+    """With several ranks it has to be asked for: rank 0 holds all of it, which shrinks every rank's KV pool."""
     return settings.ranks == 1 and settings.load_format != "dummy"
 
 

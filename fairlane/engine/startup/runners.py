@@ -125,7 +125,7 @@ def load_cpu_runners(
 def input_batch_for(settings: Settings, model: CausalLM) -> InputBatch:
     """Also gives a model that has a draft head the buffer for its features, which is as large as a batch."""
     batch = new_input_batch(settings, model.config)
-    if model.config.taps.layers:
+    if model.config.taps.layers and model.communicator.shard.rank == 0:
         model.features = Features(model.backend, model.config.taps, model.config.hidden_size, batch)
     return batch
 

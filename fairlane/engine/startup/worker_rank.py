@@ -22,8 +22,10 @@ from fairlane.engine.distributed.shard import Shard
 from fairlane.engine.kv_cache.offload.copier import PoolCopier
 from fairlane.engine.lora.ranks import Follower
 from fairlane.engine.machine import host_memory
+from fairlane.engine.models.features import Taps
 from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup.build import AnyRunner, start_runners
+from fairlane.engine.startup.drafts import tapped
 from fairlane.engine.startup.memory_plan import fit_host_memory
 from fairlane.engine.startup.runners import open_model
 from fairlane.engine.startup.shared_device import SharedDevice
@@ -45,13 +47,13 @@ def run_worker(shard: Shard, device: str, gpu_index: int, store: FileStore | Non
         group = GroupCommunicator(shard, on_gpu=device == "cuda", store=store)
         threading.Thread(target=_exit_with_group, args=(group,), daemon=True).start()
         with group.collective():
-            settings = msgspec.json.decode(group.recv_order(), type=Settings)
+            settings, taps = msgspec.json.decode(group.recv_order(), type=tuple[Settings, Taps])
         if Shard.of(settings, shard.rank) != shard or settings.device != device:
             raise StartupError(
                 "its parallel sizes or its device differ from rank 0's; give every machine the same flags"
             )
         folder = find_model(settings.model, settings.revision, weights=settings.load_format != "dummy")
-        config = read_config(folder).served_with(settings)
+        config = tapped(read_config(folder).served_with(settings), taps)
         if not gpu_index:  # the first rank on a machine other than rank 0's
             fit_host_memory(settings, config, (), memory)
         runner, _, _ = start_runners(settings, [open_model(settings, folder, config, group)], SharedDevice())

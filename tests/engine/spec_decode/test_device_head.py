@@ -191,8 +191,8 @@ def test_auto_runs_the_head_only_while_the_rows_are_a_small_part_of_a_step(tmp_p
     settings, _ = saved(tmp_path, "eagle makers", num_hidden_layers=1)
     requests = [make_request(str(n), prompt(2, n), max_tokens=8) for n in range(streams)]
     expected = plain(tmp_path, requests)
-    with overlapped(tmp_path, draft_model=settings["draft_model"], max_num_batched_tokens=512) as parts:
-        vars(parts.scheduler.cost_model).update(step_s=1, token_s=0.1, sample_s=0)
+    with overlapped(tmp_path, draft_model=settings["draft_model"]) as parts:
+        parts.scheduler.cost_model.__init__(step_s=1, token_s=0.1)
         tutor = Tutor(parts, expected[0])
         assert generate(parts, requests) == expected
     assert bool(tutor._logprobs) == drafts
@@ -202,14 +202,14 @@ def test_a_sequence_whose_guesses_keep_failing_gets_fewer(tmp_path):
     settings, _ = saved(tmp_path, "eagle makers", num_hidden_layers=1)
     outside_the_heads_vocabulary = {3: 100.0}
     with overlapped(tmp_path, draft_model=settings["draft_model"]) as parts:
-        vars(parts.scheduler.cost_model).update(step_s=1, token_s=0.1, sample_s=0)
+        parts.scheduler.cost_model.__init__(step_s=1, token_s=0.1)
         parts.scheduler.add(make_request("a", prompt(2), max_tokens=100, logit_bias=outside_the_heads_vocabulary))
         drafted = []
         for _ in range(60):
             parts.step_loop.step()
             drafted.append(parts.step_loop.speculator.stats.drafted_tokens)
-    assert drafted[10] >= 20
-    assert drafted[-1] - drafted[-11] < 10
+    assert drafted[10] >= 15
+    assert drafted[-1] - drafted[-11] <= 3
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

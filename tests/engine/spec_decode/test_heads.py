@@ -17,7 +17,7 @@ from fairlane.errors import StartupError
 from tests.support import heads
 from tests.support.fake_runner import make_request
 from tests.support.families import FAMILY_CASES
-from tests.support.heads import VOCAB_SIZE, generate, largest_error, saved, watch_guesses
+from tests.support.heads import VOCAB_SIZE, generate, largest_error, make_peaked, saved, watch_guesses
 from tests.support.matchers import constrained
 from tests.support.tiny_models import build, random_tokens, save_tiny
 
@@ -27,13 +27,6 @@ CASES += ["mtp deepseek_v3", "mtp glm4_moe", "mtp qwen3_5", "mtp qwen3_5_moe"]
 
 def prompt(count, seed=0):
     return random_tokens(count, seed, VOCAB_SIZE)
-
-
-def make_peaked(parts):
-    """A random head is unsure of everything, and would never look past its first token."""
-    drafter = heads.head_of(parts)
-    chances = drafter._chances
-    drafter._chances = lambda *given: [(0.8 * 0.4**n, token) for n, (_, token) in enumerate(chances(*given))]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -202,7 +195,7 @@ def edit_weights(**changes):
         (lambda folder: (folder / "pytorch_model.bin").write_bytes(b""), {}, "is damaged"),
         (lambda folder: (folder / "pytorch_model.bin").unlink(), {}, "has no weights"),
         (edit_config(), {"speculative": "medusa"}, "is an EAGLE-3 head, and not a Medusa head"),
-        (edit_config(), {"tensor_parallel_size": 2}, "do not work with tensor or pipeline parallelism"),
+        (edit_config(), {"pipeline_parallel_size": 2}, "do not work with pipeline parallelism"),
         (edit_config(), {"speculative": "mtp", "draft_model": None}, "needs a DeepSeek-V3, GLM or Qwen3.5"),
     ],
 )

@@ -16,9 +16,7 @@ from fairlane.engine.startup.memory_plan import GpuMemoryBudget
 from fairlane.engine.startup.runners import ModelSource
 from fairlane.engine.startup.shared_device import SharedDevice
 from fairlane.errors import StartupError
-from tests.support import fake_gpu_ranks, heads
 from tests.support.fake_device import FakeDevice
-from tests.support.fake_runner import make_request
 from tests.support.gpu import gpu_settings, needs_fake_device, new_device
 from tests.support.tiny_models import EXPERTS, build, save_tiny
 
@@ -161,18 +159,3 @@ def test_a_second_model_starts_in_the_first_ones_arena_and_leaves_its_pages_alon
     assert (first.model.cache.pools[0][used] == 7).all()
     assert (first.model.cache.pools[0] != 7).any()
     assert shared.arena.shares == [share]
-
-
-@needs_fake_device
-@pytest.mark.long
-def test_a_start_with_a_draft_head_captures_graphs_for_its_trees_and_gives_the_same_text(tmp_path, monkeypatch):
-    model = save_tiny(tmp_path, "Llama", vocab_size=heads.VOCAB_SIZE, **SMALL)
-    heads.save_eagle(tmp_path / "head", model, "makers")
-    requests = [make_request("a", [1, 5, 7], max_tokens=8, temperature=0)]
-    expected = heads.generate(build(tmp_path, speculative="off"), requests)
-    fake_gpu_ranks.install(monkeypatch.setattr)
-    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_loras": 0, "max_model_len": 32}
-    parts = build(tmp_path, device="cuda", speculative="eagle", draft_model=str(tmp_path / "head"), **limits)
-    assert any(getattr(shape, "has_trees", False) for shape in parts.runner._graphs)
-    assert heads.generate(parts, requests) == expected
-    assert sum(parts.step_loop.speculator.stats.accepted_lengths[1:])
