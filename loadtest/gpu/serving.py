@@ -19,6 +19,7 @@ from fairlane.bench.rounds import Findings, Options, run_all
 from fairlane.bench.scenarios import neighbour
 from fairlane.bench.targets import Target, open_target, prepare, read_status
 from fairlane.bench.workloads import WORKLOADS, Workload
+from loadtest.gpu.heads import check_head, write_head
 from loadtest.gpu.model import LLAMA_8B, write_model
 from loadtest.gpu.scoring import check_scoring
 from loadtest.gpu.setups import SETUPS, SPLIT_SETUPS, Setup, describe
@@ -44,6 +45,8 @@ def check_server(setup: Setup, trial: Trial) -> None:
     """Prints each figure when it has it, and raises with the faults at the end."""
     with tempfile.TemporaryDirectory(prefix="fairlane-gpu-check-") as name:
         write_model(model := Path(name), trial.config)
+        if setup.head:
+            write_head(model / "head", trial.config)
         command = [sys.executable, "-m", "fairlane", "serve", name, "--port", "{port}", "--load-format", "dummy"]
         command += ["--request-log", "false", *trial.flags, *setup.flags(model)]
         with open_target("the server", shlex.join(command), key=None) as target:
@@ -68,6 +71,9 @@ async def _drive(target: Target, setup: Setup, trial: Trial) -> list[str]:
             if not (status := await read_status(session, target)):
                 return [*faults, f"the server stopped answering during {workload.name}"]
         faults += await check_scoring(session, target, facts["model"], trial.config)
+        if setup.head:
+            faults += await check_head(session, target, facts["model"])
+            status = await read_status(session, target) or status
     click.echo(describe(status))
     return [*faults, *setup.faults(status, trial.config)]
 

@@ -9,6 +9,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Setup:
     speculation: bool = False
+    head: bool = False  # in the model's folder, as `head`
     fp8_kv: bool = False
     split: str | None = None  # "tensor" or "pipeline", over two ranks
 
@@ -18,15 +19,17 @@ class Setup:
         Dummy weights have a fixed seed, so greedy requests accept most drafts, and sampled ones reject most.
         """
         flags = ["--speculative", "draft", "--draft-model", str(model)] if self.speculation else []
+        if self.head:
+            flags += ["--speculative", "eagle", "--draft-model", str(model / "head")]
         if self.split:
             flags += [f"--{self.split}-parallel-size", "2"]
         return [*flags, "--kv-cache-dtype", "fp8"] if self.fp8_kv else flags
 
     def faults(self, status: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[str]:
         drafted, accepted = _draft_tokens(status)
-        if self.speculation and not accepted:
+        if (self.speculation or self.head) and not accepted:
             yield "no draft token was accepted"
-        if self.speculation and accepted == drafted:
+        if (self.speculation or self.head) and accepted == drafted:
             yield "no draft token was rejected"
         kv_width = config["num_key_value_heads"] * config["hidden_size"] // config["num_attention_heads"]
         kv_numbers = 2 * config["num_hidden_layers"] * kv_width
@@ -34,8 +37,14 @@ class Setup:
             yield "the KV pool is no smaller than a 16-bit one"
 
 
-SETUPS = {"serve": Setup(), "serve-speculation": Setup(speculation=True), "serve-fp8-kv": Setup(fp8_kv=True)}
+SETUPS = {
+    "serve": Setup(),
+    "serve-speculation": Setup(speculation=True),
+    "serve-head": Setup(head=True),
+    "serve-fp8-kv": Setup(fp8_kv=True),
+}
 SPLIT_SETUPS = {f"serve-{split}": Setup(split=split) for split in ("tensor", "pipeline")}
+SPLIT_SETUPS["serve-tensor-head"] = Setup(head=True, split="tensor")
 
 
 def describe(status: Mapping[str, Any]) -> str:

@@ -65,6 +65,13 @@ def test_every_workload_is_measured_and_the_status_shows_the_setup(setup, status
 
 
 @pytest.mark.long
+def test_a_heads_drafts_are_accepted_and_rejected_and_its_replies_are_scored_again(capsys):
+    check_server(SETUPS["serve-head"], Trial(TINY, FLAGS, [SMALL["chat"]]))
+    lines = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines()[1:])
+    assert re.fullmatch(r"\d+ tokens/s in 1 and \d+ tokens/s in 4 streams; .* off by 0\.00\d+ at most", lines["head"])
+
+
+@pytest.mark.long
 def test_failed_requests_cut_documents_and_features_that_stayed_off_each_fail_the_check(monkeypatch):
     setup = replace(SETUPS["serve"], speculation=True, fp8_kv=True)
     monkeypatch.setattr(type(setup), "flags", lambda *_: ["--speculative", "off"])

@@ -20,9 +20,13 @@ from triton.backends.compiler import GPUTarget
 from fairlane.config import Settings
 from fairlane.engine.backends.triton.kernels.chip import Chip
 from fairlane.engine.models.checkpoint import DummyCheckpoint
+from fairlane.engine.models.heads.eagle import read_eagle
 from fairlane.engine.runner.device import InterpretedDevice
+from fairlane.engine.spec_decode.device_head_plan import DeviceHeadChunk
+from fairlane.engine.spec_decode.head_plan import HeadChunk
 from fairlane.engine.startup.cache_size import CacheSize
-from fairlane.engine.startup.gpu import load_gpu_runner
+from fairlane.engine.startup.drafts import tapped
+from fairlane.engine.startup.gpu import load_gpu_runner, load_gpu_runners
 from fairlane.engine.startup.runners import ModelSource
 from fairlane.engine.step_plan import Chunk, NewRequestData, Scoring, StepPlan
 from fairlane.engine_api import SamplingParams
@@ -93,6 +97,8 @@ class MetaCheckpoint(DummyCheckpoint):
     """Only quantized weights are real."""
 
     def tensor(self, name, *shape):
+        if name == "d2t":
+            return torch.zeros(shape)
         return torch.ones(1) if name.endswith("layer_scalar") else torch.empty(shape, device="meta")
 
 
@@ -132,6 +138,27 @@ def launch_steps(runner):
         runner.sample(plan, {})
 
 
+def head_variants(capability):
+    """Of an 8B Llama with an EAGLE-3 head: the head's own, and the sampler's with draft tokens."""
+    dtypes = {"dtype": "bfloat16", "kv_cache_dtype": "bfloat16"}
+    settings = Settings(backend="triton", max_num_seqs=256, max_model_len=8192, **dtypes)
+    config = config_of(LLAMA_8B)
+    head = read_eagle(LLAMA_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32000}, config)
+    sources = [ModelSource(each, MetaCheckpoint(each.hf)) for each in (tapped(config, head.reads), head)]
+    models = [(settings, source) for source in sources]
+    runner, head_runner = load_gpu_runners(models, MetaDevice(capability), CacheSize(1, 1), [None, None])
+    with recording_variants() as warmed:
+        runner.warm_up()
+        head_runner.warm_up()
+    with recording_variants() as served:
+        for lengths in ([1], [1] * 17, [5] * 3, [5] * 128, [600, 5], [1100], [1793, *[1] * 255]):
+            chunks = [Chunk(row, 0, [0] * count, range(120), True) for row, count in enumerate(lengths)]
+            head_runner.launch([DeviceHeadChunk(HeadChunk(chunk, chunk.tokens)) for chunk in chunks], 0)
+    assert served
+    assert served.keys() <= warmed.keys(), "the head's warm-up misses a variant"
+    return warmed
+
+
 def describe(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
@@ -152,7 +179,7 @@ def describe(compiled):
 
 def main(capability):
     triton.runtime.driver.set_active(Driver(capability))
-    everything = {}
+    everything = head_variants(capability)
     for config, dtype, kv_dtype, quantization, block_size in RUNNERS + (REAL_RUNNERS if capability == 90 else []):
         if isinstance(quantization, dict):
             config, quantization = config | {"quantization_config": quantization}, None

@@ -10,7 +10,6 @@ from fairlane.engine.backends.reference import ReferenceBackend
 from fairlane.engine.spec_decode.head_plan import Candidates
 from fairlane.engine.startup import gpu
 from tests.support.fake_device import FakeDevice
-from tests.support.heads import VOCAB_SIZE
 
 ON_GPU_RUNNER = {"backend": "triton", "dtype": "float32", "max_loras": 0}
 
@@ -54,6 +53,7 @@ class Tutor:
         self._drafter = drafter = parts.step_loop.speculator._drafter
         self._runner = drafter._runner
         self._expected = {name: [token.id for token in tokens] for name, tokens in expected.items()}
+        self._vocab_size = parts.runner.model.config.vocab_size
         self._rng = random.Random(seed)
         self._logprobs = {}  # by depth
         self._propose, drafter.propose = drafter.propose, self.propose
@@ -90,7 +90,7 @@ class Tutor:
             path.append(found.tokens[0])
             if known + depth < len(reply):
                 rank = self._rng.choice([0, 0, 0, 0, 1, 1, 2, 3])
-                candidates.copy_((torch.arange(len(candidates)) + reply[known + depth] - rank) % VOCAB_SIZE)
+                candidates.copy_((torch.arange(len(candidates)) + reply[known + depth] - rank) % self._vocab_size)
 
 
 def prefer_wide_trees(patch):

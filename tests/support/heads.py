@@ -47,6 +47,7 @@ def save_eagle(folder, model, layout):
     layer |= {"num_hidden_layers": 1, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
     layer |= {"head_dim": head_dim, "rope_theta": 300.0}
     taps = {"makers": [2, 3, 4], "specforge": [1, 2, 6], "speculators": [0, 3, 5]}[layout]  # of seven layers
+    taps = [0, 0, 0] if model.config.num_hidden_layers == 1 else taps
     config = {"draft_vocab_size": 9} | {
         "makers": layer,
         "specforge": layer | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 5]}},

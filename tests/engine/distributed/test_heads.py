@@ -16,7 +16,9 @@ LIMITS = {"tensor_parallel_size": 2, "threads": 1, "max_num_batched_tokens": 18,
 
 def requests(**sampling):
     prompts = [random_tokens(5 + 20 * n, n, VOCAB_SIZE) for n in range(2)]
-    return [make_request(str(n), own, max_tokens=20, seed=n, top_logprobs=0, **sampling) for n, own in enumerate(prompts)]
+    return [
+        make_request(str(n), own, max_tokens=20, seed=n, top_logprobs=0, **sampling) for n, own in enumerate(prompts)
+    ]
 
 
 @pytest.mark.long

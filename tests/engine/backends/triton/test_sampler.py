@@ -15,7 +15,7 @@ from fairlane.engine_api import SamplingParams
 from tests.support.gpu import DEVICE, batch_on_device
 
 
-def sample_on_both(logits, samplings, masks=None, uniforms=None, prompt=(0,), output=()):
+def sample_on_both(logits, samplings, masks=None, uniforms=None, prompt=(0,), output=(), paths=None):
     """Each backend's result for one output a row."""
     results = []
     for on_device in (True, False):
@@ -24,6 +24,7 @@ def sample_on_both(logits, samplings, masks=None, uniforms=None, prompt=(0,), ou
             [Chunk(row, 0, [0], [0], True, NewRequestData(s, prompt, output)) for row, s in enumerate(samplings)]
         )
         full, few = logits[table.constrain(masks or {})], logits.gather(1, table.candidates.long())
+        table.paths = paths
         if uniforms:
             table.uniforms[:] = torch.tensor(uniforms, dtype=torch.float64)
         if on_device:
@@ -107,6 +108,16 @@ def test_ruling_out_runs_of_tokens_loses_none_that_is_kept(sampling, order):
         logits.expand(len(numbers), -1), [SamplingParams(9, **sampling)] * len(numbers), uniforms=numbers
     )
     assert ids(ours) == ids(expected)
+
+
+def test_the_draft_tokens_before_an_output_count_toward_its_penalties_as_sampled_ones_do():
+    logits = torch.randn(12, 6, generator=torch.Generator().manual_seed(0)) + 3
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.6, "presence_penalty": 0.3}
+    samplings = [SamplingParams(9, temperature=row % 2, seed=row, **penalties) for row in range(12)]
+    paths = torch.tensor([[3, 2, 4, 4, 5]] * 12, dtype=torch.int32)
+    ours, expected = sample_on_both(logits, samplings, output=[2], paths=paths)
+    assert ids(ours) == ids(expected) == ids(sample_on_both(logits, samplings, output=[2, 2, 4, 4])[1])
+    assert ids(ours) != ids(sample_on_both(logits, samplings, output=[2])[1])
 
 
 def test_ties_are_kept_together_and_greedy_and_logprobs_take_the_first():
