@@ -123,5 +123,5 @@ def test_the_phases_for_two_gpus_run_if_there_are_two_and_else_are_said_to_be_sk
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     result = CliRunner().invoke(check.main, flags)
     assert result.exit_code == status
-    for name in flags[1:] or ["ranks", "serve-tensor", "serve-pipeline"]:
+    for name in flags[1:] or ["ranks", "serve-tensor", "serve-pipeline", "serve-tensor-head"]:
         assert f"\n{name}: {outcome}" in result.output

@@ -17,6 +17,7 @@ from tests.support.device_heads import (
     prefer_wide_trees,
     use_reference_kernels,
 )
+from tests.support.fake_device import FakeDevice
 from tests.support.fake_runner import make_request
 from tests.support.families import FAMILY_CASES
 from tests.support.gpu import needs_fake_device
@@ -65,6 +66,37 @@ def test_a_heads_logits_match_plain_torch_after_paths_that_only_the_device_knew(
         assert sum(accepted_lengths(parts)[2:])
     assert {len(drafts) for _, drafts, _ in tutor.guesses} >= {0, 1, 2}
     assert largest_error(tutor.guesses, oracle) < 2e-4
+
+
+class LazyDevice(FakeDevice):
+    """It cannot record the reference backend, which reads its tensors. So it puts the work itself off."""
+
+    def run(self, work):
+        self.stream.append(work)
+
+
+def test_no_step_waits_for_its_own_work_and_a_grammar_beside_it_does_not_stop_the_drafts(tmp_path, monkeypatch):
+    monkeypatch.setattr("fairlane.engine.runner.device.InterpretedDevice", LazyDevice)
+    settings, _ = saved(tmp_path, "eagle makers", num_hidden_layers=1)
+
+    def requests():
+        grammar = constrained("c", [[1, 4, 5, 9], [0, 3]] * 20, prompt(4), vocab_size=VOCAB_SIZE, max_tokens=40)
+        return [make_request("a", prompt(3), max_tokens=40, seed=1, frequency_penalty=0.5), grammar]
+
+    expected = plain(tmp_path, requests())
+    with overlapped(tmp_path, **settings) as parts:
+        Tutor(parts, expected[0])
+        device, step = parts.runner._device, parts.step_loop.step
+
+        def checked_step():
+            launched_before = device.done + len(device.stream)
+            deltas = step()
+            assert device.done <= launched_before
+            return deltas
+
+        parts.step_loop.step = checked_step
+        assert_same_replies(generate(parts, requests()), expected)
+        assert sum(length * count for length, count in enumerate(accepted_lengths(parts))) > 15
 
 
 def mixed_requests(seed, credit=10**6):
@@ -205,7 +237,7 @@ def test_a_sequence_whose_guesses_keep_failing_gets_fewer(tmp_path):
         parts.scheduler.cost_model.__init__(step_s=1, token_s=0.1)
         parts.scheduler.add(make_request("a", prompt(2), max_tokens=100, logit_bias=outside_the_heads_vocabulary))
         drafted = []
-        for _ in range(60):
+        for _ in range(70):
             parts.step_loop.step()
             drafted.append(parts.step_loop.speculator.stats.drafted_tokens)
     assert drafted[10] >= 15

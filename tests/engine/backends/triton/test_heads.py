@@ -41,9 +41,8 @@ def test_a_step_that_drafts_replays_graphs_and_the_host_waits_only_for_the_step_
             device.eager_runs.clear()
             deltas = step()
             assert device.done <= launched_before, "it waited for work of its own"
-            assert not [
-                name for run in device.eager_runs for name, *_ in run.launches if name in ("_attend", "_sample")
-            ]
+            outside_graphs = {name for run in device.eager_runs for name, *_ in run.launches}
+            assert not outside_graphs & {"_attend", "_gemm", "_sample", "_score"}
             return deltas
 
         parts.step_loop.step = step if ON_GPU else checked_step
