@@ -14,7 +14,7 @@ from fairlane.bench.floods.kinds import FLOODS
 from fairlane.bench.report import describe_machine
 from fairlane.bench.soak import report
 from fairlane.bench.soak.accounts import LIMITS
-from fairlane.bench.soak.run import Plan, run_soak
+from fairlane.bench.soak.run import Plan, describe_failure, run_soak
 from fairlane.bench.targets import open_target
 from fairlane.cli.bench_options import REPORT, Positive, check_outputs, pop_replay, trace_options, write_output
 
@@ -86,12 +86,8 @@ def soak(
         plan = Plan(60 * minutes, kills=kills if opened.process else 0, floods=floods, replay=replay, **options)
         try:
             outcome = uvloop.run(run_soak(opened, plan))
-        except* (aiohttp.ClientError, TimeoutError, click.ClickException) as errors:
-            first = errors.exceptions[0]
-            if isinstance(first, click.ClickException):
-                raise first from None
-            log = f" Its last output:\n{opened.last_output()}" if opened.process else ""
-            raise click.ClickException(f"a call to the server failed: {str(first) or 'it timed out'}.{log}") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise click.ClickException(describe_failure(opened, error)) from None
     for verdict, text in report.verdicts(outcome):
         click.echo(f"{verdict:<4}  {text}")
     if html_file:

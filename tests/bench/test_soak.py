@@ -76,6 +76,22 @@ def test_a_trace_that_cannot_be_replayed_is_refused(tmp_path, live, text, cause)
     assert cause in result.output
 
 
+def test_a_server_that_stops_fails_the_soak_and_still_gets_its_page(tmp_path, live, monkeypatch):
+    read_metric = run.read_metric
+
+    async def read_and_stop(*arguments):
+        value = await read_metric(*arguments)
+        live.state.stopping = True
+        return value
+
+    monkeypatch.setattr(run, "read_metric", read_and_stop)
+    monkeypatch.setattr(run, "_MAX_SAMPLE_S", 0.05)
+    result = invoke(live, "--flood", "none", "--html", page := tmp_path / "page.html")
+    assert result.exit_code == 1
+    assert "FAIL  the soak stopped after" in result.stdout
+    assert page.read_text().count("<svg") == 2
+
+
 def test_models_are_chosen_by_task_and_what_is_missing_is_named():
     tasks = {"e": "embed", "t": "generate", "u": "generate"}
     listed = [{"id": name, "task": task, "takes_adapters": False} for name, task in tasks.items()]

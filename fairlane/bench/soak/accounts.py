@@ -2,9 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
+
+import aiohttp
 
 Admin = Callable[..., Awaitable[Any]]  # takes a method, a path and perhaps a body
 
@@ -25,6 +28,11 @@ _FIRST_STEP = Decimal("0.001")  # a few requests' worth
 _MAX_STEP = Decimal(1000)
 _MAX_REFUSALS = 30  # in a row, while open requests hold the rest. A waiting batch may hold it for minutes
 _REFUND = Decimal("-0.000013")
+
+
+async def delete_if_up(admin: Admin, path: str) -> None:
+    with suppress(aiohttp.ClientConnectionError):
+        await admin("DELETE", path)
 
 
 class TopUp(NamedTuple):

@@ -24,7 +24,7 @@ STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 _ADAPTER_SHARE = 0.25
 _ALIAS_SHARE = 0.15
 _FLEX_SHARE = 0.1
-_REFUSED_PAUSE_S = 0.5
+_PAUSE_S = 0.5  # after a refusal or a fault
 _MAX_LINE_BYTES = 1 << 20
 
 
@@ -72,13 +72,14 @@ class Caller:
             observed.kinds[kind.__name__] += 1
         except OutOfMoney:
             observed.quota_refusals += 1
-            await asyncio.sleep(_REFUSED_PAUSE_S)
+            await asyncio.sleep(_PAUSE_S)
             return False
         except (UnexpectedReply, aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
             if observed.kills > kills and isinstance(error, aiohttp.ClientError | json.JSONDecodeError):
                 observed.unnamed_hang_ups += 1
             else:
                 observed.faults[f"{kind.__name__}: {type(error).__name__}: {str(error)[:200]}"] += 1
+                await asyncio.sleep(_PAUSE_S)
         return True
 
     async def despite_kills(self, call: Callable[[], Awaitable[Result]]) -> Result:

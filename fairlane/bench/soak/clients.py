@@ -151,7 +151,8 @@ def _coin(caller: Caller) -> bool:
 
 
 def _order_schema(caller: Caller) -> dict[str, Any]:
-    name = {"type": "string", "maxLength": caller.rng.randint(1, 40)}
+    """There are few, or the grammar cache would fill for hours, like a leak. The `new-schemas` flood churns it."""
+    name = {"type": "string", "maxLength": caller.rng.choice([5, 40])}
     return documents.SCHEMA | {"properties": documents.SCHEMA["properties"] | {"customer": name}}
 
 

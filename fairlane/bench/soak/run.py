@@ -18,7 +18,7 @@ import click
 
 from fairlane.bench.floods.process import flooding
 from fairlane.bench.soak import checks, chores, clients, money_checks, replay, webhooks
-from fairlane.bench.soak.accounts import LIMITS, Account
+from fairlane.bench.soak.accounts import LIMITS, Account, delete_if_up
 from fairlane.bench.soak.caller import Caller, Kind, Models, UnexpectedReply
 from fairlane.bench.soak.catalogue import choose_models
 from fairlane.bench.soak.checks import Check, Record
@@ -64,9 +64,22 @@ async def run_soak(target: Target, plan: Plan) -> Outcome:
             raise click.ClickException("the soak needs a Fairlane server that has its admin routes on its main port")
         run = _Soak(session, target, plan, list(map(Account, target.tenant_ids, limits)))
         await run.set_up(stack)
-        await run.send()
-        await run.drain()
-        return Outcome(facts, await run.check(), run.left_out, run.observed)
+        try:
+            await run.send()
+            await run.drain()
+            results = await run.check()
+        except* (aiohttp.ClientError, TimeoutError, click.ClickException) as errors:
+            # The minutes before a server died are the ones that most need their plot.
+            stopped = f"the soak stopped after {run.observed.elapsed_s / 60:.1f} minutes"
+            results = [(False, f"{stopped}: {describe_failure(target, errors.exceptions[0])}")]
+        return Outcome(facts, results, run.left_out, run.observed)
+
+
+def describe_failure(target: Target, error: BaseException) -> str:
+    if isinstance(error, click.ClickException):
+        return error.message
+    log = f" Its last output:\n{target.last_output()}" if target.process else ""
+    return f"a call to the server failed: {str(error) or 'it timed out'}.{log}"
 
 
 def _small_socket(address: Any) -> socket.socket:
@@ -120,7 +133,7 @@ class _Soak:
         self._require_room_for_trace(next(each for each in listed if each["id"] == self._models.text))
         alias_path = f"/admin/aliases/{self._models.alias}"
         await self._admin("PUT", alias_path, {"targets": [{"model": self._models.text, "weight": 1}]})
-        stack.push_async_callback(self._admin, "DELETE", alias_path)
+        stack.push_async_callback(delete_if_up, self._admin, alias_path)
         await self._upload_adapters()
         if self._target.is_on_loopback:
             self._reached = await stack.enter_async_context(webhooks.receiving(self._admin))

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from fairlane.bench.soak.accounts import Admin
+from fairlane.bench.soak.accounts import Admin, delete_if_up
 
 
 @asynccontextmanager
@@ -29,6 +29,6 @@ async def receiving(admin: Admin) -> AsyncIterator[set[str]]:
         try:
             yield reached
         finally:
-            await admin("DELETE", f"/admin/webhooks/{made['id']}")
+            await delete_if_up(admin, f"/admin/webhooks/{made['id']}")
     finally:
         await runner.cleanup()
