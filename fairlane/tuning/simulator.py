@@ -9,6 +9,7 @@ from typing import Final
 from fairlane.bench.client import RequestResult
 from fairlane.engine.kv_cache.eviction import recompute_cost
 from fairlane.engine.kv_cache.manager import KVCacheManager
+from fairlane.engine.kv_cache.offload.store import OffloadStore
 from fairlane.engine.kv_cache.pool import PagePool
 from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.engine.startup.token_budget import max_budget_tokens
@@ -35,7 +36,13 @@ class Machine:
 class Simulation:
     """One server, from its start. It is its own step loop's model runner."""
 
-    def __init__(self, machine: Machine, candidate: Candidate) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        candidate: Candidate,
+        offload: OffloadStore | None = None,
+        prompts: Prompts | None = None,
+    ) -> None:
         replica = machine.replica
         settings = replica.settings_with(candidate)
         budgets = replica.budgets(candidate)
@@ -44,7 +51,7 @@ class Simulation:
         self.now_s = 0.0
         self.is_async = replica.overlaps
         self.scheduler = Scheduler(
-            KVCacheManager(pool, None, groups=replica.groups, **layout),
+            KVCacheManager(pool, offload, groups=replica.groups, **layout),
             rows=replica.rows(candidate),
             budget_tokens=budgets.least_tokens,
             most_budget_tokens=budgets.most_tokens,
@@ -56,7 +63,7 @@ class Simulation:
         )
         self._machine = machine
         self._loop = StepLoop(self.scheduler, self)
-        self._prompts = Prompts(replica.vocab_size)
+        self._prompts = prompts or Prompts(replica.vocab_size)
         self._ids = map(str, itertools.count())
         self._coming: deque[Request] = deque()
         self._open: dict[str, tuple[Request, RequestResult]] = {}

@@ -15,6 +15,7 @@ _COMMANDS = (
     "gateway",
     "growth",
     "head",
+    "headroom",
     "kernels",
     "ledger",
     "limits",

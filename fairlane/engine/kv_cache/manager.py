@@ -7,6 +7,7 @@ from itertools import takewhile
 from fairlane.engine.kv_cache.arena import ArenaShare, Claim
 from fairlane.engine.kv_cache.events import KVEventQueue
 from fairlane.engine.kv_cache.groups import ONE_GROUP, CacheGroups
+from fairlane.engine.kv_cache.offload.ahead import AheadOffloader
 from fairlane.engine.kv_cache.offload.restorer import Restorer
 from fairlane.engine.kv_cache.offload.store import OffloadStore, PageCopier
 from fairlane.engine.kv_cache.page_table import PageTable
@@ -45,7 +46,9 @@ class KVCacheManager:
         self._step_tokens = step_tokens
         self._windows = {group: window for group, window in enumerate(groups.windows) if window}
         self._restorer = Restorer(offload, pool.page_tokens) if offload else None
+        self.ahead = AheadOffloader(pool, offload) if offload else None
         pool.evicted_to = offload
+        pool.watcher = self.ahead
 
     @property
     def restored_tokens(self) -> int:
@@ -273,5 +276,7 @@ class KVCacheManager:
             raise RuntimeError("page audit failed: a page table's count is wrong")
         if self.share:
             self.share.audit()
+        if self.ahead:
+            self.ahead.audit()
         if self.states:
             self.states.audit(tables)

@@ -32,6 +32,14 @@ class EvictionSink(Protocol):
         """Called before the pages are reused."""
 
 
+class CacheWatcher(Protocol):
+    def cached(self, owner: PageOwner, expiry: float, pages: list[int]) -> None:
+        """These pages have joined their owner's order of eviction."""
+
+    def taken(self, pages: list[int]) -> None:
+        """These have left it, if they were in it."""
+
+
 class PagePool:
     """Every page is in use (it has references), cached (none, but it has a block hash) or empty.
 
@@ -44,6 +52,7 @@ class PagePool:
         """It begins with `pages`, or else with every number below `page_count`."""
         pages = range(page_count) if pages is None else pages
         self.evicted_to: EvictionSink | None = None
+        self.watcher: CacheWatcher | None = None
         self.on_uncached: Callable[[list[bytes]], None] | None = None  # told the block hashes that leave the cache
         self.page_count = page_count
         self.page_tokens = page_tokens
@@ -81,6 +90,9 @@ class PagePool:
 
     def is_cached(self, page: int) -> bool:
         return bool(self._block_hashes[page])
+
+    def block_hashes(self, pages: Iterable[int]) -> list[bytes]:
+        return [self._block_hashes[page] for page in pages]
 
     def count_pages(self, pages: range) -> tuple[int, int]:
         """Those that are in use, and those that have a block hash."""
@@ -120,6 +132,8 @@ class PagePool:
             return None
         for page in revived:
             self._owners[page].cached.remove(page)
+        if self.watcher:
+            self.watcher.taken(revived)
         for page in shared:
             self._ref_counts[page] += 1
         owner.pages += new
@@ -163,6 +177,8 @@ class PagePool:
                 runs.append((self._owners[page], expiry, [page]))
         for owner, expiry, run in runs:
             owner.cached.add(expiry, run)
+            if self.watcher:
+                self.watcher.cached(owner, expiry, run)
             self._push_owner(owner)
 
     def cache(self, page: int, block_hash: bytes) -> None:
@@ -237,7 +253,7 @@ class PagePool:
 
     def _drop_cached(self, owner: PageOwner, pages: list[int]) -> None:
         if self.evicted_to:
-            self.evicted_to.save(owner.tenant, pages, [self._block_hashes[page] for page in pages])
+            self.evicted_to.save(owner.tenant, pages, self.block_hashes(pages))
         self._uncache(pages)
         for page in pages:
             self._owners[page] = _NOBODY
@@ -246,7 +262,9 @@ class PagePool:
 
     def _uncache(self, pages: list[int]) -> None:
         if self.on_uncached:
-            self.on_uncached([self._block_hashes[page] for page in pages])
+            self.on_uncached(self.block_hashes(pages))
+        if self.watcher:
+            self.watcher.taken(pages)
         for page in pages:
             del self._page_by_hash[self._block_hashes[page]]
             self._block_hashes[page] = b""

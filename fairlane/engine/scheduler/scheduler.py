@@ -244,6 +244,8 @@ class Scheduler:
             self._compression_pacer.step_s = 0.0
         began_s = self._clock()
         held = self._receive_pages()
+        if self.kv_cache.ahead and self.stages == 1:  # a copy waits for every step in flight, and so empties a pipeline
+            self.kv_cache.ahead.advance(self.budget.tokens)
         self._scheduled_at_s = self._clock()  # so that the cost model does not learn from the copying
         if self._decode_pacer:
             self._decode_pacer.copy_s = self._scheduled_at_s - began_s

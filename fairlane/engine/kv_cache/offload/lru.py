@@ -16,7 +16,7 @@ class TenantLRU(Generic[Content]):
     """The tenant with the most pages loses its oldest. Tails are evicted before heads, so they are the older."""
 
     def __init__(self, max_pages: int) -> None:
-        self._max_pages = max_pages
+        self.max_pages = max_pages
         self._entries: dict[bytes, Entry[Content]] = {}
         self._by_tenant: defaultdict[str, OrderedDict[bytes, None]] = defaultdict(OrderedDict)
 
@@ -33,7 +33,7 @@ class TenantLRU(Generic[Content]):
             block_hashes[entry.block_hash] = None
             block_hashes.move_to_end(entry.block_hash)
         dropped = []
-        while (excess := len(self._entries) - self._max_pages) > 0:
+        while (excess := len(self._entries) - self.max_pages) > 0:
             block_hashes = max(self._by_tenant.values(), key=len)
             dropped += [
                 self._entries.pop(block_hashes.popitem(last=False)[0])

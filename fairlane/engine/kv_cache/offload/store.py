@@ -32,10 +32,11 @@ class OffloadStore:
         self.disk_page_s = 0.0  # moving average of the time to read and check a page
         self._host = TenantLRU[bytes](host_bytes // copier.page_bytes)
         self._disk = disk
+        self.max_pages = self._host.max_pages + (disk.index.max_pages if disk else 0)
         self._reader = ThreadPoolExecutor(1, "fairlane-kv-read")
 
     def save(self, tenant: str, pages: Sequence[int], block_hashes: Sequence[bytes]) -> None:
-        """For pages that the pool is evicting. One that is offloaded already is not copied again."""
+        """For pages that the pool is evicting, or will. One that is offloaded already is not copied again."""
         missing = [page for page, block_hash in zip(pages, block_hashes, strict=True) if not self.has(block_hash)]
         exported = dict(zip(missing, self.copier.export(missing), strict=True))
         to_host: list[Entry[bytes]] = []
