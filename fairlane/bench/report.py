@@ -26,6 +26,7 @@ class Result:
     rounds: Sequence[Metrics]
     overall: Metrics
     step_ms: dict[str, float] = field(default_factory=dict)  # by phase, if the server reports it
+    steps: int = 0  # of all rounds, likewise
 
     def rates(self, workload: Workload) -> list[float]:
         """Each round's throughput, in the workload's unit a second."""
@@ -150,7 +151,8 @@ def _section(comparison: Comparison) -> list[str]:
             each = ", ".join(f"{name} {ms:.2f}" for name, ms in phases.items())
             lines += [
                 "",
-                f"{result.target}, ms a step: {each}. Python and gateway are {python / step:.1%} of {step:.1f}",
+                f"{result.target}, ms a step: {each}. Python and gateway are {python / step:.1%} of {step:.1f}. "
+                f"A step makes {result.overall.output_tokens / result.steps:.2f} tokens.",
             ]
         for error, count in result.overall.errors.items():
             lines += ["", f"{result.target} failed {count} times: {error!r}"]

@@ -159,16 +159,15 @@ class _RoundRunner:
                 for own, ran in zip(requests_by_target, await asyncio.gather(*runs), strict=True):
                     own[target.name].append(ran)
             readings += self.probe(time.monotonic() - began_s)
-        times = {
-            target.name: step_ms(await read_step_times(session, target) - before[target.name]) for target in targets
-        }
+        times = {target.name: await read_step_times(session, target) - before[target.name] for target in targets}
         for load, own in zip(loads, requests_by_target, strict=True):
             results = [
                 Result(
                     name,
                     [measure([r], self.slo) for r in ran],
                     measure(ran, self.slo),
-                    {} if loads[1:] else times[name],
+                    {} if loads[1:] else step_ms(times[name]),
+                    0 if loads[1:] else int(times[name]["steps"]),
                 )
                 for name, ran in own.items()
             ]

@@ -79,6 +79,8 @@ def test_a_command_is_started_and_its_settings_are_reported(tmp_path, smollm_fol
     phases = report["workloads"][0]["results"][0]["step_ms"]
     assert phases["forward"] > phases["plan"] > 0 < phases["gateway"]
     assert "Python and gateway are" in result.output
+    ran = report["workloads"][0]["results"][0]
+    assert f"A step makes {ran['overall']['output_tokens'] / ran['steps']:.2f} tokens." in result.output
 
 
 def test_documents_are_counted_only_when_valid(tmp_path, live):
