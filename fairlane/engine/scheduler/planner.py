@@ -26,6 +26,9 @@ from fairlane.engine.step_plan import PLACEHOLDER, Chunk, StepPlan
 
 _MAX_SKIPS: Final = 3  # flows of one tier that a step fails to admit before it gives up on that tier
 _MIN_PREFILL_FRACTION: Final = 0.25  # of the budget, that prompts have however much the decodes cost
+# A chunk may cost so many times the reading of its context, even past the budget: beside other flows, and alone.
+_SHARED_READINGS: Final = 1.25
+_LONE_READINGS: Final = 2.0
 BATCH_FRACTION: Final = 0.1  # by which the batch tier may lengthen a step in which a live request decodes
 
 
@@ -285,6 +288,8 @@ class Planner:
             return False
         cost_model = self._cost_model
         context_tokens = sequence.kv.computed_tokens - sequence.kv.evicted_tokens
+        if not (plan.prefills or plan.allowance(tenant).is_paced):
+            room = self._room_to_advance(sequence, context_tokens, room)
         affordable = max(1, cost_model.tokens_within(room, context_tokens, scored=sequence.is_scoring))
         chunk = self._sequences.next_chunk(sequence, min(plan.free_tokens, affordable))
         plan.spend(tenant, cost_model.prefill_cost(context_tokens, len(chunk.tokens), chunk.scored_tokens))
@@ -295,6 +300,14 @@ class Planner:
         if len(chunk.tokens) == affordable:  # the remainder would buy the next prompt only a sliver
             plan.spend(tenant, max(0, plan.room(tenant)))
         return chunk.samples
+
+    def _room_to_advance(self, sequence: Sequence, context_tokens: int, room: float) -> float:
+        """Reading a very long context can take all of the room, and each step would then pay that for one token."""
+        reading = self._cost_model.attention_cost(context_tokens, 0)
+        if _LONE_READINGS * reading <= room:
+            return room
+        is_alone = all(other.flow is sequence.flow for other in self._sequences.running.values())
+        return max(room, reading * (_LONE_READINGS if is_alone else _SHARED_READINGS))
 
     def _is_backlog(self, plan: PartialPlan, sequence: Sequence) -> bool:
         """Whether its flow has other requests, or its prompt could not be finished in this step anyway."""

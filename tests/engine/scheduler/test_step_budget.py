@@ -7,7 +7,7 @@ import pytest
 from fairlane.engine.core import Engine
 from fairlane.engine.scheduler.step_budget import StepBudget
 from tests.support import wait_until
-from tests.support.bench import TRUE_COSTS, AttentionBench
+from tests.support.bench import TRUE_COSTS, AttentionBench, true_step_s
 from tests.support.fake_runner import make_request
 from tests.support.tiny_models import build, random_tokens, run_to_end, save_tiny
 
@@ -117,3 +117,23 @@ def test_a_newcomer_interrupts_a_large_step_and_no_reply_changes(folder, monkeyp
     assert any(chunk.tokens == new.prompt for chunk in plans[2].chunks)
     replies = {r.id: [token for d in deltas if d.request_id == r.id for token in d.tokens] for r in requests()}
     assert replies == run_to_end(plain.scheduler, plain.runner, requests())
+
+
+@pytest.mark.parametrize(("neighbour", "most_readings"), [(None, 2.2), ("a", 2.2), ("b", 1.5)])
+def test_a_prompt_whose_context_takes_a_budget_to_read_still_advances_by_many_tokens(neighbour, most_readings):
+    class SlowReads(AttentionBench):
+        costs = TRUE_COSTS | {"read_s": 8e-5, "pair_s": 1e-9, "step_s": 0.1}
+
+        def step_s(self, plan):
+            return true_step_s(plan, self.costs)
+
+    bench = SlowReads(budget=64)
+    if neighbour:
+        bench.add(prompt("stream", 2, max_tokens=1000, tenant=neighbour))
+    bench.add(prompt("long", 2000, tenant="a"))
+    chunks = [chunk for _ in range(100) if bench.scheduler.has_work for chunk in bench.step().chunks]
+    chunks = [chunk for chunk in chunks if chunk.start > 700]
+    assert max(chunk.end for chunk in chunks) == 2000
+    for chunk in chunks:
+        reading = chunk.start / 10  # in tokens' worth
+        assert reading + len(chunk.tokens) <= most_readings * reading
