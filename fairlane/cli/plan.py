@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _SETTINGS = (
     *("revision", "device", "dtype", "quantization", "max_model_len", "max_num_seqs", "block_size"),
     *(
+        "speculative",
         "draft_model",
         "extra_models",
         "kv_cache_memory",

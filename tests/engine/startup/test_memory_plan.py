@@ -15,6 +15,7 @@ from fairlane.engine.models.loader import read_config
 from fairlane.engine.startup import auto_settings, memory_plan
 from fairlane.engine.startup.build import build_engine
 from fairlane.errors import StartupError
+from tests.support import heads
 from tests.support.machine import MIB, pretend_container, pretend_machine
 from tests.support.tiny_tokenizers import tiny_tokenizer
 
@@ -152,3 +153,11 @@ def test_under_torchrun_a_machine_counts_only_its_own_ranks(monkeypatch, model):
         monkeypatch.setenv(name, value)
     with pytest.raises(StartupError, match=r"540 MiB for the process \+ 126 MiB for weights"):  # 18 of 30 layers
         served_pool_bytes(model, pipeline_parallel_size=2)
+
+
+def test_plan_counts_an_mtp_layer_that_is_not_downloaded_if_it_is_asked_for(tmp_path):
+    heads.save_with_mtp(tmp_path, "glm4_moe")
+    (tmp_path / "model.safetensors").unlink()
+    without = json.loads(plan(tmp_path, "--memory", "4GiB"))
+    with_layer = json.loads(plan(tmp_path, "--memory", "4GiB", "--speculative", "mtp"))
+    assert with_layer["weight_bytes"] > without["weight_bytes"]
