@@ -46,7 +46,7 @@ def list_all(admin: AdminClient) -> None:
 def load(admin: AdminClient, no_wait: bool, **settings: str | None) -> None:
     """Load MODEL, a hub name or a folder on the server, on every replica, and wait until it is ready.
 
-    The server's own settings stand in for those from --load-format on, if they are left out.
+    If --load-format or a setting listed after it is left out, the server's own applies.
     """
     entry = admin.request("POST", "models", body={name: text for name, text in settings.items() if text is not None})
     name = entry["name"]

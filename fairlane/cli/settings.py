@@ -16,7 +16,7 @@ _model_option = click.option(
 
 @click.group()
 def settings() -> None:
-    """Change the step budget and the row limit of a running server. Set FAIRLANE_ADMIN_KEY first."""
+    """Change a running server's sequences and tokens per step. Set FAIRLANE_ADMIN_KEY first."""
 
 
 @settings.command()

@@ -300,12 +300,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     files_dir: Annotated[
         FolderPath | None,
-        _help("Folder for tenants' files, batch jobs and stored responses. Default: files, inside --data-dir."),
+        _help("Folder for tenants' files, batches, adapters and stored responses. Default: files, inside --data-dir."),
     ] = None
     max_file_size: Annotated[Size, _help("Maximum size of one uploaded file.")] = 200 << 20
-    max_tenant_file_space: Annotated[Size, _help("Maximum total size of one tenant's files and stored responses.")] = (
-        2 << 30
-    )
+    max_tenant_file_space: Annotated[
+        Size, _help("Maximum total size of one tenant's files, adapters and stored responses.")
+    ] = 2 << 30
     file_lifetime_days: Annotated[Days, _help("Days after which files and finished batch jobs are deleted.")] = 30.0
     response_lifetime_days: Annotated[Days, _help("Days after which a stored response of /v1/responses expires.")] = (
         30.0
@@ -367,7 +367,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Limit | None, _help("Prompt plus output tokens per UTC day that a new tenant may use. Default: no limit.")
     ] = None
     default_tokens_per_month: Annotated[
-        Limit | None, _help("Prompt plus output tokens per UTC month that a new tenant may use. Default: no limit.")
+        Limit | None, _help("Prompt plus output tokens per billing month that a new tenant may use. Default: no limit.")
     ] = None
     default_max_prompt_tokens: Annotated[
         Limit | None, _help("Tokens in the longest prompt that a new tenant may send. Default: no limit.")
