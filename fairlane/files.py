@@ -1,6 +1,8 @@
 """Reads the text files that operators write or download."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,3 +30,18 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return document
+
+
+@contextmanager
+def reading_tensors(path: Path, advice: str) -> Iterator[None]:
+    """Names the file if its reader fails. A pickle that is cut short or altered raises errors of almost any type."""
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise StartupError(f"{path} is damaged; {advice}") from error

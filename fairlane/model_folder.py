@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 HEAD_FILES = (WEIGHTS_FILE, "medusa_lm_head.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
+TRAINING_MARK = Path("training/model.sha256")  # what `fairlane train-draft` writes first in its output folder
 
 _OPTIONAL_FILES = [
     "generation_config.json",
@@ -161,6 +162,8 @@ def _check_folder(folder: Path) -> None:
             "or merge it into its base model with merge_and_unload and save that to a folder of its own"
         )
     if not (folder / CONFIG_FILE).exists():
+        if (folder / TRAINING_MARK).exists():
+            raise StartupError(f"{folder} has no head yet; run the same `fairlane train-draft` again to finish it")
         inner = sorted([*folder.glob(f"*/{CONFIG_FILE}"), *folder.glob(f"snapshots/*/{CONFIG_FILE}")])
         hint = f"did you mean {inner[-1].parent}?" if inner else "give a folder as transformers' save_pretrained writes"
         raise StartupError(f"{folder} has no {CONFIG_FILE}; {hint}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from fairlane.cli import values
 from fairlane.cli.options import with_settings
 from fairlane.config import Settings
 from fairlane.engine.machine import require_room_to_start
@@ -28,12 +29,12 @@ _SETTINGS = (
 )
 @click.option(
     "--tokens",
-    type=click.IntRange(min=1000),
+    type=values.whole("N", 1000, 10**15),
     default=500_000,
-    show_default=True,
-    help="Tokens of text for the model to write. More give a better head, and take more time and disk.",
+    help="Tokens of text for the model to write, at least 1,000. More give a better head, and take more time and "
+    "disk. Default: 500,000.",
 )
-@click.option("--epochs", type=click.IntRange(min=1), default=3, show_default=True, help="Passes over that text.")
+@click.option("--epochs", type=values.whole("N", 1, 1000), default=3, help="Passes over that text. Default: 3.")
 @with_settings(*_SETTINGS)
 def train_draft(settings: Settings, output: Path, tokens: int, epochs: int) -> None:
     """Train a draft head that speeds up MODEL, on text that MODEL writes for the purpose.
@@ -48,9 +49,10 @@ def train_draft(settings: Settings, output: Path, tokens: int, epochs: int) -> N
     except OSError as error:
         raise StartupError(f"cannot use {error.filename or output}: {error.strerror}") from error
     first, second = outcome.agreement
+    revision = ["--revision", settings.revision] if settings.revision else []
     click.echo(
         f"Trained on {outcome.tokens:,} tokens. On text that was held out, the head's first guess is the model's "
         f"likeliest token {first:.0%} of the time, and its second {second:.0%}. Serve with it:\n"
-        f"  {shlex.join(['fairlane', 'serve', settings.model, '--draft-model', str(output)])}\n"
+        f"  {shlex.join(['fairlane', 'serve', settings.model, *revision, '--draft-model', str(output)])}\n"
         f"{output / run.WORK_FOLDER} is needed only to train again with more --tokens or --epochs."
     )

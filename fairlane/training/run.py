@@ -26,7 +26,7 @@ from fairlane.engine.startup.build import build_engine, kv_fingerprint
 from fairlane.errors import StartupError
 from fairlane.gateway.pipeline.generation_config import read_defaults
 from fairlane.gateway.pipeline.served_model import describe_model
-from fairlane.model_folder import WEIGHTS_FILE, find_model
+from fairlane.model_folder import TRAINING_MARK, WEIGHTS_FILE, find_model
 from fairlane.parsers.registry import detect_formats
 from fairlane.tokenize.encoder import load_encoder
 from fairlane.training.generation import Writer, conversation_tokens
@@ -35,7 +35,7 @@ from fairlane.training.prompts import read_frame
 from fairlane.training.samples import Sample, SampleStore
 from fairlane.training.trainer import Trainer, feature_scales, likeliest_tokens
 
-WORK_FOLDER: Final = "training"
+WORK_FOLDER: Final = TRAINING_MARK.parent
 
 _SHARD_TOKENS: Final = 16_384
 _SEEDS_PER_SHARD: Final = 1_000_000  # so that a resumed run repeats no conversation
@@ -72,7 +72,8 @@ def train_draft(settings: Settings, output: Path, tokens: int, epochs: int) -> O
 
 
 def _require_own_folder(output: Path) -> None:
-    if output.exists() and any(output.iterdir()) and not (output / WORK_FOLDER).is_dir():
+    """A head's files have the names of a model's, which must never be replaced."""
+    if not (output / TRAINING_MARK).exists() and any(path.name != WORK_FOLDER.name for path in output.glob("*")):
         raise StartupError(f"{output} has other files, and no training to resume; choose a new or empty folder")
 
 
@@ -80,7 +81,7 @@ def _open_store(work: Path, settings: Settings, folder: Path) -> SampleStore:
     """The features on disk are of no use to another model. Rounding does not matter, so only the weights count."""
     identity = kv_fingerprint(Settings(), folder, has_long_rope=False, version="").hex()
     work.mkdir(parents=True, exist_ok=True)
-    if not (path := work / "model.sha256").exists():
+    if not (path := work / TRAINING_MARK.name).exists():
         with disk.replacing(path) as file:
             file.write(identity.encode())
     if path.read_text() != identity:

@@ -10,6 +10,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fairlane import disk
+from fairlane.files import reading_tensors
 
 TOP_TOKENS: Final = 16
 
@@ -59,7 +60,7 @@ class SampleStore:
         return self._folder / f"text-{self.shards:05}.safetensors"
 
     def _list(self, path: Path) -> None:
-        with safe_open(path, "pt") as file:
+        with reading_tensors(path, "delete it, and its text is written again"), safe_open(path, "pt") as file:
             ends = file.get_tensor("ends").tolist()
         self.refs += [SampleRef(path, start, end) for start, end in zip([0, *ends], ends, strict=False)]
         self.shards += 1

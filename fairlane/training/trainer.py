@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from fairlane import disk
+from fairlane.files import reading_tensors
 from fairlane.training.muon import Muon
 from fairlane.training.network import EagleNetwork
 from fairlane.training.samples import Sample, SampleRef
@@ -117,8 +118,9 @@ class Trainer:
         """With other text or another number of epochs, the steps start again, from the weights so far."""
         if not self._checkpoint.exists():
             return 0
-        saved = torch.load(self._checkpoint, map_location=self._draft_ids.device, weights_only=True)
-        self._network.load_state_dict(saved["network"])
+        with reading_tensors(self._checkpoint, "delete it, and training starts again on the text so far"):
+            saved = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
+            self._network.load_state_dict(saved["network"])
         if saved["schedule"] != self._schedule:
             return 0
         for optimizer, state in zip(self._optimizers, saved["optimizers"], strict=True):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from fairlane.cli import main
 from fairlane.engine.models.loader import read_config
+from fairlane.errors import StartupError
 from fairlane.training import generation, run, trainer
 from fairlane.training.samples import Sample, SampleStore
 from tests.support import heads
@@ -125,3 +126,23 @@ def test_a_folder_with_other_files_or_another_models_text_or_too_little_room_is_
     assert "to spare; lower --tokens" in train(model.folder, tmp_path / "head", "--tokens", str(10**13)).output
     save_tiny(tmp_path / "other", "Llama")
     assert "is for another model" in train(tmp_path / "other", tmp_path / "head").output
+
+
+def test_a_model_that_has_a_folder_named_training_is_not_overwritten(model, tmp_path):
+    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "training").mkdir()
+    assert "has other files" in train(tmp_path, tmp_path).output
+    assert (tmp_path / "model.safetensors").read_bytes() == (model.folder / "model.safetensors").read_bytes()
+
+
+def test_an_unfinished_or_damaged_run_says_what_to_do_and_that_works(model, tmp_path, monkeypatch):
+    flags = ["--tokens", "1,000", "--epochs", "1"]
+    interrupt_after(monkeypatch, trainer.Trainer, "_step", 1)
+    assert train(model.folder, tmp_path, *flags).exit_code == 1
+    with pytest.raises(StartupError, match="has no head yet; run the same `fairlane train-draft` again"):
+        build(model.folder, draft_model=str(tmp_path))
+    for path in (tmp_path / "training" / "checkpoint.pt", tmp_path / "training" / "text-00001.safetensors"):
+        path.write_bytes(path.read_bytes()[:5000])
+        assert f"{path} is damaged; delete it" in train(model.folder, tmp_path, *flags).output
+        path.unlink()
+    assert train(model.folder, tmp_path, *flags).exit_code == 0

@@ -320,7 +320,7 @@ def kv_fingerprint(settings: Settings, folder: Path, *, has_long_rope: bool, ver
         identity.update(repr((s.tensor_parallel_size, s.pipeline_parallel_size)).encode())
     if has_long_rope:
         identity.update(b"long factors")
-    logger.info("Hashing the weights, so that no other model's KV pages are ever used")
+    logger.info("Hashing the weights, so that nothing computed by another model is ever used")
     for path in [folder / "config.json", *([] if s.load_format == "dummy" else weight_files(folder))]:
         with path.open("rb") as file:
             identity.update(hashlib.file_digest(file, "sha256").digest())

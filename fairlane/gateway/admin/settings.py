@@ -27,7 +27,7 @@ SETTINGS_PATH = "/admin/settings"
 
 _NAMES = StepSettings.__struct_fields__
 
-_Count = Annotated[int, Meta(ge=1, le=10**9)]
+_Count = Annotated[int, Meta(ge=1)]  # the most depends on the model
 Given = dict[str, int | None]
 
 

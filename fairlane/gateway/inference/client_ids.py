@@ -7,6 +7,7 @@ from starlette.requests import Request
 
 from fairlane.gateway.http.middleware import stats_of
 from fairlane.gateway.observability.request_stats import RequestStats
+from fairlane.tenancy.reports import OLDER_REQUESTS
 
 MAX_LABEL_CHARS = 256
 MAX_LINKED_RETRIES = 10
@@ -16,8 +17,8 @@ _DIGEST_CHARS = 16
 
 
 def as_label(text: str) -> str:
-    """Fit to be stored: printable and short. Texts that differ stay different."""
-    if len(text) <= MAX_LABEL_CHARS and text.isprintable():
+    """Fit to be stored: printable and short. Texts that differ stay different, also from a report's own row."""
+    if len(text) <= MAX_LABEL_CHARS and text.isprintable() and text != OLDER_REQUESTS:
         return text
     start = "".join(char if char.isprintable() else "?" for char in text[: MAX_LABEL_CHARS - _DIGEST_CHARS - 1])
     return f"{start}#{hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARS]}"

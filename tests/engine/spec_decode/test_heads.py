@@ -1,6 +1,7 @@
 """EAGLE-3, Medusa and MTP heads in a real engine, against plain torch."""
 
 import json
+import os
 from contextlib import closing
 from functools import partial
 
@@ -191,8 +192,13 @@ def edit_weights(**changes):
         (edit_config(intermediate_size=8), {}, r"has shape \[50, 60\]; this model needs \[8, 60\]"),
         (edit_weights(d2t=torch.full([9], 5)), {}, "d2t names a token outside"),
         (edit_weights(**{"fc_norm.weight": torch.ones(3)}), {}, "does not apply, such as fc_norm.weight"),
+        (edit_weights(**{"norm.weight": torch.full([60], torch.nan)}), {}, "norm.weight in .* holds NaN or infinity"),
         (edit_weights(hook=print), {}, "something other than named tensors"),
         (lambda folder: (folder / "pytorch_model.bin").write_bytes(b""), {}, "is damaged"),
+        (lambda folder: (folder / "pytorch_model.bin").write_bytes(b"hello"), {}, "is damaged"),
+        (lambda folder: os.truncate(folder / "pytorch_model.bin", 30_000), {}, "is damaged"),
+        (lambda folder: torch.save({0: torch.ones(1)}, folder / "pytorch_model.bin"), {}, "is damaged"),
+        (lambda folder: (folder / "model.safetensors").mkdir(), {}, "cannot read .*: Is a directory"),
         (lambda folder: (folder / "pytorch_model.bin").unlink(), {}, "has no weights"),
         (edit_config(), {"speculative": "medusa"}, "is an EAGLE-3 head, and not a Medusa head"),
         (edit_config(), {"pipeline_parallel_size": 2}, "do not work with pipeline parallelism"),

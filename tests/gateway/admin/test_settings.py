@@ -76,8 +76,9 @@ def test_a_bad_change_is_refused_with_its_cause_and_changes_nothing(live):
         ({"max_num_seqs": 5}, "max_num_seqs", "from 1 to 4, which is what the buffers of 'test-model' were sized for"),
         ({"max_num_seqs": 1, "max_num_batched_tokens": 257}, "max_num_batched_tokens", "higher --max-num-batched"),
         ({"max_num_seqs": 3, "max_num_batched_tokens": 2}, "max_num_seqs", "max_num_batched_tokens, which is 2"),
-        ({"max_num_seqs": 0}, "max_num_seqs", "an integer from 1"),
-        ({"max_num_seqs": True}, "max_num_seqs", "an integer from 1"),
+        ({"max_num_seqs": 0}, "max_num_seqs", "must be an integer no less than 1."),
+        ({"max_num_seqs": True}, "max_num_seqs", "must be an integer no less than 1."),
+        ({"max_num_seqs": 10**30}, "max_num_seqs", "from 1 to 4"),
         ({"kv_cache_memory": 1}, "kv_cache_memory", "only with a restart"),
         ({"max_num_seq": 1}, "max_num_seq", "Did you mean max_num_seqs?"),
     ]:

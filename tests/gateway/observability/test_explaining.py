@@ -187,3 +187,9 @@ def test_a_prompt_cache_key_stays_short_text_and_out_of_the_metrics(start, capfd
         assert {row["prompt_cache_key"] for row in rows} == {"'=1+1", *stored[1:]}
     assert "kkkk" not in live.call("GET", "/metrics", key=METRICS_KEY).text
     assert [entry["prompt_cache_key"] for entry in log_lines(live, capfd) if "outcome" in entry] == stored
+
+
+def test_a_prompt_cache_key_is_never_taken_for_the_row_of_older_requests(live):
+    live.post(TEXT, prompt_cache_key="(older)")
+    (row,) = live.call("GET", f"/v1/{BY_KEY}").json["data"]
+    assert row["prompt_cache_key"].startswith("(older)#")

@@ -1,15 +1,14 @@
 """The weights of an EAGLE-3 or Medusa head, which are often published as a pickle."""
 
-import pickle
 import re
 from pathlib import Path
 from typing import Final
 
 import torch
-from safetensors import SafetensorError
 
 from fairlane.engine.backends.grouped import GroupedWeight
 from fairlane.errors import StartupError
+from fairlane.files import reading_tensors
 from fairlane.model_folder import HEAD_FILES
 
 # The inverse of d2t; d2t where it changes nothing; speculators' copies for training; Medusa's heads beyond those used.
@@ -23,12 +22,10 @@ class HeadCheckpoint:
         path = next((folder / name for name in HEAD_FILES if (folder / name).exists()), None)
         if not path:
             raise StartupError(f"{folder} has no weights; a draft head's are in one of {', '.join(HEAD_FILES)}")
-        try:
-            stored = dict(torch.load(path, map_location="cpu", weights_only=True))
-        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, TypeError, ValueError) as error:
-            raise StartupError(f"{path} is damaged, or holds something other than named tensors") from error
         self._path = path
-        self._unread = {re.sub(r"^(model|medusa_heads?)\.", "", name): tensor for name, tensor in stored.items()}
+        with reading_tensors(path, "it may be an unfinished download, or hold something other than named tensors"):
+            stored = dict(torch.load(path, map_location="cpu", weights_only=True))
+            self._unread = {re.sub(r"^(model|medusa_heads?)\.", "", name): tensor for name, tensor in stored.items()}
         self._names = set(self._unread)
 
     def __contains__(self, name: str) -> bool:
@@ -40,6 +37,8 @@ class HeadCheckpoint:
             raise StartupError(f"{self._path} has no tensor {name}, which its config.json requires")
         if tensor.shape != shape:
             raise StartupError(f"{name} in {self._path} has shape {list(tensor.shape)}; this model needs {list(shape)}")
+        if not tensor.sum(dtype=torch.float32).isfinite():
+            raise StartupError(f"{name} in {self._path} holds NaN or infinity; train or download the head again")
         return tensor.detach()
 
     def quantized(self, name: str, outputs: int, inputs: int, expert: int | None = None) -> GroupedWeight | None:
