@@ -9,8 +9,8 @@ import numpy as np
 from fairlane.bench.metrics import ttft_ms
 from fairlane.tuning.replica import Candidate
 from fairlane.tuning.requests import Request
-from fairlane.tuning.simulator import Machine, simulate
-from fairlane.tuning.step_times import LOG_COLUMNS, Log, fit, slowdown
+from fairlane.tuning.simulator import Machine
+from fairlane.tuning.step_times import DURATION_S, LOG_COLUMNS, Log, fit, slowdown
 from fairlane.tuning.trial_server import TrialServer
 
 BUDGET_TOKENS: Final = 2048  # of the first server, so that steps of every size are timed
@@ -36,6 +36,7 @@ class Calibration:
         server.one_by_one([probe])
         server.new_steps()  # the first pays for page faults
         probe_ms = statistics.median(map(ttft_ms, server.one_by_one([probe] * _PROBES)))
+        self._gateway_s = max(0.0, probe_ms / 1000 - float(np.median(self._read(server)[:, DURATION_S])))
         for tokens in _PROMPT_TOKENS:
             if tokens >= replica.context_tokens:
                 break
@@ -44,8 +45,6 @@ class Calibration:
         for rows_share, time_share in _LOADS:
             clients = max(1, round(rows_share * replica.rows(Candidate())))
             server.keep_busy(sample, clients, time_share * trial_s)
-        (alone,) = simulate(self.update(server), Candidate(), [probe])
-        self._gateway_s = max(0.0, probe_ms - ttft_ms(alone)) / 1000
         return self.update(server)
 
     def update(self, server: TrialServer) -> Machine:

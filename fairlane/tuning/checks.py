@@ -18,6 +18,7 @@ _WARM_UP_SHARE: Final = 0.4  # of a trial's time
 _FACTORS: Final = (1.1, 1.1, 1.2, 1.5, 2.0)  # from one trial's rate to the next's, until one has passed and one failed
 _RESOLUTION: Final = 1.11
 _MAX_TRIALS: Final = 6
+_MAX_BURST: Final = 2  # times the throughput, up to which a stretch is played
 
 
 @dataclass(frozen=True)
@@ -64,29 +65,39 @@ class Checker:
     trial_s: float
     say: Callable[[str], None]
 
-    def check(self, server: TrialServer, found: Found, deadline_s: float) -> Check:
-        """After the deadline, it goes on only until a trial has met the SLO."""
-        searched_rate = self._stretch_rate(self.searched, found, found.max_rate)
-        server.keep_busy(self.sample, self._concurrency(found), _WARM_UP_SHARE * self.trial_s)
+    def check(self, server: TrialServer, found: Found, deadline_s: float, rival: Check | None) -> Check:
+        """After the deadline, it goes on only while neither it nor `rival`, the best so far, has met the SLO.
+
+        A candidate that met it at no rate in simulation is tried at the rival's, and no lower.
+        """
+        known = found if found.rate or not rival else rival.found
+        share = self._sustained_share(known)
+        server.keep_busy(self.sample, self._concurrency(known), _WARM_UP_SHARE * self.trial_s)
         machine = self.calibration.update(server)
-        ceiling = search.max_rate(machine, found.candidate, self.sample)
-        predicted_rate = self._stretch_rate(machine, found, ceiling)
+        ceiling = search.max_rate(machine, found.candidate, self.sample) / share
+        predicted_rate = self._stretch_rate(machine, found, ceiling) if found.rate else 0.0
         self.say(f"  Predicted: {predicted_rate:.3g} requests a second")
-        sweep = search.new_sweep(predicted_rate or found.rate, ceiling, factor=_FACTORS[0], resolution=_RESOLUTION)
+        first_rate = predicted_rate or (rival.measured_rate if rival else known.rate)
+        sweep = search.new_sweep(first_rate, ceiling, factor=_FACTORS[0], resolution=_RESOLUTION)
         trials: list[Trial] = []
         while (rate := sweep.next_rate()) and len(trials) < _MAX_TRIALS:
-            if sweep.best_rate and time.monotonic() > deadline_s:
-                break
             requests = at_rate(self.stretch, rate)
             predicted = measure([simulate(machine, found.candidate, requests)], self.slo)
             sweep.record(rate, measured := measure([server.play(requests)], self.slo))
             slowdown = self.calibration.slowdown(server, machine)
             sweep.factor = _FACTORS[min(len(trials), len(_FACTORS) - 1)]
             trials.append(trial := Trial(rate, sweep.steps[-1].attainment, measured, predicted, slowdown))
-            self.say(
-                f"  At {rate:.3g} a second it {'met' if trial.is_met else 'missed'} the SLO: {latencies(measured)}"
-            )
-        return Check(found, predicted_rate, trials, min(1.0, found.rate / searched_rate) if searched_rate else 1.0)
+            verdict = "met" if trial.is_met else "missed"
+            self.say(f"  At {rate:.3g} a second it {verdict} the SLO: {latencies(measured)}")
+            if ((rival or sweep.best_rate) and time.monotonic() > deadline_s) or not (found.rate or sweep.best_rate):
+                break
+        return Check(found, predicted_rate, trials, share)
+
+    def _sustained_share(self, found: Found) -> float:
+        """A rate that throughput bounds, and not the SLO, is bounded alike on the stretch."""
+        if found.rate == found.max_rate:
+            return 1.0
+        return found.rate / max(found.rate, self._stretch_rate(self.searched, found, _MAX_BURST * found.max_rate))
 
     def _stretch_rate(self, machine: Machine, found: Found, ceiling: float) -> float:
         sweep = search.new_sweep(found.rate, ceiling, factor=1.5, resolution=1.02)

@@ -52,7 +52,6 @@ class Findings:
 
     @property
     def chosen(self) -> Check | None:
-        """The base is checked first, and so wins a tie."""
         return max((check for check in self.checks if check.rate), key=lambda check: check.rate, default=None)
 
     @property

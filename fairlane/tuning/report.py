@@ -40,7 +40,7 @@ def summary(findings: Findings) -> list[str]:
         gain = chosen.rate / findings.base_rate - 1
         lines.append(f"That is with {candidate}, and is {gain:.0%} more than with {base_name(findings)}.")
     else:
-        lines.append(f"That is with {candidate}. With {base_name(findings)}, no rate met the SLO.")
+        lines.append(f"That is with {candidate}. No trial of {base_name(findings)} met the SLO.")
     cost = costs.costs[0]
     amount = f"{cost.machine_hours_per_million_tokens:.3g} machine hours (--price-per-hour gives the money)"
     if cost.per_million_tokens is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Final
 
-from fairlane.bench.metrics import Metrics, Slo, measure, meets
+from fairlane.bench.metrics import Metrics, Slo, measure, meets, tpot_ms, ttft_ms
 from fairlane.bench.sweep import Sweep
 from fairlane.tuning.replica import Candidate, Replica
 from fairlane.tuning.requests import Request, at_rate
@@ -20,8 +20,12 @@ _MIN_GAIN: Final = 1.03  # for which a setting is worth changing
 _ROW_FACTORS: Final = (0.75, 0.5, 0.375, 0.25, 0.125, 2)
 _BUDGET_FACTORS: Final = (1, 0.7, 0.5, 0.35, 0.25, 1.4, 2, 4, 8)
 _MAX_BUDGET_TOKENS: Final = 8192
-_MAX_STRETCHES: Final = 16
-_SHORTLIST: Final = 4  # of stretches
+_RUNNER_UP: Final = 0.9  # of the best rate, below which a candidate is not worth a check
+_TWIN_RATIO: Final = 1.015
+_STRETCH_GROWTH: Final = (1, 1.5, 2)
+_LEAD_SHARE: Final = 0.8
+_MAX_STRETCHES: Final = 10
+_SHORTLIST: Final = 6  # of stretches
 _MARGIN: Final = 1.15  # of the rate, within which a stretch should go from meeting the SLO to missing it
 
 
@@ -91,33 +95,51 @@ class Search:
                 tried.add(candidate)
                 if admits(candidate):
                     bar = max(_MIN_GAIN * (found[-1] if len(found) == count else start).rate, self.lowest_rate)
+                    bar = max(bar, _RUNNER_UP * found[0].rate) if found else bar
                     own = self._climb(candidate, bar, is_met=True) if self._meets(candidate, bar) else None
                     if own and own.rate >= bar and not any(_is_twin(own, each) for each in found):
                         found = sorted([*found, own], key=lambda each: -each.rate)[:count]
                     self._on_tried()
-        return found
+        return [each for each in found if each.rate >= _RUNNER_UP * found[0].rate]
 
     def hard_stretch(self, finalists: Sequence[Found], count: int) -> Sequence[Request]:
-        """The run of `count` requests that decides the sample's p99, so that a short trial stands for a long one.
+        """The run of requests that decides the sample's p99, so that a short trial stands for a long one.
 
-        That is the one which most clearly meets the SLO a little below each finalist's rate, and misses it above.
+        That is the one which most clearly meets the SLO a little below each finalist's rate, and misses it above. It
+        has more than `count` requests if a queue takes longer than that to build up. The best finalist comes first.
         """
-        spare = max(0, len(self._sample) - count)
-        stride = max(1, count // 2, spare // _MAX_STRETCHES)
-        stretches = [self._sample[start : start + count] for start in range(0, spare + 1, stride)]
+        best = finalists[0]
+        strained = self._most_strained(best)
 
         @cache
-        def log_strain(index: int, found: Found, factor: float) -> float:
-            results = simulate(self._machine, found.candidate, at_rate(stretches[index], factor * found.rate))
-            return math.log(strain(measure([results], self._slo), self._slo))
+        def log_strain(start: int, length: int, found: Found, factor: float) -> float:
+            requests = at_rate(self._sample[start : start + length], factor * found.rate)
+            figures = measure([simulate(self._machine, found.candidate, requests)], self._slo)
+            return math.log(strain(figures, self._slo))
 
-        def clarity(index: int) -> float:
+        def clarity(start: int, length: int) -> float:
             return min(
-                min(log_strain(index, found, _MARGIN), -log_strain(index, found, 1 / _MARGIN)) for found in finalists
+                min(log_strain(start, length, found, _MARGIN), -log_strain(start, length, found, 1 / _MARGIN))
+                for found in finalists
             )
 
-        hardest = sorted(range(len(stretches)), key=lambda index: -log_strain(index, finalists[0], _MARGIN))
-        return stretches[max(hardest[:_SHORTLIST], key=clarity)]
+        for growth in _STRETCH_GROWTH:
+            length = min(len(self._sample), round(growth * count))
+            starts = _starts_around(strained, length)
+            hardest = sorted((-log_strain(start, length, best, _MARGIN), start) for start in starts)
+            if hardest[0][0] < 0 or best.rate == best.max_rate:
+                break
+        _, start = max((clarity(start, length), start) for _, start in hardest[:_SHORTLIST])
+        return self._sample[start : start + length]
+
+    def _most_strained(self, found: Found) -> list[int]:
+        """The sample's indexes, from the request that is furthest beyond the SLO at a rate that is a little high."""
+        results = simulate(self._machine, found.candidate, at_rate(self._sample, _MARGIN * found.rate))
+        strains = [
+            max(ttft_ms(result) / self._slo.ttft_ms, (tpot_ms(result) or 0) / self._slo.tpot_ms)
+            for result in sorted(results, key=lambda result: result.sent_s)
+        ]
+        return sorted(range(len(strains)), key=lambda index: -strains[index])
 
     def _meets(self, candidate: Candidate, rate: float) -> bool:
         sweep = Sweep("", "", rate, ATTAINMENT)
@@ -133,11 +155,22 @@ class Search:
         return Found(candidate, max(held, min(rate, ceiling)) if is_met else held, ceiling)
 
 
+def _starts_around(indexes: Sequence[int], length: int) -> list[int]:
+    """Of unlike stretches that have the first of `indexes` near their ends, after the load that led up to them."""
+    starts: list[int] = []
+    for index in indexes:
+        start = max(0, min(index - int(_LEAD_SHARE * length), len(indexes) - length))
+        if all(abs(start - other) > length / 8 for other in starts):
+            starts.append(start)
+            if len(starts) == _MAX_STRETCHES:
+                break
+    return starts
+
+
 def _is_twin(one: Found, other: Found) -> bool:
     """Whether a real server could not tell them apart, so that checking both would waste a check."""
-    return (
-        one.candidate.max_num_seqs == other.candidate.max_num_seqs and 1 / _MIN_GAIN < one.rate / other.rate < _MIN_GAIN
-    )
+    shares_setting = any(own == others for own, others in zip(one.candidate, other.candidate, strict=True))
+    return shares_setting and 1 / _TWIN_RATIO < one.rate / other.rate < _TWIN_RATIO
 
 
 def _other_rows(replica: Replica, base: Candidate, around: Candidate) -> Iterator[Candidate]:

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Final, TypeVar
 
@@ -28,6 +29,7 @@ from fairlane.tuning.step_times import LOG_COLUMNS, Log
 _SAMPLING: Final = SAMPLING | {"temperature": 2.0}
 _STREAMING: Final = {"stream": True, "stream_options": {"include_usage": True}}
 _SILENCE_TIMEOUT_S: Final = 300
+_MAX_IDLE_S: Final = 0.1
 
 Result = TypeVar("Result")
 
@@ -85,17 +87,26 @@ class TrialServer:
         self._run(run)
 
     def play(self, requests: Sequence[Request]) -> list[RequestResult]:
-        """As `Simulation.play`."""
+        """As `Simulation.play`. Time in which the server would be idle is skipped, and is put back in the results."""
         self.one_by_one(cache_fillers(requests))
         bodies = list(map(self._body, requests))
 
         async def run(session: aiohttp.ClientSession) -> list[RequestResult]:
-            began_s = time.perf_counter() + 0.1
-            sends = (
-                self._client(session, request).send(body, began_s + request.at_s)
-                for request, body in zip(requests, bodies, strict=True)
-            )
-            return await asyncio.gather(*sends)
+            began_s = time.perf_counter() + _MAX_IDLE_S
+            skipped_s = 0.0
+            sent: list[tuple[asyncio.Task[RequestResult], float]] = []
+            open_requests: set[asyncio.Task[RequestResult]] = set()
+            async with asyncio.TaskGroup() as tasks:
+                for request, body in zip(requests, bodies, strict=True):
+                    due_s = began_s + request.at_s - skipped_s
+                    if open_requests and (wait_s := due_s - time.perf_counter() - _MAX_IDLE_S) > 0:
+                        _, open_requests = await asyncio.wait(open_requests, timeout=wait_s)
+                    if not open_requests and (idle_s := due_s - time.perf_counter() - _MAX_IDLE_S) > 0:
+                        skipped_s += idle_s
+                        due_s -= idle_s
+                    open_requests.add(task := tasks.create_task(self._client(session, request).send(body, due_s)))
+                    sent.append((task, skipped_s))
+            return [_delayed(task.result(), delay_s) for task, delay_s in sent]
 
         results = self._run(run)
         self._require_alive()
@@ -131,6 +142,11 @@ class TrialServer:
                 return await work(session)
 
         return asyncio.run(with_session())
+
+
+def _delayed(result: RequestResult, delay_s: float) -> RequestResult:
+    arrivals_s = [at_s + delay_s for at_s in result.arrivals_s]
+    return replace(result, sent_s=result.sent_s + delay_s, ended_s=result.ended_s + delay_s, arrivals_s=arrivals_s)
 
 
 @contextmanager

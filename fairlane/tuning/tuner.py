@@ -77,7 +77,7 @@ def _choose_sample(findings: Findings) -> list[Request]:
 
 
 def _search(findings: Findings, sample: Sequence[Request], deadline_s: float) -> tuple[list[Found], list[Request]]:
-    """Those to check, with the base first, and the requests to check them with."""
+    """Those to check, and the requests to check them with. The base is first, or last if it met the SLO at no rate."""
     job = findings.job
     isolations: dict[Candidate, Isolation] = {}
     findings.isolations = isolations
@@ -102,23 +102,27 @@ def _search(findings: Findings, sample: Sequence[Request], deadline_s: float) ->
     if not (finalists := [found for found in (search.base, *best) if found.rate]):
         findings.failure = why_unmet(findings.machine, job.base, sample, job.slo, search.lowest_rate)
         return [], []
-    by_rate = sorted(finalists, key=lambda found: -found.rate)
-    return finalists, renumbered(search.hard_stretch(by_rate, findings.stretch_requests))
+    stretch = search.hard_stretch(sorted(finalists, key=lambda found: -found.rate), findings.stretch_requests)
+    findings.stretch_requests = len(stretch)
+    return finalists if search.base.rate else [*finalists, search.base], renumbered(stretch)
 
 
 def _check(findings: Findings, checker: Checker, finalists: Sequence[Found], deadline_s: float) -> None:
-    """The first two are checked whatever the time, so the first may take only half of what is left."""
+    """The base and the search's best are checked whatever the time, so the first may take only half of what is left."""
     job = findings.job
     tenants = 1 + max(request.tenant for request in checker.stretch)
+    needed = {job.base, max(finalists, key=lambda found: found.rate).candidate}
     for number, found in enumerate(finalists):
         left_s = deadline_s - time.monotonic()
-        if number > 1 and findings.chosen and left_s < _CHECK_TRIALS * job.trial_s:
+        if found.candidate not in needed and findings.chosen and left_s < _CHECK_TRIALS * job.trial_s:
             findings.unchecked.append(found)
             continue
+        if not (found.rate or findings.chosen):
+            break
         checker.say(f"Checking {found.candidate} on a real server, with {len(checker.stretch)} requests a trial")
         reserved_s = left_s / 2 if number == 0 and len(finalists) > 1 else 0
         with _start(job, found.candidate, tenants) as server:
-            findings.checks.append(checker.check(server, found, deadline_s - reserved_s))
+            findings.checks.append(checker.check(server, found, deadline_s - reserved_s, findings.chosen))
     if not findings.chosen:
         lowest = min((trial for check in findings.checks for trial in check.trials), key=lambda trial: trial.rate)
         findings.failure = (
@@ -129,6 +133,7 @@ def _check(findings: Findings, checker: Checker, finalists: Sequence[Found], dea
 
 
 def _frontier(findings: Findings, sample: Sequence[Request], found: Found) -> list[tuple[float, Metrics]]:
-    rates = [factor * found.rate for factor in _FRONTIER_RATES]
+    assert findings.chosen
+    rates = [factor * (found.rate or findings.chosen.rate) for factor in _FRONTIER_RATES]
     runs = (simulate(findings.machine, found.candidate, at_rate(sample, rate)) for rate in rates)
     return [(rate, measure([results], findings.job.slo)) for rate, results in zip(rates, runs, strict=True)]

@@ -24,7 +24,9 @@ from fairlane.tuning.findings import Findings, Job
 from fairlane.tuning.replica import Candidate
 from fairlane.tuning.requests import Request
 from fairlane.tuning.simulator import simulate
+from fairlane.tuning.step_times import TOKENS
 from fairlane.tuning.traffic import Traffic
+from fairlane.tuning.trial_server import trial_server
 from tests.support import simulated, wait_until
 from tests.support.process import clean_environment
 from tests.support.tiny_models import SHAPE
@@ -102,6 +104,15 @@ def test_the_real_server_decides_and_not_the_simulator(tune_simulated):
     assert "max_num_batched_tokens" not in document["settings"]
     slowed = document["checks"][1]
     assert slowed["measured_rate"] < slowed["failed_rate"] < 0.8 * slowed["predicted_rate"]
+
+
+def test_defaults_that_fail_in_simulation_still_get_a_real_trial(tune_simulated):
+    findings, document = tune_simulated(Slo(3000, 45), prompt_tokens=900)
+    tuned, defaults = document["checks"]
+    assert defaults["is_default"]
+    assert defaults["searched_rate"] == defaults["measured_rate"] == 0
+    assert [trial["rate"] for trial in defaults["trials"]] == [tuned["measured_rate"]]
+    assert "No trial of the defaults met the SLO" in report.summary(findings)[1]
 
 
 def test_an_slo_that_only_the_simulator_meets_is_not_reported_as_met(tune_simulated, tmp_path):
@@ -194,6 +205,18 @@ def test_a_real_server_is_tuned_and_a_live_one_is_left_alone(start_tuning, tmp_p
     assert document["checks"][0]["trials"][0]["measured"]["completed"] == document["traffic"]["trial_requests"]
     settings = load_settings({}, {}, tmp_path / "out/settings.toml")
     assert (settings.model, settings.model_name) == (str(tmp_path / "model"), "model")
+
+
+@pytest.mark.long
+def test_a_trial_skips_idle_time_and_finds_its_prefixes_cached(start_tuning, tmp_path):
+    settings = {"model": str(tmp_path / "model"), "load_format": "dummy", "threads": 1, "kv_cache_memory": "8MiB"}
+    settings["speculative"] = "off"
+    with trial_server(settings_file.render(settings), tenants=2) as server:
+        results = server.play([Request(0, 50, 2, 32, 0), Request(0, 40, 3, 16, 1), Request(10**5, 50, 2, 48, 0)])
+        assert server.new_steps()[:, TOKENS].sum() == (49 + 17) + (18 + 1) + (24 + 2) + (2 + 1)
+    assert [result.cached_tokens for result in results] == [32, 16, 48]
+    assert results[2].sent_s - results[0].sent_s == pytest.approx(10**5)
+    assert results[2].ended_s > results[2].sent_s
 
 
 @pytest.mark.long

@@ -32,9 +32,16 @@ def test_a_tight_token_gap_is_met_at_a_higher_rate_with_smaller_steps():
         assert is_met(found, slo)
     assert not is_met(best[0], slo, 1.2)
     stretch = search.hard_stretch(best[:1], 24)
-    assert len(stretch) == 24
+    assert len(stretch) in (24, 36, 48)
     assert is_met(best[0], slo, 0.8, stretch)
     assert not is_met(best[0], slo, 1.3, stretch)
+
+
+def test_a_stretch_grows_until_it_is_long_enough_for_a_queue_to_miss_the_slo():
+    slo = Slo(350, 1000)
+    search = search_for(slo)
+    assert len(stretch := search.hard_stretch([search.base], 3)) > 3
+    assert not is_met(search.base, slo, 1.5, stretch)
 
 
 def test_a_candidate_that_is_not_admitted_is_never_chosen():
