@@ -76,7 +76,7 @@ class Checker:
         machine = self.calibration.update(server)
         ceiling = search.max_rate(machine, found.candidate, self.sample) / share
         predicted_rate = self._stretch_rate(machine, found, ceiling) if found.rate else 0.0
-        self.say(f"  Predicted: {predicted_rate:.3g} requests a second")
+        self.say(f"  Predicted: {predicted_rate:.3g} requests a second" if predicted_rate else "  Predicted to miss")
         first_rate = predicted_rate or (rival.measured_rate if rival else known.rate)
         sweep = search.new_sweep(first_rate, ceiling, factor=_FACTORS[0], resolution=_RESOLUTION)
         trials: list[Trial] = []
@@ -87,8 +87,8 @@ class Checker:
             slowdown = self.calibration.slowdown(server, machine)
             sweep.factor = _FACTORS[min(len(trials), len(_FACTORS) - 1)]
             trials.append(trial := Trial(rate, sweep.steps[-1].attainment, measured, predicted, slowdown))
-            verdict = "met" if trial.is_met else "missed"
-            self.say(f"  At {rate:.3g} a second it {verdict} the SLO: {latencies(measured)}")
+            verdict = "Met" if trial.is_met else "Missed"
+            self.say(f"  {verdict} at {rate:.3g} a second: {trial.attainment:.1%} in time, {latencies(measured)}")
             if ((rival or sweep.best_rate) and time.monotonic() > deadline_s) or not (found.rate or sweep.best_rate):
                 break
         return Check(found, predicted_rate, trials, share)

@@ -97,7 +97,7 @@ def _trials(findings: Findings) -> list[str]:
         (
             *_cells(check.found.candidate),
             f"{trial.rate:.3g}",
-            f"{trial.attainment:.0%}",
+            f"{trial.attainment:.1%}",
             p99(trial.measured.ttft_ms, trial.predicted.ttft_ms),
             p99(trial.measured.tpot_ms, trial.predicted.tpot_ms),
             p99(trial.measured.itl_ms, trial.predicted.itl_ms),
