@@ -115,6 +115,13 @@ def test_defaults_that_fail_in_simulation_still_get_a_real_trial(tune_simulated)
     assert "No trial of the defaults met the SLO" in report.summary(findings)[1]
 
 
+def test_an_slo_that_nothing_meets_gets_a_report_and_no_settings(tune_simulated, tmp_path):
+    _, document = tune_simulated(Slo(20, 45))
+    assert not document["meets_slo"]
+    assert "Even alone on the server" in Page((tmp_path / "report.html").read_text()).text
+    assert not (tmp_path / "settings.toml").exists()
+
+
 def test_an_slo_that_only_the_simulator_meets_is_not_reported_as_met(tune_simulated, tmp_path):
     _, document = tune_simulated(Slo(500, 45), delays_s=(1, 1))
     assert "the real server did not" in document["failure"]
