@@ -17,7 +17,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text: {error}") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        kind = "CSV UTF-8" if path.suffix.lower() == ".csv" else "UTF-8"
+        raise StartupError(f"{path} is not UTF-8 text, at line {line}; save it as {kind}") from error
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -21,10 +21,10 @@ from fairlane.bench.rounds import MULTI_TENANT, Findings, Options, as_tenants, r
 from fairlane.bench.scenarios import backfill, beside, hostile, neighbour, turns
 from fairlane.bench.targets import Target, open_target
 from fairlane.bench.workloads import WORKLOADS, Workload
+from fairlane.cli import values
 from fairlane.cli.bench_options import (
     POSITIVE,
     REPORT,
-    Positive,
     check_outputs,
     pop_replay,
     trace_options,
@@ -33,7 +33,7 @@ from fairlane.cli.bench_options import (
 
 TRACE = "trace"
 
-_COUNT = click.IntRange(min=1)
+_COUNT = values.whole("N", 1, 10**9)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
@@ -119,8 +119,7 @@ _COUNT = click.IntRange(min=1)
 )
 @click.option(
     "--tolerance",
-    metavar="PERCENT",
-    type=Positive(0, 100, min_open=True, max_open=True),
+    type=values.percent(values.positive("PERCENT", 99)),
     default=10.0,
     help="With --baseline, a run passes if a slowdown of this size is ruled out, and fails if one of half is certain.",
 )

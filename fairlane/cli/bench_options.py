@@ -1,6 +1,5 @@
 """The options that `fairlane bench` and `fairlane soak` share: a trace to replay, and files to write."""
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,16 +8,9 @@ from typing import Any
 import click
 
 from fairlane.bench.traces import Replay, read_trace
+from fairlane.cli import values
 
-
-class Positive(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(number := super().convert(value, param, ctx)):
-            self.fail("NaN is not allowed", param, ctx)
-        return number
-
-
-POSITIVE = Positive(0, 1e9, min_open=True)
+POSITIVE = values.positive("NUMBER", 1e9)
 REPORT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 _TRACE_OPTIONS = (

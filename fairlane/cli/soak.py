@@ -16,13 +16,14 @@ from fairlane.bench.soak import report
 from fairlane.bench.soak.accounts import LIMITS
 from fairlane.bench.soak.run import Plan, describe_failure, run_soak
 from fairlane.bench.targets import open_target
-from fairlane.cli.bench_options import REPORT, Positive, check_outputs, pop_replay, trace_options, write_output
+from fairlane.cli import values
+from fairlane.cli.bench_options import REPORT, check_outputs, pop_replay, trace_options, write_output
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
 @click.argument("target")
 @click.option(
-    "--minutes", type=Positive(0, 1e6, min_open=True), default=30.0, help="Minutes for which to send requests."
+    "--minutes", type=values.positive("MINUTES", 1e6), default=30.0, help="Minutes for which to send requests."
 )
 @click.option(
     "--clients", type=click.IntRange(min=len(LIMITS)), default=8, help="Concurrent clients, shared among four tenants."

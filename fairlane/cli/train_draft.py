@@ -11,6 +11,7 @@ from fairlane.config import Settings
 from fairlane.engine.machine import require_room_to_start
 from fairlane.errors import StartupError
 
+_USEFUL_AGREEMENT = 0.3
 _SETTINGS = (
     *("revision", "chat_template", "device", "backend", "dtype", "threads", "quantization"),
     *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory", "gpu_memory_utilization"),
@@ -50,9 +51,10 @@ def train_draft(settings: Settings, output: Path, tokens: int, epochs: int) -> N
         raise StartupError(f"cannot use {error.filename or output}: {error.strerror}") from error
     first, second = outcome.agreement
     revision = ["--revision", settings.revision] if settings.revision else []
+    advice = "Serve with it" if first >= _USEFUL_AGREEMENT else "That is too seldom to gain, so add --tokens. To try it"
     click.echo(
         f"Trained on {outcome.tokens:,} tokens. On text that was held out, the head's first guess is the model's "
-        f"likeliest token {first:.0%} of the time, and its second {second:.0%}. Serve with it:\n"
+        f"likeliest token {first:.0%} of the time, and its second {second:.0%}. {advice}:\n"
         f"  {shlex.join(['fairlane', 'serve', settings.model, *revision, '--draft-model', str(output)])}\n"
         f"{output / run.WORK_FOLDER} is needed only to train again with more --tokens or --epochs."
     )

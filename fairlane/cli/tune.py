@@ -13,17 +13,7 @@ from fairlane.cli.terminal import printable
 from fairlane.config import Settings
 from fairlane.engine.machine import require_room_to_start
 from fairlane.errors import StartupError
-from fairlane.numbers import parse_number
 from fairlane.tuning.settings_file import ENGINE_SETTINGS
-
-
-def _positive(name: str, high: float) -> values.Value:
-    def parse(text: str) -> float:
-        if not 0 < (number := float(parse_number(text, high))) <= high:
-            raise ValueError(f"{text.strip()} is not above 0 and at most {high:,.0f}")
-        return number
-
-    return values.Value(name, parse)
 
 
 def _parse_price(text: str) -> float:
@@ -45,13 +35,13 @@ def _parse_price(text: str) -> float:
 )
 @click.option(
     "--ttft-ms",
-    type=_positive("MS", 86_400_000),
+    type=values.positive("MS", 86_400_000),
     required=True,
     help="Time to the first token that 99% of requests must meet, in milliseconds.",
 )
 @click.option(
     "--tpot-ms",
-    type=_positive("MS", 86_400_000),
+    type=values.positive("MS", 86_400_000),
     required=True,
     help="Mean time between a request's tokens that 99% of requests must meet, in milliseconds.",
 )
@@ -79,7 +69,7 @@ def _parse_price(text: str) -> float:
 )
 @click.option(
     "--size-scale",
-    type=_positive("FACTOR", 100),
+    type=values.positive("FACTOR", 100),
     default=1,
     help="Factor for every prompt's and reply's length. Default: 1.",
 )
@@ -96,13 +86,13 @@ def _parse_price(text: str) -> float:
 )
 @click.option(
     "--trial-seconds",
-    type=_positive("SECONDS", 3600),
+    type=values.positive("SECONDS", 3600),
     default=25,
     help="Seconds of work in each trial on the real server. Longer trials are less noisy. Default: 25.",
 )
 @click.option(
     "--max-minutes",
-    type=_positive("MINUTES", 1440),
+    type=values.positive("MINUTES", 1440),
     default=10,
     help="Minutes after which only the trials that a result needs are begun. Default: 10.",
 )

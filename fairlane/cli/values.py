@@ -9,7 +9,7 @@ from typing import Any, Final, NoReturn
 
 import click
 
-from fairlane.numbers import parse_whole
+from fairlane.numbers import parse_number, parse_whole
 
 Parse = Callable[[str], Any]  # its ValueError names the cause
 
@@ -73,6 +73,15 @@ def whole(name: str, low: int, high: int) -> Value:
     def parse(text: str) -> int:
         if not low <= (number := parse_whole(text)) <= high:
             raise ValueError(f"{number:,} is not from {low:,} to {high:,}")
+        return number
+
+    return Value(name, parse)
+
+
+def positive(name: str, high: float) -> Value:
+    def parse(text: str) -> float:
+        if not 0 < (number := float(parse_number(text, high))) <= high:
+            raise ValueError(f"{text.strip()} is not above 0 and at most {high:,.0f}")
         return number
 
     return Value(name, parse)

@@ -74,6 +74,7 @@ def test_the_head_is_trained_on_the_models_own_text_and_is_served_as_it_was_trai
     result = train(model.folder, tmp_path)
     assert result.exit_code == 0, result.output
     assert f"--draft-model {tmp_path}" in result.stdout
+    assert "too seldom to gain" in result.stdout
     config, weights = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
     taps, store = config["eagle_aux_hidden_state_layer_ids"], SampleStore(tmp_path / "training")
     assert_is_the_models_own(sample := Sample(*store.refs[-1].read()), model, taps)

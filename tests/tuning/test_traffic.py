@@ -161,3 +161,9 @@ def test_without_a_profile_the_idle_hours_are_still_paid_for():
     day = day_of(read_traffic("chat", "m", None), 1, 6, None, "USD")
     assert day.costs[0].machine_hours_per_million_tokens == pytest.approx(24e6 / (6 * 3600 * 256))
     assert day.costs[0].per_million_tokens is None
+
+
+def test_a_spreadsheets_legacy_encoding_is_refused_with_the_line_and_the_remedy(tmp_path):
+    (path := tmp_path / "ledger.CSV").write_bytes(PLAIN.replace("r2,b", "r2,bé").encode("cp1252"))
+    with pytest.raises(StartupError, match=r"at line 3; save it as CSV UTF-8$"):
+        read_traffic(str(path), "m", None)
