@@ -47,16 +47,21 @@ def test_deleted_tenants_take_no_memory_before_or_after_a_restart(tmp_path):
         kept = tracemalloc.take_snapshot().filter_traces([ours, cursors])
         return sum(trace.size for trace in kept.traces)
 
+    async def bytes_beyond_an_empty_store():
+        async with aclosing(SqliteStore(tmp_path / "empty")):
+            empty_bytes = traced_bytes()
+        async with aclosing(SqliteStore(tmp_path)):
+            return traced_bytes() - empty_bytes
+
     async def run():
         async with aclosing(SqliteStore(tmp_path)) as store:
             await come_and_go(store, range(3))
             tracemalloc.start()
             await come_and_go(store, range(3, 53))
             assert traced_bytes() < 5_000
-        async with aclosing(SqliteStore(tmp_path / "empty")):
-            empty_bytes = traced_bytes()
-        async with aclosing(SqliteStore(tmp_path)):
-            assert traced_bytes() < empty_bytes + 1_000  # 20 bytes a tenant
+        # What the tenants take would show at every restart. A stray allocation shows in one.
+        extra_bytes = [await bytes_beyond_an_empty_store() for _ in range(3)]
+        assert sorted(extra_bytes)[1] < 1_000  # 20 bytes a tenant
 
     try:
         asyncio.run(run())
