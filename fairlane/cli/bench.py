@@ -14,7 +14,6 @@ import msgspec
 import uvloop
 
 from fairlane.bench import baseline, html_page, plots, sweep, verdict
-from fairlane.bench.floods.kinds import FLOODS
 from fairlane.bench.metrics import Slo
 from fairlane.bench.report import describe_machine, render
 from fairlane.bench.rounds import MULTI_TENANT, Findings, Options, as_tenants, run_all
@@ -26,6 +25,7 @@ from fairlane.cli.bench_options import (
     POSITIVE,
     REPORT,
     check_outputs,
+    flood_option,
     pop_replay,
     trace_options,
     write_output,
@@ -72,15 +72,7 @@ _COUNT = values.whole("N", 1, 10**9)
     default=3.0,
     help="Seconds between the quiet tenant's requests in the neighbour workload.",
 )
-@click.option(
-    "--flood",
-    "floods",
-    type=click.Choice(list(FLOODS)),
-    multiple=True,
-    default=list(FLOODS),
-    show_default="all",
-    help="A kind of flood for the hostile workload; repeat the flag for several.",
-)
+@flood_option("for the hostile workload")
 @click.option("--chat", is_flag=True, help="Use /chat/completions instead of /completions.")
 @click.option("--model", help="The model to request. Default: the first that each target lists.")
 @click.option("--other-model", help="The model that every tenant but the first requests. Default: the same.")

@@ -1,4 +1,4 @@
-"""The options that `fairlane bench` and `fairlane soak` share: a trace to replay, and files to write."""
+"""The options that `fairlane bench` and `fairlane soak` share: floods, a trace to replay, and files to write."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from fairlane.bench.floods.kinds import FLOODS
 from fairlane.bench.traces import Replay, read_trace
 from fairlane.cli import values
 
@@ -30,6 +31,18 @@ _TRACE_OPTIONS = (
         help="Truncate the trace's requests to this many tokens.",
     ),
 )
+
+
+def flood_option(use: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--flood",
+        "floods",
+        type=click.Choice(list(FLOODS)),
+        multiple=True,
+        default=list(FLOODS),
+        show_default="all",
+        help=f"A kind of flood {use}; repeat the flag for several.",
+    )
 
 
 def trace_options(command: Callable[..., None]) -> Callable[..., None]:

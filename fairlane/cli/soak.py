@@ -10,14 +10,13 @@ import aiohttp
 import click
 import uvloop
 
-from fairlane.bench.floods.kinds import FLOODS
 from fairlane.bench.report import describe_machine
 from fairlane.bench.soak import report
 from fairlane.bench.soak.accounts import LIMITS
 from fairlane.bench.soak.run import Plan, describe_failure, run_soak
 from fairlane.bench.targets import open_target
 from fairlane.cli import values
-from fairlane.cli.bench_options import REPORT, check_outputs, pop_replay, trace_options, write_output
+from fairlane.cli.bench_options import REPORT, check_outputs, flood_option, pop_replay, trace_options, write_output
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
@@ -34,15 +33,7 @@ from fairlane.cli.bench_options import REPORT, check_outputs, pop_replay, trace_
     default=5,
     help="Times to kill and restart the server, if TARGET is a command.",
 )
-@click.option(
-    "--flood",
-    "floods",
-    type=click.Choice(list(FLOODS)),
-    multiple=True,
-    default=list(FLOODS),
-    show_default="all",
-    help="A kind of flood to run beside the clients; repeat the flag for several.",
-)
+@flood_option("to run beside the clients")
 @trace_options
 @click.option(
     "--shapes",
