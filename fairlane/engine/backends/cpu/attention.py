@@ -14,21 +14,21 @@ import numpy as np
 from fairlane.engine.backends.base import AttentionParams
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu import attention_tree as tree
-from fairlane.engine.backends.cpu import kv_prefetch
+from fairlane.engine.backends.cpu import prefetch_streams
+from fairlane.engine.backends.cpu.attention_blocks import copy_value_scales, list_block, prefetch_ahead
 from fairlane.engine.backends.cpu.attention_scratch import (
     CONTEXTS,
-    KEY_SCALES,
     PEAKS,
+    PREFETCHES,
     PROB_SCALES,
     QUERY_SCALES,
-    QUEUE,
     ROW_TOKENS,
     RUN_COLUMNS,
+    RUN_SCALES,
     RUN_STARTS,
     SCORES,
     SUMS,
     TOTALS,
-    VALUE_SCALES,
     VALUE_STARTS,
 )
 from fairlane.engine.backends.cpu.attention_softmax import update_softmax
@@ -47,155 +47,62 @@ from fairlane.engine.backends.cpu.attention_tiles import (
     MAX_ROWS,
     STORED_KEYS,
     TILE_ROWS,
-    VECTORS,
-    key_tile,
-    value_tile,
+    UNROLLED_PAIRS,
+    add_values,
+    score_keys,
 )
 from fairlane.engine.backends.cpu.compiler import inlined, kernel, native
 from fairlane.engine.backends.cpu.gemm_inputs import encode_int16, padded
-from fairlane.engine.backends.cpu.paged_layer import PagedLayer, keys_at, paged_arguments, scales_at
+from fairlane.engine.backends.cpu.paged_layer import PagedLayer, paged_arguments
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
 from fairlane.engine.backends.cpu.rope import rope_and_cache_head
-from fairlane.engine.backends.cpu.simd import (
-    as_bytes,
-    as_floats,
-    as_ints,
-    as_longs,
-    as_shorts,
-    lane_sum,
-    load,
-    load_ints,
-    multiply_add,
-    splat,
-    store,
-)
-from fairlane.engine.backends.cpu.storage import CODE_UNIT
+from fairlane.engine.backends.cpu.simd import as_bytes, as_ints, as_longs, lane_sum, load, splat, store
 
 _LOG2_E: Final = math.log2(math.e)
 _LOWEST: Final = float(np.finfo(np.float32).min)
-_PIECE_KEYS: Final = 32  # values that a tile takes at a time while it prefetches, as a piece ends with its round
 
 
 @native
 def _spare(a: Any, scratch: Any) -> Any:
-    return scratch + (SUMS + MAX_ROWS * (a.sum_stride + a.head_dim))
-
-
-@native
-def _latent_values(a: Any, scratch: Any) -> Any:
-    return as_bytes(_spare(a, scratch))
-
-
-@native
-def _transpose(keys: Any, page_tokens: int, low: int, high: int, value_dim: int, values: Any) -> None:
-    for offset in range(low, high):
-        for i in range(value_dim):
-            values[offset * value_dim + i] = keys[i * page_tokens + offset]
-
-
-@native
-def _copy_latents(a: Any, keys: int, low: int, high: int, values: int, scratch: Any) -> None:
-    """Latents are stored only as keys. This lays a page's out as values, once for all of a task's rows."""
-    source, target = a.pages + keys * a.element_bytes, _latent_values(a, scratch) + values * a.element_bytes
-    if a.element_bytes == 1:
-        _transpose(source, a.page_tokens, low, high, a.value_dim, target)
-    elif a.element_bytes == 2:
-        _transpose(as_shorts(source), a.page_tokens, low, high, a.value_dim, as_shorts(target))
-    else:
-        _transpose(as_floats(source), a.page_tokens, low, high, a.value_dim, as_floats(target))
-
-
-@native
-def _find_block(a: Any, row: int, kv_head: int, base: int, begin: int, end: int, scratch: Any) -> None:
-    """Lists the runs of keys, the values and any scales from `begin` up to `end`, in the block at `base`."""
-    run_starts, run_columns = as_longs(scratch + RUN_STARTS), as_longs(scratch + RUN_COLUMNS)
-    runs = 0
-    for page_index in range(begin // a.page_tokens, -(-end // a.page_tokens)):
-        first = page_index * a.page_tokens
-        keys, low, high = keys_at(a, row, page_index, kv_head), max(0, begin - first), min(a.page_tokens, end - first)
-        for offset in range(low, high, LANES):
-            run_starts[runs], run_columns[runs] = keys + (offset << a.is_paired), first + offset - base
-            runs += 1
-        starts, value_dim = as_longs(scratch + VALUE_STARTS) + (first - base), a.value_dim
-        values = keys + a.page_tokens * a.head_dim
-        if a.is_latent:
-            values = (first - base) * value_dim
-            _copy_latents(a, keys, low, high, values, scratch)
-        for offset in range(low, high):
-            starts[offset] = values + offset * value_dim
-        if a.scaled:
-            scales, own, unit = scales_at(a, keys), scratch + (first - base), splat(1 if a.is_paired else CODE_UNIT)
-            for offset in range(low, high, LANES):  # the next page's overwrite any excess
-                store(own + (KEY_SCALES + offset), load(scales + offset) * unit)
-                store(own + (VALUE_SCALES + offset), load(scales + (a.value_scales_start + offset)) * unit)
-    for run in range(runs, runs + VECTORS):  # these fill the last tile, and their scores are never read
-        run_starts[run], run_columns[run] = run_starts[runs - 1], STORED_KEYS
-
-
-@native
-def _ahead(a: Any, depth: int, scratch: Any) -> Any:
-    return kv_prefetch.take(a, as_longs(scratch + QUEUE), depth)
-
-
-@native
-def _add_integer_sums(integers: Any, scales: Any, rows: int, stride: int, sums: Any) -> None:
-    """Leaves the integers 0."""
-    for r in range(rows):
-        for first in range(r * stride, (r + 1) * stride, COLUMNS):
-            for i in range(first, first + COLUMNS, LANES):
-                store(sums + i, multiply_add(load_ints(as_ints(integers + i)), splat(scales[r]), load(sums + i)))
-                store(integers + i, splat(0.0))
+    return scratch + (SUMS + MAX_ROWS * (a.sum_stride + a.head_dim + UNROLLED_PAIRS))
 
 
 @inlined
-def _sum_values(a: Any, first: int, height: int, begin: int, end: int, scratch: Any) -> None:
-    """Adds a block's values, times their probabilities, to a tile's sums. With pairs, `begin` is even."""
-    piece, values = begin, _latent_values(a, scratch) if a.is_latent else a.pages
-    sums = _spare(a, scratch) if a.is_paired else scratch + (SUMS + first * a.sum_stride)
-    while piece < end:
-        count = end - piece if kv_prefetch.is_empty(as_longs(scratch + QUEUE)) else min(_PIECE_KEYS, end - piece)
-        depth = (count + a.is_paired) >> a.is_paired
-        for column in range(0, a.value_dim, COLUMNS):
-            value_tile(
-                height, scratch + (SCORES + (piece >> a.is_paired)), depth, values, a.page_format,
-                as_longs(scratch + VALUE_STARTS) + piece, column, sums + column, a.sum_stride,
-                _ahead(a, depth, scratch),
-            )  # fmt: skip
-        piece += count
+def _attend_tile(a: Any, head: Any, first: int, height: int, keys: Any, scratch: Any) -> None:
+    """`keys` has the block's position, and from there: the first key, the end of those seen and of those stored."""
+    base, begin, count, stored = keys
+    columns, streams, runs = as_longs(scratch + RUN_COLUMNS), as_longs(scratch + PREFETCHES), (stored - begin) // LANES
+    while columns[runs] < stored:
+        runs += 1
+    score_keys(
+        height, scratch + (SUMS + MAX_ROWS * a.sum_stride + first), a.head_dim >> a.is_paired, head, a.page_format,
+        a.page_tokens, runs, as_longs(scratch + RUN_STARTS), as_longs(scratch + RUN_SCALES), columns, scratch + SCORES,
+        streams,
+    )  # fmt: skip
+    update_softmax(first, height, base, count, stored, a.window, a.sum_stride, a.scaled, a.is_paired, scratch)
     if a.is_paired:
-        _add_integer_sums(sums, scratch + PROB_SCALES, height, a.sum_stride, scratch + (SUMS + first * a.sum_stride))
+        begin, stored = begin // (2 * UNROLLED_PAIRS) * UNROLLED_PAIRS, (stored + 1) >> 1
+    add_values(
+        height, scratch + (SCORES + begin), scratch + PROB_SCALES, stored - begin,
+        as_bytes(_spare(a, scratch)) if a.is_latent else head, a.page_format, as_longs(scratch + VALUE_STARTS) + begin,
+        a.value_dim, scratch + (SUMS + first * a.sum_stride), a.sum_stride, streams,
+    )  # fmt: skip
 
 
 @inlined
-def _attend_block(a: Any, first: int, stop: int, base: int, begin: int, end: int, scratch: Any) -> None:
+def _attend_block(a: Any, head: Any, first: int, stop: int, base: int, begin: int, end: int, scratch: Any) -> None:
     """Rows `first` up to `stop`, in tiles."""
-    run_starts, run_columns = as_longs(scratch + RUN_STARTS), as_longs(scratch + RUN_COLUMNS)
-    contexts, queries = as_ints(scratch + CONTEXTS), scratch + (SUMS + MAX_ROWS * a.sum_stride)
-    forks = tree.forks_before(end, scratch)
+    contexts, forks = as_ints(scratch + CONTEXTS), tree.forks_before(end, scratch)
     for tiles_left in range(-(-(stop - first) // TILE_ROWS), 0, -1):
         height, longest = -(-(stop - first) // tiles_left), 0
         for r in range(first, first + height):
             longest = max(longest, contexts[r])
-        count, run, depth = min(end, longest) - base, 0, a.head_dim >> a.is_paired
+        count = min(end, longest) - base
         if count > begin - base:
             stored = tree.stored_end(first, first + height, end, scratch) - base if forks else count
-            while run_columns[run] < stored:
-                key_tile(
-                    height, queries + first, depth, a.pages, a.page_format, run_starts + run, run_columns + run,
-                    a.page_tokens, scratch + KEY_SCALES, scratch + SCORES, _ahead(a, depth, scratch),
-                )  # fmt: skip
-                run += VECTORS
-            update_softmax(first, height, base, count, stored, a.window, a.sum_stride, a.scaled, a.is_paired, scratch)
-            _sum_values(a, first, height, begin - base, stored, scratch)
+            _attend_tile(a, head, first, height, (base, begin - base, count, stored), scratch)
         first += height
-
-
-@native
-def _queue_start(a: Any, task: Any, token: int, begin: int, scratch: Any) -> None:
-    """Queues the first block that a token reads from `begin` on."""
-    end, queue = a.context_lens[token], as_longs(scratch + QUEUE)
-    kv_prefetch.queue_block(a, queue, a.token_rows[token], task[1], task[2], max(begin, end - a.window), end)
 
 
 @inlined
@@ -204,19 +111,21 @@ def _attend_keys(a: Any, task: Any, rows: int, first: int, stop: int, keys: Any,
 
     `following` is the (task, token, key) at which the thread will go on.
     """
-    row, queue = a.token_rows[as_ints(scratch + ROW_TOKENS)[first]], as_longs(scratch + QUEUE)
-    begin, end = keys
+    row, (begin, end) = a.token_rows[as_ints(scratch + ROW_TOKENS)[first]], keys
+    next_task, next_token, next_key = following
+    next_end = a.context_lens[next_token]
+    next_keys = next_task, a.token_rows[next_token], max(next_key, next_end - a.window), next_end
     for base in range(begin - begin % BLOCK_KEYS, end, BLOCK_KEYS):
         low, high = max(begin, base) >> a.is_paired << a.is_paired, min(end, base + BLOCK_KEYS)
-        if high < end:
-            kv_prefetch.queue_block(a, queue, row, task[1], task[2], high, end)
-        else:
-            _queue_start(a, following[0], following[1], following[2], scratch)
+        prefetch_ahead(a, (task, row, begin, end), next_keys, low, high, scratch)
         stored_high = tree.stored_end(first, stop, high, scratch) if tree.forks_before(high, scratch) else high
+        runs = list_block(a, row, base, low, stored_high, as_bytes(_spare(a, scratch)), scratch)
         for nth in range(task[2]):
-            _find_block(a, row, task[1] + nth, base, low, stored_high, scratch)
-            _attend_block(a, nth * rows + first, nth * rows + stop, base, low, high, scratch)
-        kv_prefetch.prefetch_rest(a, queue)
+            head = a.pages + (task[1] + nth) * a.entry_size * a.element_bytes
+            if a.scaled:
+                copy_value_scales(a, head, runs, scratch)
+            _attend_block(a, head, nth * rows + first, nth * rows + stop, base, low, high, scratch)
+        prefetch_streams.finish(as_longs(scratch + PREFETCHES))
 
 
 @native
@@ -244,10 +153,8 @@ def _load_queries(a: Any, task: Any, first: int, rows: int, scratch: Any) -> Non
         for i in range(a.head_dim):
             words[i] = query[i] * scale
         scratch[QUERY_SCALES + r] = encode_int16(words, a.head_dim) if a.is_paired else 1
-        for i in range(a.head_dim >> a.is_paired):
+        for i in range(-(-a.head_dim // (2 * UNROLLED_PAIRS)) * UNROLLED_PAIRS if a.is_paired else a.head_dim):
             as_ints(queries)[i * MAX_ROWS + r] = as_ints(words)[i]
-    for i in range(0, TILE_ROWS * a.sum_stride * a.is_paired, LANES):
-        store(_spare(a, scratch) + i, splat(0.0))
 
 
 @native
@@ -318,14 +225,12 @@ def attend(
     """Given `qkv`, it first does RoPE and the cache write for all but the split tokens."""
     out = program.buffer(layer.heads * layer.layout.value_dim, Extent.TOKENS)
     arguments = paged_arguments(program, batch, qkv, queries, layer)
-    spare_floats = max(
-        STORED_KEYS * layer.layout.latent_dim + COLUMNS, TILE_ROWS * arguments.sum_stride, padded(arguments.head_dim)
-    )
+    spare_floats = max(STORED_KEYS * layer.layout.latent_dim + COLUMNS, padded(arguments.head_dim))
     program.launch(
         _attend,
         arguments._replace(out=out.data, out_stride=out.stride, is_fused=qkv is not None, **tasks._asdict()),
         Extent.TOKENS,
         count=tasks.tasks,
-        scratch_floats=SUMS + MAX_ROWS * (arguments.sum_stride + arguments.head_dim) + spare_floats,
+        scratch_floats=SUMS + MAX_ROWS * (arguments.sum_stride + arguments.head_dim + UNROLLED_PAIRS) + spare_floats,
     )
     return out

@@ -68,24 +68,30 @@ def _raise_peak(r: int, peak: Any, sum_stride: int, scratch: Any) -> None:
 
 @native
 def _exponentiate(r: int, scores: Any, count: int, scratch: Any) -> None:
-    totals, peak = load(scratch + (TOTALS + r * LANES)), splat(scratch[PEAKS + r])
+    """The sums are left to another pass: at the end of so long a chain, they would fill the core's scheduler."""
+    peak, query_scale = splat(scratch[PEAKS + r]), splat(scratch[QUERY_SCALES + r])
     for i in range(0, count, LANES):
-        probs = exp2(load(scores + i) - peak)
-        store(scores + i, probs)
-        totals = totals + probs
+        store(scores + i, exp2(load(scores + i) * query_scale - peak))
+
+
+@native
+def _add_to_total(r: int, probs: Any, count: int, scratch: Any) -> None:
+    totals = load(scratch + (TOTALS + r * LANES))
+    for i in range(0, count, LANES):
+        totals = totals + load(probs + i)
     store(scratch + (TOTALS + r * LANES), totals)
 
 
 @native
-def _exponentiate_scaled(r: int, scores: Any, value_scales: Any, count: int, scratch: Any) -> Any:
+def _add_and_scale(r: int, probs: Any, value_scales: Any, count: int, scratch: Any) -> Any:
     """Multiplies by the values' scales, of which a masked one may be anything. Returns the products' int16 scale."""
-    totals, query_scale = load(scratch + (TOTALS + r * LANES)), splat(scratch[QUERY_SCALES + r])
+    totals = load(scratch + (TOTALS + r * LANES))
     sums = peaks = splat(0.0)
     for i in range(0, count, LANES):
-        probs = exp2(load(scores + i) * query_scale - splat(scratch[PEAKS + r]))
-        scaled = where_at_least(probs, splat(_TINY), probs * load(value_scales + i))
-        store(scores + i, scaled)
-        totals, sums, peaks = totals + probs, sums + scaled, maximum(scaled, peaks)
+        own = load(probs + i)
+        scaled = where_at_least(own, splat(_TINY), own * load(value_scales + i))
+        store(probs + i, scaled)
+        totals, sums, peaks = totals + own, sums + scaled, maximum(scaled, peaks)
     store(scratch + (TOTALS + r * LANES), totals)
     by_sum = lane_sum(sums) * np.float32(1 / _MAX_PROBS_SUM)
     by_peak = lane_max(peaks) * np.float32(1 / (MAX_INT16 - 1))
@@ -131,13 +137,15 @@ def update_softmax(
         if scratch[BLOCK_PEAKS + nth] > scratch[PEAKS + first + nth]:
             _raise_peak(first + nth, scratch[BLOCK_PEAKS + nth], sum_stride, scratch)
     for nth in range(height):
-        scores = scratch + (SCORES + nth * SCORE_STRIDE)
+        _exponentiate(first + nth, scratch + (SCORES + nth * SCORE_STRIDE), count, scratch)
+    for nth in range(height):
+        probs = scratch + (SCORES + nth * SCORE_STRIDE)
         if scaled:
             value_scales = _path_scales(first + nth, base, count, stored, scratch) if forks else scratch + VALUE_SCALES
-            scale = scratch[PROB_SCALES + nth] = _exponentiate_scaled(first + nth, scores, value_scales, count, scratch)
+            scale = scratch[PROB_SCALES + nth] = _add_and_scale(first + nth, probs, value_scales, count, scratch)
             scratch[PROB_FACTORS + nth] = np.float32(1) / scale
         else:
-            _exponentiate(first + nth, scores, count, scratch)
+            _add_to_total(first + nth, probs, count, scratch)
     if forks:
         _scatter_probs(first, height, base, count, stored, scratch)
     for nth in range(height if is_paired else 0):

@@ -4,7 +4,7 @@ Every sum is one chain of multiply-adds in index order, whatever the tile's heig
 in any batch. For int16 pages each factor is a pair, and the sums are int32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Final
 
@@ -15,9 +15,10 @@ from numba.core import cgutils
 from fairlane.engine.backends import fp8
 from fairlane.engine.backends.cpu import simd
 from fairlane.engine.backends.cpu.compiler import BYTES, FLOATS, LONGS, primitive
+from fairlane.engine.backends.cpu.prefetch_streams import LINE_BYTES, Prefetcher, prefetching
 from fairlane.engine.backends.cpu.processor import HAS_VNNI, LANES, REGISTERS
 from fairlane.engine.backends.cpu.simd import F32_LANES, I32_LANES, I64, PAIRS, Builder, Value, advance
-from fairlane.engine.backends.cpu.storage import KV_FORMATS, element, for_each_format, load_widened, switch
+from fairlane.engine.backends.cpu.storage import CODE_UNIT, KV_FORMATS, for_each_format, load_widened, switch
 
 TILE_ROWS: Final = 6
 VECTORS: Final = 4
@@ -28,166 +29,182 @@ TREE_KEYS: Final = 16  # the most nodes in a draft tree
 STORED_KEYS: Final = BLOCK_KEYS + TREE_KEYS  # among which a block's are, if a tree's other branches lie between them
 SCORE_STRIDE: Final = STORED_KEYS + 16  # with room for vectors past the end
 
-STREAMS: Final = 4  # from which a tile prefetches in turn
-_LINES: Final = 2 if LANES == 16 else 1  # cache lines that a tile reads for each k; twice as many of int16 pairs
-STEP_BYTES: Final = 64 * _LINES // STREAMS  # by which the streams advance for each k
+UNROLLED_PAIRS: Final = min(4, LANES // 2)  # of int16, that a loop takes at a time. Factors are padded with 0
 
 _INT = types.int64
-_AHEAD: Final = types.Tuple([BYTES, LONGS, _INT])  # what to prefetch, as `kv_prefetch.take` gives it
+_Cell = tuple[int, int]  # a row and a vector
 
 
-def _prefetch(builder: Builder, ahead: Value, k: Value, lines: int) -> None:
-    address, streams, step = (builder.extract_value(ahead, field) for field in range(3))
-    address = advance(builder, address, builder.mul(k, step))
-    first = builder.and_(builder.mul(k, I64(lines)), I64(STREAMS - 1))
-    for line in range(lines):
-        simd.prefetch(builder, advance(builder, address, _entry(builder, streams, builder.add(first, I64(line)))))
+class _Tile:
+    """Emits a tile of one format and height. It is half as wide where the sums would not fit the registers."""
 
+    def __init__(self, builder: Builder, prefetcher: Prefetcher, dtype: torch.dtype, height: int) -> None:
+        self.dtype = dtype
+        self.height = height
+        self.is_paired = dtype == torch.int16
+        self.lane_bytes = 4 if self.is_paired else dtype.itemsize
+        registers = REGISTERS - 1 if self.is_paired and not HAS_VNNI else REGISTERS  # a product needs one
+        self.width = VECTORS if height * VECTORS + min(height, VECTORS) < registers else VECTORS // 2
+        self.cells = [(row, vector) for row in range(height) for vector in range(self.width)]
+        if height < self.width:  # then the factors stay in registers, and the vectors pass through one
+            self.cells.sort(key=lambda cell: cell[1])
+        self._builder = builder
+        self._prefetcher = prefetcher
 
-def _line_numbers(dtype: torch.dtype) -> int:
-    """That one lane takes for each k."""
-    return 2 if dtype == torch.int16 else 1
+    def multiply(
+        self,
+        depth: Value,
+        factor_at: Callable[[int, Value], Value],
+        vectors_at: Callable[[Value], list[Value]],
+        starts: dict[_Cell, Value] | None = None,
+    ) -> dict[_Cell, Value]:
+        """sum[row, vector] = the sum over k of factor[row, k] * vectors[k, vector], as float32.
 
-
-def _load_vector(builder: Builder, pointer: Value, dtype: torch.dtype) -> Value:
-    if dtype == torch.int16:
-        return simd.load_as(builder, pointer, PAIRS)
-    return load_widened(builder, pointer, dtype, LANES)
-
-
-def _tile(
-    builder: Builder,
-    *,
-    rows: Value,
-    depth: Value,
-    format_index: Value,
-    factor_at: Callable[[int, Value], Value],
-    vector_at: Callable[[torch.dtype, int, Value], Value],
-    sum_at: Callable[[int, int], Value],
-    scale_at: Callable[[int], Value] | None,
-    ahead: Value,
-) -> None:
-    """sum[row, vector] = the sum over k of factor[row, k] * vectors[k, vector]. The callbacks give addresses.
-
-    With `scale_at`, the sums start at 0, and end as float32 times any scales of the format's. Without, they go on.
-
-    Emits one loop for each format and height, or two of half the width where the sums would not fit the registers.
-    """
-
-    def emit_loop(dtype: torch.dtype, height: int, vectors: Sequence[int]) -> None:
-        cells = [(row, vector) for row in range(height) for vector in vectors]
-        if height < len(vectors):  # then the factors stay in registers, and the vectors pass through one
-            cells.sort(key=lambda cell: cell[1])
-        kind = I32_LANES if dtype == torch.int16 else F32_LANES
-        starts = {cell: kind(None) if scale_at else simd.load_as(builder, sum_at(*cell), kind) for cell in cells}
-        sums = {cell: cgutils.alloca_once_value(builder, start) for cell, start in starts.items()}
-        with cgutils.for_range(builder, depth) as loop:
-            if not vectors[0]:
-                _prefetch(builder, ahead, loop.index, _LINES * _line_numbers(dtype))
-            factors: dict[int, Value] = {}
-            loaded: dict[int, Value] = {}
-            for (row, vector), total in sums.items():
-                if row not in factors:
-                    factors[row] = simd.splat(builder, builder.load(factor_at(row, loop.index)))
-                if vector not in loaded:
-                    loaded[vector] = _load_vector(builder, vector_at(dtype, vector, loop.index), dtype)
-                builder.store(simd.accumulate(builder, factors[row], loaded[vector], builder.load(total)), total)
+        The callbacks give addresses, for each k in turn. The loop prefetches as many cache lines as it reads.
+        """
+        builder, zero = self._builder, (I32_LANES if self.is_paired else F32_LANES)(None)
+        unrolled = UNROLLED_PAIRS if self.is_paired else 1
+        sums = {cell: cgutils.alloca_once_value(builder, starts[cell] if starts else zero) for cell in self.cells}
+        with cgutils.for_range_slice(builder, I64(0), depth, I64(unrolled)) as (first, _):
+            self._prefetcher.emit(max(1, unrolled * self.width * LANES * self.lane_bytes // LINE_BYTES))
+            for nth in range(unrolled):
+                k = builder.add(first, I64(nth))
+                self._add_products(sums, [factor_at(row, k) for row in range(self.height)], vectors_at(k))
             latch = builder.block
         simd.forbid_unrolling(builder, latch)
-        is_scaled = dtype in (torch.int16, fp8.CODES)
-        scales = {vector: simd.load(builder, scale_at(vector)) for vector in vectors} if scale_at and is_scaled else {}
-        for cell in sorted(sums):
-            total = builder.load(sums[cell])
-            if scales:
-                total = builder.sitofp(total, F32_LANES) if kind == I32_LANES else total
-                total = builder.fmul(total, scales[cell[1]])
-            simd.store_as(builder, sum_at(*cell), total)
+        totals = {cell: builder.load(sums[cell]) for cell in sorted(sums)}
+        return {cell: builder.sitofp(total, F32_LANES) for cell, total in totals.items()} if self.is_paired else totals
 
-    def emit(dtype: torch.dtype, height: int) -> None:
-        registers = REGISTERS - 1 if dtype == torch.int16 and not HAS_VNNI else REGISTERS  # a product needs one
-        width = VECTORS if height * VECTORS + min(height, VECTORS) < registers else VECTORS // 2
-        for first in range(0, VECTORS, width):
-            emit_loop(dtype, height, range(first, first + width))
+    def _add_products(self, sums: dict[_Cell, Value], factors_at: list[Value], vectors_at: list[Value]) -> None:
+        builder = self._builder
+        factors: dict[int, Value] = {}
+        loaded: dict[int, Value] = {}
+        for (row, vector), total in sums.items():
+            if row not in factors:
+                factors[row] = simd.splat(builder, builder.load(factors_at[row]))
+            if vector not in loaded:
+                loaded[vector] = self._load_vector(vectors_at[vector])
+            builder.store(simd.accumulate(builder, factors[row], loaded[vector], builder.load(total)), total)
+
+    def _load_vector(self, pointer: Value) -> Value:
+        if self.is_paired:
+            return simd.load_as(self._builder, pointer, PAIRS)
+        return load_widened(self._builder, pointer, self.dtype, LANES)
+
+
+def _for_each_tile(
+    builder: Builder, format_index: Value, rows: Value, streams: Value, emit: Callable[[_Tile], None]
+) -> None:
+    """Emits the code for each format and height, and a jump to the right one."""
+
+    def emit_height(dtype: torch.dtype, height: int) -> None:
+        with prefetching(builder, streams) as prefetcher:
+            emit(_Tile(builder, prefetcher, dtype, height))
 
     heights = {height: height for height in range(1, TILE_ROWS + 1)}
-    for_each_format(builder, KV_FORMATS, format_index, lambda d: switch(builder, rows, heights, partial(emit, d)))
+    for_each_format(
+        builder, KV_FORMATS, format_index, lambda dtype: switch(builder, rows, heights, partial(emit_height, dtype))
+    )
 
 
-def _entry(builder: Builder, table: Value, index: Value | int) -> Value:
+def _entry(builder: Builder, table: Value, index: Value) -> Value:
     return builder.load(advance(builder, table, index))
 
 
-@primitive(types.void(_INT, FLOATS, _INT, BYTES, _INT, LONGS, LONGS, _INT, FLOATS, FLOATS, _AHEAD))
-def key_tile(
+@primitive(types.void(_INT, FLOATS, _INT, BYTES, _INT, _INT, _INT, LONGS, LONGS, LONGS, FLOATS, LONGS))
+def score_keys(
     builder: Builder,
     rows: Value,
     queries: Value,
-    head_dim: Value,
-    pages: Value,
+    depth: Value,
+    head: Value,
     format_index: Value,
-    key_starts: Value,
-    score_columns: Value,
     page_tokens: Value,
-    scales: Value,
+    runs: Value,
+    run_starts: Value,
+    run_scales: Value,
+    run_columns: Value,
     scores: Value,
-    ahead: Value,
+    streams: Value,
 ) -> None:
-    """Queries, as [head_dim][MAX_ROWS], times VECTORS runs of keys.
+    """Queries, as [depth][MAX_ROWS], times runs of keys, and times any scales of the format's.
 
-    Run i is [head_dim][page_tokens] from `key_starts[i]`. It goes to `score_columns[i]`, in order, so a run shorter
-    than a vector is overwritten by the next one.
+    A run is [depth][page_tokens], at its start's distance from `head`. Its scores go to its column, in order, so a run
+    shorter than a vector is overwritten by the next one.
     """
-    starts = [_entry(builder, key_starts, run) for run in range(VECTORS)]
-    columns = [advance(builder, scores, _entry(builder, score_columns, run)) for run in range(VECTORS)]
 
-    def vector_at(dtype: torch.dtype, run: int, k: Value) -> Value:
-        line = builder.mul(k, builder.mul(page_tokens, I64(_line_numbers(dtype))))
-        return element(builder, pages, builder.add(starts[run], line), dtype)
+    def factor_at(row: int, k: Value) -> Value:
+        return advance(builder, advance(builder, queries, builder.mul(k, I64(MAX_ROWS))), row)
 
-    _tile(
-        builder,
-        rows=rows,
-        depth=head_dim,
-        format_index=format_index,
-        factor_at=lambda row, k: advance(builder, advance(builder, queries, builder.mul(k, I64(MAX_ROWS))), row),
-        vector_at=vector_at,
-        sum_at=lambda row, run: advance(builder, columns[run], row * SCORE_STRIDE),
-        scale_at=lambda run: advance(builder, scales, _entry(builder, score_columns, run)),
-        ahead=ahead,
-    )
+    def emit_runs(tile: _Tile, own: list[Value]) -> None:
+        starts = [advance(builder, head, _entry(builder, run_starts, run)) for run in own]
+        line_bytes = builder.mul(page_tokens, I64(tile.lane_bytes))
+        offset = cgutils.alloca_once_value(builder, builder.neg(line_bytes))
+
+        def vectors_at(_: Value) -> list[Value]:
+            """Given the offset's formula, LLVM would keep a register for each address in the unrolled loop."""
+            builder.store(line := simd.opaque(builder, builder.add(builder.load(offset), line_bytes)), offset)
+            return [advance(builder, start, line) for start in starts]
+
+        sums = tile.multiply(depth, factor_at, vectors_at)
+        for vector, run in enumerate(own):
+            out, scales = advance(builder, scores, _entry(builder, run_columns, run)), simd.constant(1)
+            if tile.dtype in (torch.int16, fp8.CODES):
+                scales = simd.load(builder, advance(builder, head, _entry(builder, run_scales, run)))
+                scales = builder.fmul(scales, simd.constant(1 if tile.is_paired else CODE_UNIT))
+            for row in range(tile.height):
+                simd.store(builder, advance(builder, out, row * SCORE_STRIDE), builder.fmul(sums[row, vector], scales))
+
+    def emit(tile: _Tile) -> None:
+        with cgutils.for_range_slice(builder, I64(0), runs, I64(tile.width)) as (first, _):
+            emit_runs(tile, [builder.add(first, I64(vector)) for vector in range(tile.width)])
+
+    _for_each_tile(builder, format_index, rows, streams, emit)
 
 
-@primitive(types.void(_INT, FLOATS, _INT, BYTES, _INT, LONGS, _INT, FLOATS, _INT, _AHEAD))
-def value_tile(
+@primitive(types.void(_INT, FLOATS, FLOATS, _INT, BYTES, _INT, LONGS, _INT, FLOATS, _INT, LONGS))
+def add_values(
     builder: Builder,
     rows: Value,
     probs: Value,
-    tokens: Value,
-    pages: Value,
+    prob_scales: Value,
+    depth: Value,
+    head: Value,
     format_index: Value,
     value_starts: Value,
-    first_column: Value,
+    value_dim: Value,
     out: Value,
     out_stride: Value,
-    ahead: Value,
+    streams: Value,
 ) -> None:
-    """Adds to `out` the probabilities times COLUMNS of each token's value, which `value_starts` finds."""
+    """Adds to `out` the probabilities times the values, which are at their starts' distance from `head`.
 
-    def vector_at(dtype: torch.dtype, vector: int, k: Value) -> Value:
-        numbers = I64(_line_numbers(dtype))
-        columns = element(builder, pages, builder.mul(first_column, numbers), dtype)
-        line = element(builder, columns, _entry(builder, value_starts, builder.mul(k, numbers)), dtype)
-        return advance(builder, line, vector * LANES * _line_numbers(dtype) * dtype.itemsize)
+    `prob_scales` has each row's, if the probabilities are int16 pairs.
+    """
 
-    out_rows = [advance(builder, out, builder.mul(out_stride, I64(row))) for row in range(TILE_ROWS)]
-    _tile(
-        builder,
-        rows=rows,
-        depth=tokens,
-        format_index=format_index,
-        factor_at=lambda row, k: advance(builder, advance(builder, probs, k), row * SCORE_STRIDE),
-        vector_at=vector_at,
-        sum_at=lambda row, vector: advance(builder, out_rows[row], vector * LANES),
-        scale_at=None,
-        ahead=ahead,
-    )
+    def factor_at(row: int, k: Value) -> Value:
+        return advance(builder, advance(builder, probs, k), row * SCORE_STRIDE)
+
+    def emit_columns(tile: _Tile, first: Value) -> None:
+        columns = advance(builder, head, builder.mul(first, I64(tile.lane_bytes)))
+
+        def vectors_at(k: Value) -> list[Value]:
+            line = advance(builder, columns, _entry(builder, value_starts, k))
+            return [advance(builder, line, vector * LANES * tile.lane_bytes) for vector in range(tile.width)]
+
+        def sum_at(row: int, vector: int) -> Value:
+            own = advance(builder, out, builder.add(builder.mul(out_stride, I64(row)), first))
+            return advance(builder, own, vector * LANES)
+
+        starts = None if tile.is_paired else {cell: simd.load(builder, sum_at(*cell)) for cell in tile.cells}
+        for (row, vector), total in tile.multiply(depth, factor_at, vectors_at, starts).items():
+            if tile.is_paired:
+                scale = simd.splat(builder, builder.load(advance(builder, prob_scales, row)))
+                total = simd.multiply_add(builder, total, scale, simd.load(builder, sum_at(row, vector)))
+            simd.store(builder, sum_at(row, vector), total)
+
+    def emit(tile: _Tile) -> None:
+        with cgutils.for_range_slice(builder, I64(0), value_dim, I64(tile.width * LANES)) as (first, _):
+            emit_columns(tile, first)
+
+    _for_each_tile(builder, format_index, rows, streams, emit)

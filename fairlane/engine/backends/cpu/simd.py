@@ -119,6 +119,11 @@ def _assembly(builder: Builder, text: str, total: Value, *others: Value) -> Valu
     return builder.asm(signature, text, f"={kind},0" + f",{kind}" * len(others), [total, *others], side_effect=False)
 
 
+def opaque(builder: Builder, number: Value) -> Value:
+    """The same integer, of which the optimizer then knows nothing."""
+    return builder.asm(ir.FunctionType(number.type, [number.type]), "", "=r,0", [number], side_effect=False)
+
+
 def x86(builder: Builder, name: str, result: Any, a: Value, b: Value) -> Value:
     """An integer instruction, by the name of its AVX2 intrinsic."""
     full_name = f"avx2.{name}" if LANES == 8 else f"avx512.{_AVX512_NAMES.get(name, name)}.512"
@@ -289,6 +294,11 @@ def as_bytes(builder: Builder, pointer: Value) -> Value:
 @primitive(BYTES(types.int64))
 def bytes_at(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, I8.as_pointer())
+
+
+@primitive(types.int64(BYTES))
+def address_of(builder: Builder, pointer: Value) -> Value:
+    return builder.ptrtoint(pointer, I64)
 
 
 @primitive(LONGS(FLOATS))
