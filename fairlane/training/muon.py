@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024), which learns a small network's matrices from fewer tokens than Adam does.
 
-torch's own multiplies in bfloat16, which most CPUs only emulate.
+torch's own always multiplies in bfloat16, which most CPUs only emulate.
 """
 
 from collections.abc import Iterable
@@ -15,8 +15,10 @@ _ITERATIONS: Final = 5
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        """`dtype` is the one that updates are orthogonalized in."""
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+        self._dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -24,7 +26,7 @@ class Muon(torch.optim.Optimizer):
             for matrix in group["params"]:
                 average = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
                 average.lerp_(matrix.grad, 1 - _MOMENTUM)
-                update = _orthogonalized(matrix.grad.lerp(average, _MOMENTUM))
+                update = _orthogonalized(matrix.grad.lerp(average, _MOMENTUM).to(self._dtype))
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.sub_(update, alpha=group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5)
 

@@ -64,7 +64,7 @@ class EagleNetwork(nn.Module):
         length = features.shape[1]
         angles = cos_sin_cache(_ROPE, _HEAD_DIM, length + depths).to(features.device)
         embedded = self.input_layernorm(self.embedding[tokens].float())
-        state = self.fc(features * self.feature_scales)
+        state = self.fc(features * self.feature_scales).float()
         keys: list[Tensor] = []
         values: list[Tensor] = []
         for depth in range(depths):

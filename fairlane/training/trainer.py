@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from fairlane import disk
+from fairlane.engine.backends.cpu.processor import HAS_BFLOAT16_PAIRS
 from fairlane.files import reading_tensors
 from fairlane.training.muon import Muon
 from fairlane.training.network import EagleNetwork
@@ -52,11 +53,12 @@ class Trainer:
         self._checkpoint = checkpoint
         self._batches = list(chain.from_iterable(_batches(refs, seed) for seed in range(epochs)))
         self._schedule = [len(refs), epochs]
+        device = network.token_ids.device
+        self._dtype = torch.bfloat16 if device.type == "cuda" or HAS_BFLOAT16_PAIRS else torch.float32
         self._optimizers: list[torch.optim.Optimizer] = [
-            Muon([each for each in network.parameters() if each.ndim == 2], _MATRIX_RATE, _WEIGHT_DECAY),
+            Muon([each for each in network.parameters() if each.ndim == 2], _MATRIX_RATE, _WEIGHT_DECAY, self._dtype),
             torch.optim.Adam([each for each in network.parameters() if each.ndim == 1], _NORM_RATE, (0.9, 0.95)),
         ]
-        device = network.token_ids.device
         self._draft_ids = torch.full([len(network.embedding)], -1, device=device)
         self._draft_ids[network.token_ids] = torch.arange(len(network.token_ids), device=device)
 
@@ -86,7 +88,7 @@ class Trainer:
         for weight, (logits, top_ids, probabilities) in zip(
             _DEPTH_WEIGHTS, self._predict(self._batches[step]), strict=True
         ):
-            logprobs = logits.gather(1, top_ids.clamp(min=0)) - logits.logsumexp(1, keepdim=True)
+            logprobs = logits.log_softmax(1).gather(1, top_ids.clamp(min=0))
             loss = loss - weight * (logprobs * probabilities * (top_ids >= 0)).sum() / max(1, len(logits))
         torch.autograd.backward(loss)
         share = min((step + 1) / _WARM_UP_STEPS, 1 - step / len(self._batches))
@@ -103,7 +105,7 @@ class Trainer:
         batch = Sample(*(_padded(own, depths).to(device) for own in fields))
         length = batch.tokens.shape[1] - depths - 1
         predictions = []
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             for depth, states in enumerate(network(batch.features[:, :length].float(), batch.tokens, depths)):
                 predicted = slice(depth + 2, depth + 2 + length)
                 probabilities = batch.top_probabilities[:, predicted]
