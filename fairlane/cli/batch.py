@@ -11,7 +11,7 @@ from fairlane.config import Settings
 from fairlane.engine.machine import require_room_to_start
 
 _SETTINGS = (
-    *("revision", "generation_config"),
+    *("revision", "generation_config", "chat_template", "tool_call_parser", "reasoning_parser", "cpu_activations"),
     *("served_model_name", "device", "backend", "dtype", "threads", "load_format", "quantization", "max_model_len"),
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_memory", "kv_cache_dtype"),
     *("gpu_memory_utilization", "speculative", "draft_model", "max_body_size", "max_choices", "grammar_timeout"),

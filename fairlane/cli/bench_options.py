@@ -26,7 +26,7 @@ _TRACE_OPTIONS = (
     ),
     click.option(
         "--context-tokens",
-        type=click.IntRange(min=2),
+        type=values.whole("N", 2, 10**9),
         default=8000,
         help="Truncate the trace's requests to this many tokens.",
     ),

@@ -25,11 +25,14 @@ from fairlane.cli.bench_options import REPORT, check_outputs, flood_option, pop_
     "--minutes", type=values.positive("MINUTES", 1e6), default=30.0, help="Minutes for which to send requests."
 )
 @click.option(
-    "--clients", type=click.IntRange(min=len(LIMITS)), default=8, help="Concurrent clients, shared among four tenants."
+    "--clients",
+    type=values.whole("N", len(LIMITS), 10_000),
+    default=8,
+    help="Concurrent clients, shared among four tenants.",
 )
 @click.option(
     "--kills",
-    type=click.IntRange(min=0),
+    type=values.whole("N", 0, 10_000),
     default=5,
     help="Times to kill and restart the server, if TARGET is a command.",
 )

@@ -43,19 +43,32 @@ def test_a_file_that_appears_during_the_run_is_kept_and_so_are_the_results(run, 
     assert "1 failed" in run().output
 
 
-def test_a_replicas_settings_do_not_make_the_command_part_of_its_fleet(tmp_path, monkeypatch):
+@pytest.fixture
+def settings_of(tmp_path, monkeypatch):
+    """Runs the command until it would load the model."""
+
     def stop(settings, resources):
         raise RuntimeError(settings)
 
     monkeypatch.setattr(offline_batch, "open_gateway", stop)
     (source := tmp_path / "in.jsonl").write_text(line(1))
+    arguments = [str(source), "-o", str(tmp_path / "out.jsonl")]
+    return lambda *options, env=None: CliRunner().invoke(batch, [*arguments, *options], env=env).exception.args[0]
+
+
+def test_a_model_gets_its_template_and_parsers_as_in_a_server(settings_of, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
+    settings = settings_of("--chat-template", str(template), "--tool-call-parser", "hermes")
+    assert (settings.chat_template, settings.tool_call_parser) == (str(template), "hermes")
+
+
+def test_a_replicas_settings_do_not_make_the_command_part_of_its_fleet(settings_of):
     fleet = {
         "FAIRLANE_REDIS_URL": "redis://127.0.0.1:1",
         "FAIRLANE_LEDGER_URL": "postgresql://127.0.0.1:1/ledger",
         "FAIRLANE_ROLE": "decode",
         "FAIRLANE_KV_EVENTS_CONFIG": '{"enable_kv_cache_events": true}',
     }
-    result = CliRunner().invoke(batch, [str(source), "-o", str(tmp_path / "out.jsonl")], env=fleet)
-    (settings,) = result.exception.args
+    settings = settings_of(env=fleet)
     assert (settings.redis_url, settings.ledger_url, settings.kv_events_config) == (None, None, None)
     assert not settings.has_peers
