@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import multiprocessing
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import aclosing
 
 from msgspec.structs import replace
@@ -29,6 +31,12 @@ async def spend(store, tenant, request_id, tokens):
 
 
 def test_deleted_tenants_take_no_memory_before_or_after_a_restart(tmp_path):
+    """In a process of its own, as tracemalloc would also count what other tests' threads allocate."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(check_deleted_tenants_memory, tmp_path).result()
+
+
+def check_deleted_tenants_memory(tmp_path):
     async def come_and_go(store, names):
         directory = Directory(store.directory)
         for name in map(str, names):
