@@ -13,8 +13,7 @@ def track_names(trace):
 
 
 def is_inside(inner, outer):
-    """The CPU's kernels are timed by another clock, which rounds for itself, so only their middles are compared."""
-    return outer["ts"] <= inner["ts"] + inner["dur"] / 2 <= outer["ts"] + outer["dur"]
+    return outer["ts"] <= inner["ts"] and inner["ts"] + inner["dur"] <= outer["ts"] + outer["dur"]
 
 
 def assert_well_formed(trace):

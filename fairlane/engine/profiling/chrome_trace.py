@@ -1,6 +1,7 @@
 """Writes a recording in Chrome's JSON trace format, which Perfetto reads."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import chain, islice
 from typing import Any, Final
@@ -11,6 +12,7 @@ from fairlane import __version__
 from fairlane.engine.profiling.recording import BEGAN, ENDED, TASKS, Recording, Span
 
 _PART_EVENTS: Final = 500  # about a millisecond's work
+_TICK_US: Final = 0.125  # shorter than a kernel, and exact both as a float and in Perfetto's nanoseconds
 _PROCESS: Final = 1
 # Tracks are numbered as threads. The CPU's threads and the GPU's streams follow their first.
 _ENGINE_TRACK: Final = 2
@@ -38,7 +40,7 @@ def encode(recording: Recording) -> Iterator[bytes]:
 
 
 class _Events:
-    """Times are whole microseconds from the recording's start, so that rounding cannot make two slices overlap."""
+    """Times are whole ticks from the recording's start, so that rounding cannot make two slices overlap."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -70,19 +72,26 @@ class _Events:
             yield {"ph": "C", "name": step.span.name, "pid": _PROCESS, "ts": self._us(step.span.ended_s), "args": load}
 
     def _cpu_kernels(self) -> Iterator[Event]:
-        """Each lasts a microsecond at least, or a reader would put it inside the next."""
-        origin_ns = self._recording.began_monotonic_ns
         for kernels, times in self._recording.runs:
             for thread, own in enumerate(times):
                 track = _FIRST_CPU_TRACK + thread
                 yield from self._name_once(track, f"CPU kernels {thread}")
-                ended_us = 0
-                for stage, noted in enumerate(own.tolist()):
-                    if noted[TASKS]:
-                        began_us = max(ended_us, (noted[BEGAN] - origin_ns) // 1000)
-                        ended_us = max(began_us + 1, (noted[ENDED] - origin_ns) // 1000)
-                        event = _complete(kernels[stage], "kernel", track, began_us, ended_us)
-                        yield event | {"args": {"stage": stage, "tasks": noted[TASKS]}}
+                yield from self._stages(kernels, own.tolist(), track)
+
+    def _stages(self, kernels: Sequence[str], times: list[list[int]], track: int) -> list[Event]:
+        """Each lasts a tick at least, or a reader would put it inside the next.
+
+        A shorter one grows backward, since a phase may end at once after its last kernel.
+        """
+        events = []
+        began_us = math.inf
+        for stage, noted in reversed(list(enumerate(times))):
+            if noted[TASKS]:
+                ended_us = min(began_us, self._us(noted[ENDED] / 1e9))
+                began_us = min(ended_us - _TICK_US, self._us(noted[BEGAN] / 1e9))
+                event = _complete(kernels[stage], "kernel", track, began_us, ended_us)
+                events.append(event | {"args": {"stage": stage, "tasks": noted[TASKS]}})
+        return events[::-1]
 
     def _device_kernels(self) -> Iterator[Event]:
         for stream, span in self._recording.device_kernels:
@@ -97,10 +106,10 @@ class _Events:
     def _slice(self, span: Span, category: str, track: int) -> Event:
         return _complete(span.name, category, track, self._us(span.began_s), self._us(span.ended_s))
 
-    def _us(self, at_s: float) -> int:
-        return max(0, int((at_s - self._recording.began_s) * 1e6))
+    def _us(self, at_s: float) -> float:
+        return max(0, (at_s - self._recording.began_s) * 1e6 // _TICK_US * _TICK_US)
 
 
-def _complete(name: str, category: str, track: int, began_us: int, ended_us: int) -> Event:
+def _complete(name: str, category: str, track: int, began_us: float, ended_us: float) -> Event:
     times = {"ts": began_us, "dur": ended_us - began_us}
     return {"ph": "X", "cat": category, "name": name, "pid": _PROCESS, "tid": track, **times}

@@ -18,7 +18,9 @@ MAX_STAGE_TIMES: Final = 500_000  # of a CPU stage on one thread, 24 bytes each
 MAX_DEVICE_STEPS: Final = 100  # torch's profiler has no limit of its own, and a step has hundreds of kernels
 _RUN_OVERHEAD: Final = 10  # the memory that a run's objects take, in stage times
 
-# What a thread writes for a stage in which it has done tasks. The times are nanoseconds of CLOCK_MONOTONIC.
+# The clock behind `time.perf_counter`, for native code. Only macOS has the first.
+CLOCK: Final[int] = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
+# What a thread writes for a stage in which it has done tasks. The times are nanoseconds of CLOCK.
 BEGAN, ENDED, TASKS = range(STAGE_TIME_SIZE := 3)
 
 
@@ -77,7 +79,6 @@ class Recording:
         self._start_device_profiler()
         self.began_at = time.time()
         self.began_s = time.perf_counter()
-        self.began_monotonic_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         self.ended_s = self.began_s
         self._step_began_s = self.began_s
         self._lap_s = self.began_s

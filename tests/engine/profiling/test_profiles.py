@@ -69,10 +69,17 @@ def test_a_trace_has_each_step_with_its_phases_and_each_stage_with_its_threads(e
     assert {phase["name"] for phase in phases} == {"plan", "prepare", "forward", "sample", "commit", "deliver"}
     assert {"embed", "gemm", "attend", "sample"} <= {kernel["name"] for kernel in kernels}
     assert set(track_names(trace).values()) == {"Steps", "CPU kernels 0", "CPU kernels 1"}
-    computing = [phase for phase in phases if phase["name"] in ("forward", "sample")]
-    assert all(any(is_inside(kernel, phase) for phase in computing) for kernel in kernels)
     assert sum(kernel["args"]["tasks"] for kernel in kernels if kernel["name"] == "embed") == 45
     assert sum(kernel["args"]["tasks"] for kernel in kernels if kernel["name"] == "sample") == 6
+
+
+def test_kernels_stay_inside_their_phases_once_they_are_warm_and_take_under_a_microsecond(engine):
+    for seed in range(30):
+        trace = profile(engine, generation(str(seed), seed))
+        computing = [phase for phase in slices(trace, "phase") if phase["name"] in ("forward", "sample")]
+        kernels = slices(trace, "kernel")
+        assert kernels
+        assert [kernel for kernel in kernels if not any(is_inside(kernel, phase) for phase in computing)] == []
 
 
 def test_a_profile_changes_no_token_and_holds_only_its_own_steps(engine):

@@ -7,7 +7,6 @@ core to the event loop, delays at most the one task that it has claimed.
 import ctypes
 import os
 import threading
-import time
 import weakref
 from contextlib import suppress
 from queue import SimpleQueue
@@ -23,7 +22,7 @@ from fairlane.engine.backends.cpu.compiler import FLOATS, INTS, LONGS, entry_poi
 from fairlane.engine.backends.cpu.encodings import PLANES
 from fairlane.engine.backends.cpu.processor import IS_X86
 from fairlane.engine.backends.cpu.simd import F32, I32, I64, Builder, Value, call, prefetch
-from fairlane.engine.profiling.recording import BEGAN, ENDED, STAGE_TIME_SIZE, TASKS, current_recording
+from fairlane.engine.profiling.recording import BEGAN, CLOCK, ENDED, STAGE_TIME_SIZE, TASKS, current_recording
 
 # A stage's fields. It has TASKS_ACROSS tasks for every ROWS_PER_TASK of the run's rows[EXTENT]; or, unless COUNT is 0,
 # for each of the int32 at that address. NEXT_PLANES are the weights that a later stage will read first.
@@ -65,7 +64,7 @@ def _sleep(builder: Builder) -> None:
 @primitive(_INT())
 def _now_ns(builder: Builder) -> Value:
     timespec = cgutils.alloca_once(builder, I64, size=2)
-    call(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), timespec)
+    call(builder, "clock_gettime", I32, I32(CLOCK), timespec)
     seconds = builder.load(timespec)
     return builder.add(builder.mul(seconds, I64(10**9)), builder.load(builder.gep(timespec, [I32(1)])))
 
