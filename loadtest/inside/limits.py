@@ -114,7 +114,7 @@ class Probes:
 
     def _time_s(self, work: Kernel, tasks: int) -> float:
         arguments = np.frombuffer(work.pack(_Numbers(self._numbers)), np.int64)
-        stages = np.array([[work.address, arguments.ctypes.data, 0, 1, tasks, 0, 0, 0]])
+        stages = np.array([[work.address, work.takes_range, arguments.ctypes.data, 0, 1, tasks, 0, 0, 0]])
         began_s = time.perf_counter()
         self._pool.run(Work(stages, [row.data_ptr() for row in self._scratch]), (1,) * len(Extent))
         return time.perf_counter() - began_s

@@ -55,12 +55,16 @@ class Kernel:
 
     `arguments` points at one NamedTuple, whose class is given here, and which may hold others. `scratch` is the
     calling thread's own memory, whose first four bytes are 0 at its first task of a stage.
+
+    One that `takes_range` is `function(arguments, first, stop, scratch)`, and does several tasks of equal cost.
     """
 
-    def __init__(self, arguments: type[tuple[Any, ...]], function: Callable[[Any, int, Any], None]) -> None:
+    def __init__(self, arguments: type[tuple[Any, ...]], function: Callable[..., None], *, takes_range: bool) -> None:
         self.name = function.__name__.lstrip("_")
+        self.takes_range = takes_range
         self._type = _numba_type(arguments)
-        signature = types.void(types.CPointer(self._type), types.int64, FLOATS)
+        tasks = (types.int64, types.int64) if takes_range else (types.int64,)
+        signature = types.void(types.CPointer(self._type), *tasks, FLOATS)
         self._compiled = _CACHE.compile(partial(numba.cfunc, signature, **_OPTIONS), function)
         self.address: int = self._compiled.address
 
@@ -82,8 +86,8 @@ def _pack(kind: Any, value: Any) -> bytes:
     return struct.pack("d" if kind == types.float64 else "q", number)
 
 
-def kernel(arguments: type[tuple[Any, ...]]) -> Callable[[Callable[[Any, int, Any], None]], Kernel]:
-    return lambda function: Kernel(arguments, function)
+def kernel(arguments: type[tuple[Any, ...]], *, takes_range: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+    return lambda function: Kernel(arguments, function, takes_range=takes_range)
 
 
 def define(name: Callable[..., Any], signature: Any, emit: Callable[..., Any]) -> None:

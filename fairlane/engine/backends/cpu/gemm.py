@@ -18,7 +18,13 @@ from fairlane.engine.backends.cpu.encodings import (
     PANEL,
 )
 from fairlane.engine.backends.cpu.gemm_inputs import arrange_row, encode_row
-from fairlane.engine.backends.cpu.gemm_tiles import LIST_SHIFT, PIECE_BYTES, multiply_integer_tile, multiply_tile
+from fairlane.engine.backends.cpu.gemm_tiles import (
+    LIST_SHIFT,
+    PIECE_BYTES,
+    multiply_integer_tile,
+    multiply_row,
+    multiply_tile,
+)
 from fairlane.engine.backends.cpu.grouped_blocks import TABLE_FLOATS, Groups, expand_codes, fill_table, group_arguments
 from fairlane.engine.backends.cpu.lora_expand import (
     RUN_SIZE,
@@ -159,30 +165,55 @@ def _read_grouped_block(m: Any, panel: int, block: int, ahead: Any, ahead_step: 
 
 
 @inlined
+def _prefetch_ends(m: Any, start: Any, scales: Any) -> None:
+    """What a tile reads only after its loop."""
+    for column in range(0, PANEL, 16):
+        prefetch(start + column)
+        if m.is_integer:
+            prefetch(scales + column)
+
+
+class _Tiling(NamedTuple):
+    """How a group's rows take each block."""
+
+    rows: int
+    tiles: int
+    height: int
+    taller_tiles: int  # the first ones, by a row
+    stays_compressed: bool
+    expansions: int  # passes over the block before the tiles'
+    step: int  # bytes that each pass prefetches for a line
+    lead: int
+
+
+@native
+def _plan_tiles(m: Any, rows: int) -> _Tiling:
+    stays_compressed = m.is_compressed != 0 and rows <= MAX_COMPRESSED_ROWS
+    tiles = -(-rows // (COMPRESSED_TILE_ROWS if stays_compressed else m.tile_rows))
+    expansions = 1 if (m.is_compressed and not stays_compressed) or m.groups.expansion >= 0 else 0
+    passes = tiles + expansions
+    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + m.lines * m.line_bytes if passes > 1 else _NEAR_BYTES
+    return _Tiling(rows, tiles, rows // tiles, rows % tiles, stays_compressed, expansions, step, lead)
+
+
+@inlined
 def _multiply_panel(
-    m: Any, panel: int, rows: int, out: Any, out_stride: int, listed: Any, count: int, scratch: Any
+    m: Any, panel: int, tiling: Any, out: Any, out_stride: int, listed: Any, count: int, scratch: Any
 ) -> None:
     """A block stays in L1 for all of its tiles. Each prefetches its part of the next, so memory stays busy.
 
     The tiles also prefetch the `count` pieces that are `listed`, at an even pace: a burst would stall them.
     """
-    stays_compressed = m.is_compressed and rows <= MAX_COMPRESSED_ROWS
-    tiles, block_bytes = -(-rows // (COMPRESSED_TILE_ROWS if stays_compressed else m.tile_rows)), m.lines * m.line_bytes
+    rows, tiles, height, taller_tiles, stays_compressed, expansions, step, lead = tiling
     encoding = COMPRESSED_INDEX if stays_compressed else m.encoding
-    expansions = 1 if (m.is_compressed and not stays_compressed) or m.groups.expansion >= 0 else 0
-    passes, inputs, sums = tiles + expansions, scratch + INPUTS, scratch + _SUMS
-    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + block_bytes if passes > 1 else _NEAR_BYTES
-    height, taller_tiles = divmod(rows, tiles)
+    block_bytes, inputs, sums = m.lines * m.line_bytes, scratch + INPUTS, scratch + _SUMS
     list_step = (count << LIST_SHIFT) // (m.blocks * tiles * m.lines) if count else 0
     start, start_stride = m.bias + panel * PANEL, 0
     for block in range(m.blocks):
         index = panel * m.blocks + block
         ahead = m.weights + (panel * m.panel_bytes + block * block_bytes + lead)
         scales = scratch + _TABLE if m.has_int8_inputs else m.scales + index * PANEL
-        for column in range(0, PANEL, 16):
-            prefetch(start + column)
-            if m.is_integer:
-                prefetch(scales + column)
+        _prefetch_ends(m, start, scales)
         target, stride = (out, out_stride) if block == m.blocks - 1 else (sums, PANEL)
         if m.groups.stored_inputs:
             weights, plane_bytes, chunks = _read_grouped_block(m, panel, block, ahead, step, scratch)
@@ -208,6 +239,21 @@ def _multiply_panel(
                 multiply_tile(*arguments)
             row += own_rows
         start, start_stride = sums, PANEL
+
+
+@inlined
+def _multiply_one_row(m: Any, panel: int, out: Any, scratch: Any) -> None:
+    """As `_multiply_panel`, for weights that are not grouped, with less work between blocks while memory idles."""
+    encoding, start = COMPRESSED_INDEX if m.is_compressed else m.encoding, m.bias + panel * PANEL
+    for block in range(m.blocks):
+        index = panel * m.blocks + block
+        weights, scales = m.weights + index * m.lines * m.line_bytes, m.scales + index * PANEL
+        _prefetch_ends(m, start, scales)
+        multiply_row(
+            encoding, 1, scratch + (INPUTS + block * m.row_words), m.lines, weights, m.plane_bytes, scales, start, 0,
+            out, 0, weights + _NEAR_BYTES, m.plane_bytes, m.line_bytes, 0, 0,
+        )  # fmt: skip
+        start = out
 
 
 class _Gemm(NamedTuple):
@@ -241,12 +287,27 @@ def _encode_rows(a: Any, expert: int, x: Any, rows: int, scratch: Any) -> None:
         encode_row(m, row, inputs, scratch + (INPUTS + r * m.row_words), rows * m.row_words, scratch + SPARE)
 
 
-@kernel(_Gemm)
-def _gemm(arguments: Any, task: int, scratch: Any) -> None:
-    """One panel times one group of rows. Memory bandwidth bounds it up to about eight rows, multiply-adds beyond."""
-    a = arguments[0]
+@inlined
+def _finish_panel(a: Any, panel: int, first: int, rows: int, head: int, scratch: Any) -> None:
+    m, sums = a.matrix, scratch + _SUMS
+    width = LANES if m.gated else PANEL
+    out = a.out + (first * a.out_stride + panel * width)
+    if m.gated:
+        for r in range(rows):
+            gate, up = load(sums + r * PANEL), load(sums + (r * PANEL + LANES))
+            store(out + r * a.out_stride, apply_gate(a.gate, gate, up))
+    elif a.heads > 1:  # a whole panel could run into the next head's columns
+        for r in range(rows):
+            copy(sums + r * PANEL, out + (r * a.out_stride + head * a.outputs), min(PANEL, a.outputs - panel * PANEL))
+    if a.addition.is_wanted:
+        for r in range(rows):
+            at = (first + r) * a.out_stride + panel * width
+            add_update(a.addition, at, a.out + at, width)
+
+
+@inlined
+def _multiply_group(a: Any, group: int, first_panel: int, stop_panel: int, scratch: Any) -> None:
     m = a.matrix
-    group, panel = divmod(task, m.panels)
     if a.has_groups:
         entry = a.groups + (1 + group * GROUP_SIZE)
         expert, first, rows = entry[0], entry[1], entry[2]
@@ -261,31 +322,42 @@ def _gemm(arguments: Any, task: int, scratch: Any) -> None:
             list_runs(a.lora, first, rows, runs)
             as_ints(scratch)[_NEXT_PANEL] = -1
         _encode_rows(a, expert, a.x + (first * a.x_stride + head * m.inputs), rows, scratch)
-    if a.norm.width and not panel:  # for its other readers
+    if a.norm.width and not first_panel:  # for its other readers
         for r in range(first, first + rows):
             norm_row(a.norm, a.x + r * a.x_stride, a.norm.out + r * a.x_stride, m.inputs)
-    width = LANES if m.gated else PANEL
-    sums, out = scratch + _SUMS, a.out + (first * a.out_stride + panel * width)
-    target, stride = (sums, PANEL) if m.gated or a.heads > 1 else (out, a.out_stride)
-    listed, count = runs + _RUN_LONGS, 0
-    if has_adapters:
-        room = min(_MAX_LISTED, m.blocks * -(-rows // m.tile_rows) * m.lines)  # a tile takes one for each line
-        count = list_prefetches(a.lora, runs, panel, m.panels, as_ints(scratch)[_NEXT_PANEL] == panel, listed, room)
-        as_ints(scratch)[_NEXT_PANEL] = panel + 1
-    _multiply_panel(m, expert * m.panels + panel, rows, target, stride, listed, count, scratch)
-    if has_adapters:
-        add_deltas(a.lora, runs, panel, first, target, stride)
-    if m.gated:
-        for r in range(rows):
-            gate, up = load(sums + r * PANEL), load(sums + (r * PANEL + LANES))
-            store(out + r * a.out_stride, apply_gate(a.gate, gate, up))
-    elif a.heads > 1:  # a whole panel could run into the next head's columns
-        for r in range(rows):
-            copy(sums + r * PANEL, out + (r * a.out_stride + head * a.outputs), min(PANEL, a.outputs - panel * PANEL))
-    if a.addition.is_wanted:
-        for r in range(rows):
-            at = (first + r) * a.out_stride + panel * width
-            add_update(a.addition, at, a.out + at, width)
+    out, out_stride, step = a.out + first * a.out_stride, a.out_stride, PANEL
+    if m.gated or a.heads > 1:
+        out, out_stride, step = scratch + _SUMS, PANEL, 0
+    if rows == 1 and not has_adapters and not m.groups.stored_inputs:
+        for panel in range(first_panel, stop_panel):
+            _multiply_one_row(m, expert * m.panels + panel, out + panel * step, scratch)
+            _finish_panel(a, panel, first, 1, head, scratch)
+        return
+    tiling, listed, count = _plan_tiles(m, rows), runs + _RUN_LONGS, 0
+    for panel in range(first_panel, stop_panel):
+        if has_adapters:
+            room = min(_MAX_LISTED, m.blocks * -(-rows // m.tile_rows) * m.lines)  # a tile takes one for each line
+            is_foreseen = as_ints(scratch)[_NEXT_PANEL] == panel
+            count = list_prefetches(a.lora, runs, panel, m.panels, is_foreseen, listed, room)
+            as_ints(scratch)[_NEXT_PANEL] = panel + 1
+        _multiply_panel(m, expert * m.panels + panel, tiling, out + panel * step, out_stride, listed, count, scratch)
+        if has_adapters:
+            add_deltas(a.lora, runs, panel, first, out + panel * step, out_stride)
+        _finish_panel(a, panel, first, rows, head, scratch)
+
+
+@kernel(_Gemm, takes_range=True)
+def _gemm(arguments: Any, first: int, stop: int, scratch: Any) -> None:
+    """A task is one panel times a group of rows. Memory bandwidth bounds it up to about 8 rows, multiply-adds beyond.
+
+    Memory idles while a call sets itself up, so one takes several panels.
+    """
+    a = arguments[0]
+    while first < stop:
+        group, panel = divmod(first, a.matrix.panels)
+        panels = min(stop - first, a.matrix.panels - panel)
+        _multiply_group(a, group, panel, panel + panels, scratch)
+        first += panels
 
 
 class Product(NamedTuple):

@@ -148,7 +148,8 @@ class Program:
         next_planes = (0, 0)
         for index, launch in reversed(list(enumerate(self._launches))):
             count = 0 if launch.task_count is None else launch.task_count.data_ptr()
-            stages[index] = launch.kernel.address, self._blocks[index].ctypes.data, *launch.shape, count, *next_planes
+            call = launch.kernel.address, launch.kernel.takes_range, self._blocks[index].ctypes.data
+            stages[index] = *call, *launch.shape, count, *next_planes
             if launch.planes is not None:
                 next_planes = launch.planes.data_ptr(), launch.planes[0].nbytes
         self._scratch = allocate((self._pool.size, (self._scratch_floats // 1024 + 1) * 1024), torch.float32)

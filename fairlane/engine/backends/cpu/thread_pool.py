@@ -26,12 +26,16 @@ from fairlane.engine.profiling.recording import BEGAN, CLOCK, ENDED, STAGE_TIME_
 
 # A stage's fields. It has TASKS_ACROSS tasks for every ROWS_PER_TASK of the run's rows[EXTENT]; or, unless COUNT is 0,
 # for each of the int32 at that address. NEXT_PLANES are the weights that a later stage will read first.
-KERNEL, ARGUMENTS, EXTENT, ROWS_PER_TASK, TASKS_ACROSS, COUNT, NEXT_PLANES, NEXT_PLANE_BYTES = range(STAGE_SIZE := 8)
+STAGE_SIZE: Final = 9
+KERNEL, TAKES_RANGE, ARGUMENTS, EXTENT, ROWS_PER_TASK, TASKS_ACROSS, COUNT, NEXT_PLANES, NEXT_PLANE_BYTES = range(
+    STAGE_SIZE
+)
 
 _MAX_AHEAD_BYTES: Final = 48 << 10  # of each plane, that a waiting thread prefetches
 # A claim waits for the thread's stores, so it takes several tasks while many are left.
-_MAX_CLAIM: Final = 8
+_MAX_CLAIM: Final = 16
 _CLAIM_DIVISOR: Final = 4
+_RANGE_CLAIM_DIVISOR: Final = 2  # for tasks of equal cost
 _LINE: Final = 8  # int64 values in a cache line; each counter has a line to itself
 _SPINS: Final = 2000  # then a waiting thread sleeps, so that the thread it waits for can have its core
 _SLEEP_US: Final = 20
@@ -69,9 +73,19 @@ def _now_ns(builder: Builder) -> Value:
     return builder.add(builder.mul(seconds, I64(10**9)), builder.load(builder.gep(timespec, [I32(1)])))
 
 
+def _emit_call(builder: Builder, address: Value, *arguments: Value) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
 @primitive(types.void(_INT, _INT, _INT, _INT))
-def _call_kernel(builder: Builder, address: Value, *arguments: Value) -> None:
-    builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), arguments)
+def _call_kernel(builder: Builder, *arguments: Value) -> None:
+    _emit_call(builder, *arguments)
+
+
+@primitive(types.void(_INT, _INT, _INT, _INT, _INT))
+def _call_range_kernel(builder: Builder, *arguments: Value) -> None:
+    _emit_call(builder, *arguments)
 
 
 @primitive(_INT(_INT, _INT))
@@ -118,6 +132,16 @@ def _await_count(address: int, count: int, ahead: int, ahead_end: int, plane_byt
     return ahead
 
 
+@native
+def _run_tasks(fields: Any, first: int, stop: int, interrupt: int, scratch: int) -> None:
+    if not fields[TAKES_RANGE]:
+        for task in range(first, stop):
+            if not (interrupt and _ints_at(interrupt)[0]):
+                _call_kernel(fields[KERNEL], fields[ARGUMENTS], task, scratch)
+    elif not (interrupt and _ints_at(interrupt)[0]):
+        _call_range_kernel(fields[KERNEL], fields[ARGUMENTS], first, stop, scratch)
+
+
 @entry_point(types.void(_INT[:, ::1], types.UniTuple(_INT, 5), _INT[:, :, ::1], _INT, _INT, _INT, _INT))
 def _run_stages(stages: Any, rows: Any, counters: Any, interrupt: int, times: int, thread: int, scratch: int) -> None:
     """Each thread starts on its own consecutive tasks, which suits prefetching, then steals from the others.
@@ -134,20 +158,22 @@ def _run_stages(stages: Any, rows: Any, counters: Any, interrupt: int, times: in
             count = _ints_at(stages[stage, COUNT])[0]
             count = (_set_once(finished + 8, count + 1) or count + 1) - 1
         tasks = count * stages[stage, TASKS_ACROSS]
+        fields = _longs_at(np.int64(stages.ctypes.data) + stage * stages.strides[0])
+        divisor = _RANGE_CLAIM_DIVISOR if stages[stage, TAKES_RANGE] else _CLAIM_DIVISOR
         began_ns = _now_ns() if times else 0
         for turn in range(size):
             owner = (thread + turn) % size
             first, end = -(-tasks * owner // size), -(-tasks * (owner + 1) // size)
             claimed = lines + owner * counters.strides[1]
             while first + _peek(claimed) < end:
-                claim = min(_MAX_CLAIM, 1 + max(0, end - first - _peek(claimed)) // _CLAIM_DIVISOR)
+                claim = min(_MAX_CLAIM, 1 + max(0, end - first - _peek(claimed)) // divisor)
                 start = first + _fetch_add(claimed, claim)
-                for task in range(start, min(start + claim, end)):
+                stop = min(start + claim, end)
+                if start < stop:
                     if not done:
                         _ints_at(scratch)[0] = 0
-                    if not (interrupt and _ints_at(interrupt)[0]):
-                        _call_kernel(stages[stage, KERNEL], stages[stage, ARGUMENTS], task, scratch)
-                    done += 1
+                    _run_tasks(fields, start, stop, interrupt, scratch)
+                    done += stop - start
         if done:
             if times:
                 noted = _longs_at(times) + (thread * len(stages) + stage) * STAGE_TIME_SIZE
