@@ -46,9 +46,9 @@ class _Numbers(NamedTuple):
 
 
 @kernel(_Numbers)
-def _read(arguments: Any, task: int, scratch: Any) -> None:
+def _read(a: Any, task: int, scratch: Any) -> None:
     """Four streams at once, which is faster than one."""
-    own, quarter = arguments[0].numbers + task * _TASK_FLOATS, _TASK_FLOATS // 4
+    own, quarter = a.numbers + task * _TASK_FLOATS, _TASK_FLOATS // 4
     total = splat(0.0)
     for i in range(0, quarter, 16):  # one load from each cache line
         at = own + i
@@ -57,8 +57,8 @@ def _read(arguments: Any, task: int, scratch: Any) -> None:
 
 
 @kernel(_Numbers)
-def _multiply(arguments: Any, task: int, scratch: Any) -> None:
-    x = arguments[0].numbers
+def _multiply(a: Any, task: int, scratch: Any) -> None:
+    x = a.numbers
     a, b, c, d, e = load(x + 1), load(x + 2), load(x + 3), load(x + 4), load(x + 5)
     f, g, h, i, j, k = load(x + 6), load(x + 7), load(x + 8), load(x + 9), load(x + 10), load(x)
     for _ in range(_ITERATIONS):
@@ -76,8 +76,8 @@ def _add_pairs(builder: Builder, x: Value, total: Value) -> Value:
 
 
 @kernel(_Numbers)
-def _multiply_int16(arguments: Any, task: int, scratch: Any) -> None:
-    x = arguments[0].numbers
+def _multiply_int16(a: Any, task: int, scratch: Any) -> None:
+    x = a.numbers
     a, b, c, d, e = load(x + 1), load(x + 2), load(x + 3), load(x + 4), load(x + 5)
     f, g, h, i, j, k = load(x + 6), load(x + 7), load(x + 8), load(x + 9), load(x + 10), load(x)
     for _ in range(_ITERATIONS):

@@ -57,7 +57,7 @@ from fairlane.engine.backends.cpu.paged_layer import PagedLayer, paged_arguments
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
 from fairlane.engine.backends.cpu.rope import rope_and_cache_head
-from fairlane.engine.backends.cpu.simd import as_bytes, as_ints, as_longs, lane_sum, load, splat, store
+from fairlane.engine.backends.cpu.simd import as_bytes, as_ints, as_longs, lane_sum, load, prefetch_floats, splat, store
 
 _LOG2_E: Final = math.log2(math.e)
 _LOWEST: Final = float(np.finfo(np.float32).min)
@@ -137,6 +137,17 @@ def _head_of(a: Any, task: Any, first: int, rows: int, r: int) -> int:
 
 
 @native
+def _prefetch_queries(a: Any, task: Any) -> None:
+    """And where their results go. Tokens' rows lie too far apart for the processor to foresee them."""
+    group, heads_each = group_at(a.groups, task[0]), a.heads // a.kv_heads
+    first, heads = task[1] * heads_each, task[2] * heads_each
+    for nth in range(group[COUNT]):
+        token = group[TOKENS + nth]
+        prefetch_floats(a.queries + (token * a.query_stride + first * a.head_dim), heads * a.head_dim)
+        prefetch_floats(a.out + (token * a.out_stride + first * a.value_dim), heads * a.value_dim)
+
+
+@native
 def _load_queries(a: Any, task: Any, first: int, rows: int, scratch: Any) -> None:
     group, queries = group_at(a.groups, task[0]), scratch + (SUMS + MAX_ROWS * a.sum_stride)
     scale = np.float32(a.scale * _LOG2_E)
@@ -197,18 +208,19 @@ def _attend_rows(a: Any, task: Any, first: int, rows: int, following: Any, scrat
 
 
 @kernel(PagedLayer)
-def _attend(arguments: Any, index: int, scratch: Any) -> None:
+def _attend(a: Any, index: int, scratch: Any) -> None:
     """Some KV heads for a group of tokens: consecutive ones of a sequence, or decodes that share a prefix.
 
     Pages are read in place, once for all of a KV head's queries. Memory bounds decoding, multiply-adds bound prefill.
     """
-    a = arguments[0]
     task, next_task = task_at(a.tasks, index), task_at(a.tasks, min(index + 1, a.tasks[0] - 1))
     group, following = group_at(a.groups, task[0]), (next_task, np.int64(group_at(a.groups, next_task[0])[TOKENS]), 0)
     if a.is_fused and not group[IS_SPLIT]:
         for nth in range(group[COUNT]):
             for kv_head in range(task[1], task[1] + task[2]):
                 rope_and_cache_head(a, group[TOKENS + nth], kv_head, scratch + SUMS)
+    elif group[IS_SPLIT]:
+        _prefetch_queries(a, task)
     rows = group[COUNT] * (a.heads // a.kv_heads)
     for first in range(0, rows, MAX_ROWS):
         _attend_rows(a, task, first, min(MAX_ROWS, rows - first), following, scratch)

@@ -116,9 +116,8 @@ def _list_tasks(a: Any) -> None:
 
 
 @kernel(_Grouping)
-def _group(arguments: Any, _: int, scratch: Any) -> None:
+def _group(a: Any, _: int, scratch: Any) -> None:
     """Serial, and small beside attention."""
-    a = arguments[0]
     decodes, count, token, tokens = as_ints(scratch), 0, 0, a.span[1]
     min_groups = -(-a.min_tasks // a.kv_heads)
     max_tokens = min(a.max_tokens, max(1, tokens // (min_groups * a.unit_tokens)) * a.unit_tokens)

@@ -32,9 +32,8 @@ class _Candidates(NamedTuple):
 
 
 @kernel(_Candidates)
-def _candidates(arguments: Any, task: int, scratch: Any) -> None:
+def _candidates(a: Any, task: int, scratch: Any) -> None:
     """Bound by reading the panels that hold a candidate. The logits are bit-identical to the full LM head's."""
-    a = arguments[0]
     m = a.head
     output, part = divmod(task, _PARTS)
     count, tokens, out = a.counts[output], a.tokens + output * sampling.MAX_CANDIDATES, a.out + output * a.out_stride

@@ -1,15 +1,15 @@
 """How kernels are declared and compiled."""
 
-import struct
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar
 
 import numba
 from numba import types
 from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import lower_builtin, register_jitable
 
+from fairlane.engine.backends.cpu.arguments import Arguments
 from fairlane.engine.backends.cpu.kernel_cache import Cache
 
 # Inside a kernel these are raw pointers. In a kernel's arguments, the host gives tensors (or None) for them.
@@ -53,7 +53,7 @@ def entry_point(signature: Any) -> Callable[[Function], Function]:
 class Kernel:
     """Compiles `function(arguments, task, scratch)`, which does one of a stage's independent tasks.
 
-    `arguments` points at one NamedTuple, whose class is given here, and which may hold others. `scratch` is the
+    `arguments` has the fields of a NamedTuple, whose class is given here, and may hold others. `scratch` is the
     calling thread's own memory, whose first four bytes are 0 at its first task of a stage.
 
     One that `takes_range` is `function(arguments, first, stop, scratch)`, and does several tasks of equal cost.
@@ -62,28 +62,15 @@ class Kernel:
     def __init__(self, arguments: type[tuple[Any, ...]], function: Callable[..., None], *, takes_range: bool) -> None:
         self.name = function.__name__.lstrip("_")
         self.takes_range = takes_range
-        self._type = _numba_type(arguments)
+        self._type = Arguments(arguments)
         tasks = (types.int64, types.int64) if takes_range else (types.int64,)
-        signature = types.void(types.CPointer(self._type), *tasks, FLOATS)
+        signature = types.void(self._type, *tasks, FLOATS)
         self._compiled = _CACHE.compile(partial(numba.cfunc, signature, **_OPTIONS), function)
         self.address: int = self._compiled.address
 
     def pack(self, arguments: tuple[Any, ...]) -> bytes:
         """The arguments as the kernel reads them. The tensors among them must outlive the result."""
-        return _pack(self._type, arguments)
-
-
-def _numba_type(hint: Any) -> Any:
-    if hasattr(hint, "_fields"):
-        return types.NamedTuple(list(map(_numba_type, get_type_hints(hint, include_extras=True).values())), hint)
-    return {int: types.int64, float: types.float64}.get(hint) or hint.__metadata__[0]
-
-
-def _pack(kind: Any, value: Any) -> bytes:
-    if isinstance(kind, types.NamedTuple):
-        return b"".join(map(_pack, kind.types, value))
-    number = value.data_ptr() if hasattr(value, "data_ptr") else value or 0
-    return struct.pack("d" if kind == types.float64 else "q", number)
+        return self._type.pack(arguments)
 
 
 def kernel(arguments: type[tuple[Any, ...]], *, takes_range: bool = False) -> Callable[[Callable[..., None]], Kernel]:

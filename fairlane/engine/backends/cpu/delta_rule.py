@@ -133,9 +133,8 @@ def _store_matrix(a: Any, slot: int, head: int, matrix: Any, position: int) -> N
 
 
 @kernel(_Layer)
-def _delta_rule(arguments: Any, task: int, scratch: Any) -> None:
+def _delta_rule(a: Any, task: int, scratch: Any) -> None:
     """One value head of one chunk."""
-    a = arguments[0]
     chunk, head = divmod(task, a.value_heads)
     query, key, value = scratch, scratch + a.vector_floats, scratch + 2 * a.vector_floats
     result, matrix = scratch + 3 * a.vector_floats, scratch + 4 * a.vector_floats
@@ -164,9 +163,8 @@ def _delta_rule(arguments: Any, task: int, scratch: Any) -> None:
 
 
 @kernel(_Layer)
-def _keep_inputs(arguments: Any, chunk: int, scratch: Any) -> None:
+def _keep_inputs(a: Any, chunk: int, scratch: Any) -> None:
     """It follows `_delta_rule`, which may still need what this overwrites. Bound by memory bandwidth."""
-    a = arguments[0]
     slots, first = a.slots + chunk * _SLOT_FIELDS, a.chunk_starts[chunk]
     start = a.context_lens[first] - 1
     end = start + a.chunk_starts[chunk + 1] - first

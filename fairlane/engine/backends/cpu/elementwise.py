@@ -40,8 +40,7 @@ class _Gating(NamedTuple):
 
 
 @kernel(_Gating)
-def _gate(arguments: Any, row: int, scratch: Any) -> None:
-    a = arguments[0]
+def _gate(a: Any, row: int, scratch: Any) -> None:
     gates, x, out = a.gates + row * a.gate_stride, a.x + row * a.stride, a.out + row * a.stride
     for i in range(0, a.width, LANES):
         store(out + i, apply_gate(a.kind, splat(gates[0]) if a.has_one_gate else load(gates + i), load(x + i)))
@@ -64,8 +63,7 @@ class _SoftCap(NamedTuple):
 
 
 @kernel(_SoftCap)
-def _soft_cap(arguments: Any, row: int, scratch: Any) -> None:
-    a = arguments[0]
+def _soft_cap(a: Any, row: int, scratch: Any) -> None:
     x, factor, cap, one = a.x + row * a.stride, splat(2 / a.cap), splat(a.cap), splat(1.0)
     for i in range(0, a.width, LANES):
         power = exp(load(x + i) * factor)
@@ -86,8 +84,7 @@ class _Columns(NamedTuple):
 
 
 @kernel(_Columns)
-def _copy_columns(arguments: Any, row: int, scratch: Any) -> None:
-    a = arguments[0]
+def _copy_columns(a: Any, row: int, scratch: Any) -> None:
     copy(a.x + row * a.x_stride, a.out + row * a.out_stride, a.width)
 
 

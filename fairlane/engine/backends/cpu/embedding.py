@@ -27,9 +27,8 @@ class _Embed(NamedTuple):
 
 
 @kernel(_Embed)
-def _embed(arguments: Any, row: int, scratch: Any) -> None:
+def _embed(a: Any, row: int, scratch: Any) -> None:
     """Reads one column of a packed panel, so a tied LM head needs no second copy. Bound by memory latency."""
-    a = arguments[0]
     m = a.table
     panel, column = divmod(a.tokens[row], PANEL)
     place = column % LANES * 2 + column // LANES if m.is_interleaved else column
@@ -63,9 +62,8 @@ class _Gather(NamedTuple):
 
 
 @kernel(_Gather)
-def _gather(arguments: Any, row: int, scratch: Any) -> None:
+def _gather(a: Any, row: int, scratch: Any) -> None:
     """out[row] = x[sources[row]]. Bound by cache bandwidth."""
-    a = arguments[0]
     copy(a.x + a.sources[row] * a.x_stride, a.out + row * a.stride, a.width)
 
 

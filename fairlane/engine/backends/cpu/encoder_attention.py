@@ -116,9 +116,8 @@ def _pack_keys_and_values(a: Any, queries: Any, count: int, keys: Any, values: A
 
 
 @kernel(_Attention)
-def _attend(arguments: Any, task: int, scratch: Any) -> None:
+def _attend(a: Any, task: int, scratch: Any) -> None:
     """One head of one input, TILE_ROWS queries at a time. Bound by multiply-adds and the softmax's exponentials."""
-    a = arguments[0]
     chunk, head = divmod(task, a.heads)
     first = np.int64(a.chunk_starts[chunk])
     count, dim = a.chunk_starts[chunk + 1] - first, a.head_dim

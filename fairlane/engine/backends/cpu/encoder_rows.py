@@ -44,9 +44,8 @@ class _EmbedSum(NamedTuple):
 
 
 @kernel(_EmbedSum)
-def _embed_sum(arguments: Any, row: int, scratch: Any) -> None:
+def _embed_sum(a: Any, row: int, scratch: Any) -> None:
     """The tables are [entry][width]. Bound by memory latency."""
-    a = arguments[0]
     token, position, kind = a.tokens[row] * a.width, a.positions[row] * a.width, a.token_types[row] * a.width
     out = a.out + row * a.stride
     for i in range(a.width):
@@ -77,9 +76,8 @@ class _LayerNorm(NamedTuple):
 
 
 @kernel(_LayerNorm)
-def _layer_norm(arguments: Any, row: int, scratch: Any) -> None:
+def _layer_norm(a: Any, row: int, scratch: Any) -> None:
     """In place, on [row][stride]. Bound by cache bandwidth."""
-    a = arguments[0]
     x, whole = a.x + row * a.stride, a.width - a.width % LANES
     if a.has_residual:
         residual = a.residual + row * a.stride
@@ -137,9 +135,8 @@ class _Gelu(NamedTuple):
 
 
 @kernel(_Gelu)
-def _gelu(arguments: Any, row: int, scratch: Any) -> None:
+def _gelu(a: Any, row: int, scratch: Any) -> None:
     """In place, on [row][stride]. Bound by multiply-adds."""
-    a = arguments[0]
     x = a.x + row * a.stride
     for i in range(0, a.width, 2 * LANES):  # rows are padded to that, and two chains hide the latency
         first, second = _gelu_of(load(x + i)), _gelu_of(load(x + (i + LANES)))

@@ -347,12 +347,11 @@ def _multiply_group(a: Any, group: int, first_panel: int, stop_panel: int, scrat
 
 
 @kernel(_Gemm, takes_range=True)
-def _gemm(arguments: Any, first: int, stop: int, scratch: Any) -> None:
+def _gemm(a: Any, first: int, stop: int, scratch: Any) -> None:
     """A task is one panel times a group of rows. Memory bandwidth bounds it up to about 8 rows, multiply-adds beyond.
 
     Memory idles while a call sets itself up, so one takes several panels.
     """
-    a = arguments[0]
     while first < stop:
         group, panel = divmod(first, a.matrix.panels)
         panels = min(stop - first, a.matrix.panels - panel)

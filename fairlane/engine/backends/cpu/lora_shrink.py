@@ -128,9 +128,8 @@ def _store_products(a: Any, products: Any, input_scale: Any, scales: Any, rank: 
 
 
 @kernel(_Shrink)
-def _shrink(arguments: Any, task: int, scratch: Any) -> None:
+def _shrink(a: Any, task: int, scratch: Any) -> None:
     """One part of one segment. Reading the factor bounds it for one row, and multiply-adds from two on."""
-    a = arguments[0]
     number, part = divmod(task, a.parts)
     segment = a.segments + number * SEGMENT_SIZE
     entry, order, rows = a.entries + segment[SLOT] * a.entry_stride, a.order + segment[FIRST], segment[COUNT]

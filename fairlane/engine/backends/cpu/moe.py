@@ -67,9 +67,8 @@ def _weight(a: Any, logit: Any, peak: Any) -> Any:
 
 
 @kernel(_Routing)
-def _route(arguments: Any, token: int, scratch: Any) -> None:
+def _route(a: Any, token: int, scratch: Any) -> None:
     """One token's top-k experts and their weights. Scalar code, and small beside the GEMMs."""
-    a = arguments[0]
     logits, chosen, expert_weights = (
         a.logits + token * a.logit_stride,
         a.chosen + token * a.per_token,
@@ -99,9 +98,8 @@ def _route(arguments: Any, token: int, scratch: Any) -> None:
 
 
 @kernel(_Routing)
-def _sort_pairs(arguments: Any, task: int, scratch: Any) -> None:
+def _sort_pairs(a: Any, task: int, scratch: Any) -> None:
     """A counting sort of all pairs by expert. An expert that none chose is in no group. Serial, and small."""
-    a = arguments[0]
     pairs, cursors = a.span[1] * a.per_token, as_ints(scratch)
     for expert in range(a.experts):
         cursors[expert] = 0
@@ -136,9 +134,8 @@ class _Combine(NamedTuple):
 
 
 @kernel(_Combine)
-def _combine(arguments: Any, token: int, scratch: Any) -> None:
+def _combine(a: Any, token: int, scratch: Any) -> None:
     """Sums one token's expert outputs in top-k order, which no batch changes. Bound by cache bandwidth."""
-    a = arguments[0]
     out = a.out + token * a.stride
     for i in range(a.width):
         out[i] = 0

@@ -91,9 +91,8 @@ class _AddNorm(NamedTuple):
 
 
 @kernel(_AddNorm)
-def _add_norm(arguments: Any, row: int, scratch: Any) -> None:
+def _add_norm(a: Any, row: int, scratch: Any) -> None:
     """All three buffers are [row][stride]. Bound by cache bandwidth."""
-    a = arguments[0]
     first = row * a.stride
     if a.addition.is_wanted:
         add_update(a.addition, first, a.update + first, a.width)

@@ -1,6 +1,6 @@
 """QK norm, RoPE and the KV cache write, fused."""
 
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from fairlane.engine.backends.cpu.gemm_inputs import encode_int16, padded
 from fairlane.engine.backends.cpu.norm import rms_norm
 from fairlane.engine.backends.cpu.paged_layer import PagedLayer, entry_at, paged_arguments, scales_at
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program
-from fairlane.engine.backends.cpu.simd import as_bytes, as_floats, as_ints, as_shorts, copy
+from fairlane.engine.backends.cpu.simd import as_bytes, as_floats, as_ints, as_shorts, copy, prefetch_floats
 from fairlane.engine.backends.cpu.storage import write_number
 from fairlane.engine.backends.kv_layout import MAX_KEY_NORM, MAX_VALUE_SIZE
+
+_TOKENS_AHEAD: Final = 2  # of a prefetch
 
 
 @native
@@ -97,11 +99,23 @@ def rope_and_cache_head(a: Any, token: int, kv_head: int, scratch: Any) -> None:
     _write_value(a, entry, offset, scratch)
 
 
+@native
+def _prefetch_head(a: Any, token: int, kv_head: int) -> None:
+    x, group = a.qkv + token * a.qkv_stride, a.heads // a.kv_heads
+    prefetch_floats(x + kv_head * group * a.head_dim, group * a.head_dim)
+    prefetch_floats(x + (a.heads + kv_head) * a.head_dim, a.head_dim)
+    prefetch_floats(x + (a.heads + a.kv_heads + kv_head) * a.head_dim, a.head_dim)
+    prefetch_floats(a.queries + (token * a.query_stride + kv_head * group * a.head_dim), group * a.head_dim)
+
+
 @kernel(PagedLayer)
-def _rope_and_cache(arguments: Any, task: int, scratch: Any) -> None:
-    """Bound by scattered writes."""
-    a = arguments[0]
-    kv_head, nth = divmod(task, a.split_tokens[0] if a.is_fused else a.token_span[1])
+def _rope_and_cache(a: Any, task: int, scratch: Any) -> None:
+    """Bound by scattered reads and writes."""
+    tokens = a.split_tokens[0] if a.is_fused else a.token_span[1]
+    kv_head, nth = divmod(task, tokens)
+    ahead = nth + _TOKENS_AHEAD
+    if ahead < tokens:
+        _prefetch_head(a, a.split_tokens[1 + ahead] if a.is_fused else ahead, kv_head)
     rope_and_cache_head(a, a.split_tokens[1 + nth] if a.is_fused else nth, kv_head, scratch)
 
 

@@ -220,9 +220,8 @@ class _Sample(NamedTuple):
 
 
 @kernel(_Sample)
-def _sample(arguments: Any, output: int, scratch: Any) -> None:
+def _sample(a: Any, output: int, scratch: Any) -> None:
     """One output. Scratch holds its scores, then its candidates' tokens. Bound by a few passes over them in L2."""
-    a = arguments[0]
     row, pruned_count = a.output_rows[output], a.candidate_counts[output]
     count, candidates = pruned_count if pruned_count else a.vocab_size, a.candidates + output * sampling.MAX_CANDIDATES
     logits = (
@@ -286,9 +285,8 @@ class _Score(NamedTuple):
 
 
 @kernel(_Score)
-def _score(arguments: Any, row: int, scratch: Any) -> None:
+def _score(a: Any, row: int, scratch: Any) -> None:
     """One row of logits, which scratch holds a copy of. Bound by a few passes over it in L2."""
-    a = arguments[0]
     logits, output = a.logits + row * a.stride, a.outputs[row]
     tokens, logprobs = a.tokens + output * sampling.LOGPROB_COLUMNS, a.logprobs + output * sampling.LOGPROB_COLUMNS
     if not _copy_if_finite(logits, scratch, a.vocab_size):

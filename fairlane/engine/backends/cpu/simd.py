@@ -271,6 +271,12 @@ def copy(source: Any, out: Any, width: int) -> None:
         out[i] = source[i]
 
 
+@native
+def prefetch_floats(first: Any, count: int) -> None:
+    for i in range(0, count, 16):
+        prefetch(first + i)
+
+
 @primitive(INTS(FLOATS))
 def as_ints(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, I32.as_pointer())
