@@ -64,8 +64,10 @@ GROUP_ROWS: Final = 96  # that are multiplied by each panel while it is in the c
 # A list of groups is their number, and then for each its expert, its first row and its number of rows.
 GROUP_SIZE: Final = 3
 
-# How far the prefetches run ahead in each plane: of a block's only pass, or else of the next block.
-_NEAR_BYTES, _LEAD_BYTES = 1024, 1024
+# How far the prefetches run ahead in each plane.
+_ONE_ROW_BYTES: Final = 1024  # further is slower for one row on Zen 4
+_NEAR_BYTES: Final = 2304 if LANES == 16 else 1024  # of a block's only pass. With 1,024, Zen 4 loses an eighth
+_LEAD_BYTES: Final = 1024  # of the next block, where there are several passes
 
 # A thread's scratch: which group's inputs it holds, a panel's sums, a spare block of inputs, a block of weights that
 # has been expanded, its table if it is grouped, the inputs as [block][row], and one row after its norm and arranged.
@@ -251,7 +253,7 @@ def _multiply_one_row(m: Any, panel: int, out: Any, scratch: Any) -> None:
         _prefetch_ends(m, start, scales)
         multiply_row(
             encoding, 1, scratch + (INPUTS + block * m.row_words), m.lines, weights, m.plane_bytes, scales, start, 0,
-            out, 0, weights + _NEAR_BYTES, m.plane_bytes, m.line_bytes, 0, 0,
+            out, 0, weights + _ONE_ROW_BYTES, m.plane_bytes, m.line_bytes, 0, 0,
         )  # fmt: skip
         start = out
 
