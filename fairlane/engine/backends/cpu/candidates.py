@@ -5,7 +5,8 @@ from typing import Any, Final, NamedTuple
 from fairlane.engine.backends import sampling_buffers as sampling
 from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel
 from fairlane.engine.backends.cpu.encodings import COMPRESSED_INDEX, PANEL
-from fairlane.engine.backends.cpu.gemm import (
+from fairlane.engine.backends.cpu.gemm_inputs import encode_row
+from fairlane.engine.backends.cpu.gemm_panels import (
     INPUTS,
     SPARE,
     Matrix,
@@ -13,7 +14,6 @@ from fairlane.engine.backends.cpu.gemm import (
     matrix_arguments,
     scratch_floats,
 )
-from fairlane.engine.backends.cpu.gemm_inputs import encode_row
 from fairlane.engine.backends.cpu.gemm_tiles import multiply_row
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.program import Activations, Program

@@ -8,7 +8,7 @@ import torch
 from fairlane.engine.backends.batch_layout import BatchLayout
 from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel
 from fairlane.engine.backends.cpu.encodings import ENCODINGS, PANEL, PLANES
-from fairlane.engine.backends.cpu.gemm import Matrix, matrix_arguments, read_block, scratch_floats
+from fairlane.engine.backends.cpu.gemm_panels import Matrix, matrix_arguments, read_block, scratch_floats
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Extent, Program

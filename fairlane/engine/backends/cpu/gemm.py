@@ -4,28 +4,24 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
-from fairlane.engine.backends.cpu import amx
-from fairlane.engine.backends.cpu.compiler import Bytes, Floats, Ints, inlined, kernel, native
-from fairlane.engine.backends.cpu.compression import expand
+from fairlane.engine.backends.cpu.compiler import Floats, Ints, inlined, kernel, native
 from fairlane.engine.backends.cpu.elementwise import GateArguments, apply_gate
-from fairlane.engine.backends.cpu.encodings import (
-    AMX_ROWS,
-    CHUNK_INPUTS,
-    COMPRESSED_INDEX,
-    COMPRESSED_TILE_ROWS,
-    MAX_BLOCK_INPUTS,
-    MAX_COMPRESSED_ROWS,
-    PANEL,
-)
+from fairlane.engine.backends.cpu.encodings import AMX_ROWS, PANEL
 from fairlane.engine.backends.cpu.gemm_inputs import arrange_row, encode_row
-from fairlane.engine.backends.cpu.gemm_tiles import (
-    LIST_SHIFT,
-    PIECE_BYTES,
-    multiply_integer_tile,
-    multiply_row,
-    multiply_tile,
+from fairlane.engine.backends.cpu.gemm_panels import (
+    GROUP_ROWS,
+    INPUTS,
+    NEXT_PANEL,
+    SPARE,
+    SUMS,
+    Matrix,
+    enter_group,
+    matrix_arguments,
+    multiply_one_row,
+    multiply_panel,
+    plan_tiles,
+    scratch_floats,
 )
-from fairlane.engine.backends.cpu.grouped_blocks import TABLE_FLOATS, Groups, expand_codes, fill_table, group_arguments
 from fairlane.engine.backends.cpu.lora_expand import (
     RUN_SIZE,
     Expansion,
@@ -48,214 +44,14 @@ from fairlane.engine.backends.cpu.norm import (
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations, Program
-from fairlane.engine.backends.cpu.simd import (
-    as_bytes,
-    as_floats,
-    as_ints,
-    as_longs,
-    bytes_at,
-    copy,
-    load,
-    prefetch,
-    store,
-)
+from fairlane.engine.backends.cpu.simd import as_ints, as_longs, copy, load, store
 
-GROUP_ROWS: Final = 96  # that are multiplied by each panel while it is in the cache
 # A list of groups is their number, and then for each its expert, its first row and its number of rows.
 GROUP_SIZE: Final = 3
 
-# How far the prefetches run ahead in each plane.
-_ONE_ROW_BYTES: Final = 1024  # further is slower for one row on Zen 4
-_NEAR_BYTES: Final = 2304 if LANES == 16 else 1024  # of a block's only pass. With 1,024, Zen 4 loses an eighth
-_LEAD_BYTES: Final = 1024  # of the next block, where there are several passes
-
-# A thread's scratch: which group's inputs it holds, a panel's sums, a spare block of inputs, a block of weights that
-# has been expanded, its table if it is grouped, the inputs as [block][row], and one row after its norm and arranged.
-_NEXT_PANEL: Final = 1  # whose adapters' factors it has prefetched
-_SUMS: Final = 16
-SPARE: Final = _SUMS + GROUP_ROWS * PANEL
-_EXPANDED: Final = SPARE + MAX_BLOCK_INPUTS
-_TABLE: Final = _EXPANDED + MAX_BLOCK_INPUTS * PANEL // 2
-INPUTS: Final = _TABLE + TABLE_FLOATS
-# With adapters there follow, as int64, the group's runs and the addresses to prefetch during a panel.
+# With adapters, a thread's scratch ends with int64s: the group's runs and the addresses to prefetch during a panel.
 _RUN_LONGS: Final = 1 + GROUP_ROWS * RUN_SIZE
 _MAX_LISTED: Final = 1024
-_MAX_BURST: Final = 2  # pieces whose prefetches cost less before a tile than inside its loop
-
-
-class Matrix(NamedTuple):
-    """`Packed` and its `Encoding`, as kernels read them."""
-
-    weights: Bytes
-    scales: Floats
-    bias: Floats
-    encoding: int
-    plane_bytes: int
-    panels: int
-    blocks: int
-    lines: int
-    inputs: int
-    block_inputs: int
-    gated: int
-    is_integer: int
-    is_interleaved: int
-    is_compressed: int
-    uses_amx: int
-    tile_rows: int
-    line_bytes: int  # as stored
-    quarter_words: int
-    row_words: int
-    has_int8_inputs: int
-    panel_bytes: int  # in one plane
-    groups: Groups
-
-
-def matrix_arguments(m: Packed) -> Matrix:
-    e = m.encoding
-    return Matrix(
-        m.planes, m.scales, m.bias, m.encoding_index, m.plane_bytes, m.panels, m.blocks, m.lines, m.inputs,
-        m.block_inputs, m.gated, e.is_integer, m.is_interleaved, e.is_compressed, e.uses_amx, e.tile_rows,
-        e.stored_line_bytes, e.quarter_words, e.row_words, e.inputs == torch.int8, m.planes[0, 0, 0].nbytes,
-        group_arguments(m),
-    )  # fmt: skip
-
-
-def scratch_floats(matrix: Packed, rows: int) -> int:
-    return (
-        INPUTS + (matrix.blocks * rows + AMX_ROWS) * matrix.encoding.row_words + 2 * matrix.blocks * matrix.block_inputs
-    )
-
-
-@native
-def enter_group(m: Any, group: int, scratch: Any) -> bool:
-    """Whether this thread has yet to encode the group's inputs, in this stage."""
-    if as_ints(scratch)[0] == group + 1:
-        return False
-    as_ints(scratch)[0] = group + 1
-    if m.uses_amx:
-        amx.configure()
-    return True
-
-
-@native
-def read_block(m: Any, index: int, ahead: Any, ahead_step: int, scratch: Any) -> tuple[Any, int]:
-    """Where tiles find a block's first plane, and the bytes to the next. Only a compressed one prefetches."""
-    stored = m.weights + index * m.lines * m.line_bytes
-    if not m.is_compressed:
-        return stored, m.plane_bytes
-    expand(stored, m.plane_bytes, m.lines, as_bytes(scratch + _EXPANDED), ahead, ahead_step)
-    return as_bytes(scratch + _EXPANDED), m.lines * 4 * PANEL
-
-
-@native
-def _read_grouped_block(m: Any, panel: int, block: int, ahead: Any, ahead_step: int, scratch: Any) -> Any:
-    """As `read_block`, and the block's number of chunks."""
-    g, first = m.groups, block * m.block_inputs
-    inputs = min(m.block_inputs, g.stored_inputs - first)
-    stored, chunks = m.weights + (panel * m.panel_bytes + block * m.lines * m.line_bytes), inputs // CHUNK_INPUTS
-    fill_table(g, panel * g.units + block * g.block_units, chunks >> g.unit_shift, scratch + _TABLE)
-    if m.has_int8_inputs:
-        return stored, m.plane_bytes, chunks
-    out, words = scratch + _EXPANDED, PANEL // 2 if m.is_integer else PANEL  # for each input
-    expand_codes(
-        g.expansion, stored, m.plane_bytes, chunks >> g.unit_shift, 1 << g.unit_shift, scratch + _TABLE,
-        m.scales + (panel * m.blocks + block) * PANEL, out, ahead, ahead_step,
-    )  # fmt: skip
-    for i in range(inputs * words, m.block_inputs * words):
-        out[i] = 0
-    return as_bytes(out), m.lines * 4 * PANEL, chunks
-
-
-@inlined
-def _prefetch_ends(m: Any, start: Any, scales: Any) -> None:
-    """What a tile reads only after its loop."""
-    for column in range(0, PANEL, 16):
-        prefetch(start + column)
-        if m.is_integer:
-            prefetch(scales + column)
-
-
-class _Tiling(NamedTuple):
-    """How a group's rows take each block."""
-
-    rows: int
-    tiles: int
-    height: int
-    taller_tiles: int  # the first ones, by a row
-    stays_compressed: bool
-    expansions: int  # passes over the block before the tiles'
-    step: int  # bytes that each pass prefetches for a line
-    lead: int
-
-
-@native
-def _plan_tiles(m: Any, rows: int) -> _Tiling:
-    stays_compressed = m.is_compressed != 0 and rows <= MAX_COMPRESSED_ROWS
-    tiles = -(-rows // (COMPRESSED_TILE_ROWS if stays_compressed else m.tile_rows))
-    expansions = 1 if (m.is_compressed and not stays_compressed) or m.groups.expansion >= 0 else 0
-    passes = tiles + expansions
-    step, lead = -(-m.line_bytes // passes), _LEAD_BYTES + m.lines * m.line_bytes if passes > 1 else _NEAR_BYTES
-    return _Tiling(rows, tiles, rows // tiles, rows % tiles, stays_compressed, expansions, step, lead)
-
-
-@inlined
-def _multiply_panel(
-    m: Any, panel: int, tiling: Any, out: Any, out_stride: int, listed: Any, count: int, scratch: Any
-) -> None:
-    """A block stays in L1 for all of its tiles. Each prefetches its part of the next, so memory stays busy.
-
-    The tiles also prefetch the `count` pieces that are `listed`, at an even pace: a burst would stall them.
-    """
-    rows, tiles, height, taller_tiles, stays_compressed, expansions, step, lead = tiling
-    encoding = COMPRESSED_INDEX if stays_compressed else m.encoding
-    block_bytes, inputs, sums = m.lines * m.line_bytes, scratch + INPUTS, scratch + _SUMS
-    list_step = (count << LIST_SHIFT) // (m.blocks * tiles * m.lines) if count else 0
-    start, start_stride = m.bias + panel * PANEL, 0
-    for block in range(m.blocks):
-        index = panel * m.blocks + block
-        ahead = m.weights + (panel * m.panel_bytes + block * block_bytes + lead)
-        scales = scratch + _TABLE if m.has_int8_inputs else m.scales + index * PANEL
-        _prefetch_ends(m, start, scales)
-        target, stride = (out, out_stride) if block == m.blocks - 1 else (sums, PANEL)
-        if m.groups.stored_inputs:
-            weights, plane_bytes, chunks = _read_grouped_block(m, panel, block, ahead, step, scratch)
-        elif stays_compressed:
-            weights, plane_bytes, chunks = m.weights + index * block_bytes, m.plane_bytes, 0
-        else:
-            (weights, plane_bytes), chunks = read_block(m, index, ahead, step, scratch), 0
-        row = 0
-        for tile in range(tiles):
-            own_rows = height + 1 if tile < taller_tiles else height
-            arguments = (
-                encoding, own_rows, inputs + (block * rows + row) * m.row_words, m.lines, weights, plane_bytes,
-                scales, start + row * start_stride, start_stride, target + row * stride, stride,
-                ahead + (expansions + tile) * step * m.lines, m.plane_bytes, step, chunks, m.groups.unit_shift,
-            )  # fmt: skip
-            place = (block * tiles + tile) * m.lines * list_step
-            if m.is_integer and m.lines * list_step > _MAX_BURST << LIST_SHIFT:
-                multiply_integer_tile(*arguments, listed, place, list_step)
-            else:
-                for each in range(place >> LIST_SHIFT, (place + m.lines * list_step) >> LIST_SHIFT):
-                    for offset in range(0, PIECE_BYTES, 64):
-                        prefetch(as_floats(bytes_at(listed[each] + offset)))
-                multiply_tile(*arguments)
-            row += own_rows
-        start, start_stride = sums, PANEL
-
-
-@inlined
-def _multiply_one_row(m: Any, panel: int, out: Any, scratch: Any) -> None:
-    """As `_multiply_panel`, for weights that are not grouped, with less work between blocks while memory idles."""
-    encoding, start = COMPRESSED_INDEX if m.is_compressed else m.encoding, m.bias + panel * PANEL
-    for block in range(m.blocks):
-        index = panel * m.blocks + block
-        weights, scales = m.weights + index * m.lines * m.line_bytes, m.scales + index * PANEL
-        _prefetch_ends(m, start, scales)
-        multiply_row(
-            encoding, 1, scratch + (INPUTS + block * m.row_words), m.lines, weights, m.plane_bytes, scales, start, 0,
-            out, 0, weights + _ONE_ROW_BYTES, m.plane_bytes, m.line_bytes, 0, 0,
-        )  # fmt: skip
-        start = out
 
 
 class _Gemm(NamedTuple):
@@ -291,7 +87,7 @@ def _encode_rows(a: Any, expert: int, x: Any, rows: int, scratch: Any) -> None:
 
 @inlined
 def _finish_panel(a: Any, panel: int, first: int, rows: int, head: int, scratch: Any) -> None:
-    m, sums = a.matrix, scratch + _SUMS
+    m, sums = a.matrix, scratch + SUMS
     width = LANES if m.gated else PANEL
     out = a.out + (first * a.out_stride + panel * width)
     if m.gated:
@@ -322,27 +118,27 @@ def _multiply_group(a: Any, group: int, first_panel: int, stop_panel: int, scrat
     if enter_group(m, group, scratch):
         if has_adapters:
             list_runs(a.lora, first, rows, runs)
-            as_ints(scratch)[_NEXT_PANEL] = -1
+            as_ints(scratch)[NEXT_PANEL] = -1
         _encode_rows(a, expert, a.x + (first * a.x_stride + head * m.inputs), rows, scratch)
     if a.norm.width and not first_panel:  # for its other readers
         for r in range(first, first + rows):
             norm_row(a.norm, a.x + r * a.x_stride, a.norm.out + r * a.x_stride, m.inputs)
     out, out_stride, step = a.out + first * a.out_stride, a.out_stride, PANEL
     if m.gated or a.heads > 1:
-        out, out_stride, step = scratch + _SUMS, PANEL, 0
+        out, out_stride, step = scratch + SUMS, PANEL, 0
     if rows == 1 and not has_adapters and not m.groups.stored_inputs:
         for panel in range(first_panel, stop_panel):
-            _multiply_one_row(m, expert * m.panels + panel, out + panel * step, scratch)
+            multiply_one_row(m, expert * m.panels + panel, out + panel * step, scratch)
             _finish_panel(a, panel, first, 1, head, scratch)
         return
-    tiling, listed, count = _plan_tiles(m, rows), runs + _RUN_LONGS, 0
+    tiling, listed, count = plan_tiles(m, rows), runs + _RUN_LONGS, 0
     for panel in range(first_panel, stop_panel):
         if has_adapters:
             room = min(_MAX_LISTED, m.blocks * -(-rows // m.tile_rows) * m.lines)  # a tile takes one for each line
-            is_foreseen = as_ints(scratch)[_NEXT_PANEL] == panel
+            is_foreseen = as_ints(scratch)[NEXT_PANEL] == panel
             count = list_prefetches(a.lora, runs, panel, m.panels, is_foreseen, listed, room)
-            as_ints(scratch)[_NEXT_PANEL] = panel + 1
-        _multiply_panel(m, expert * m.panels + panel, tiling, out + panel * step, out_stride, listed, count, scratch)
+            as_ints(scratch)[NEXT_PANEL] = panel + 1
+        multiply_panel(m, expert * m.panels + panel, tiling, out + panel * step, out_stride, listed, count, scratch)
         if has_adapters:
             add_deltas(a.lora, runs, panel, first, out + panel * step, out_stride)
         _finish_panel(a, panel, first, rows, head, scratch)

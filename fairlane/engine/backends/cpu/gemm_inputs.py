@@ -103,7 +103,7 @@ def _encode_block(m: Any, x: Any, out: Any) -> None:
 
 @native
 def encode_row(m: Any, x: Any, inputs: int, out: Any, block_stride: int, spare: Any) -> None:
-    """`m` has the fields of gemm.py's `Matrix`. `spare` has room for a block."""
+    """`m` has the fields of gemm_panels.py's `Matrix`. `spare` has room for a block."""
     for block in range(m.blocks):
         numbers, count = x + block * m.block_inputs, inputs - block * m.block_inputs
         if count < m.block_inputs:

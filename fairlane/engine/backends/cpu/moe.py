@@ -8,7 +8,8 @@ import torch
 from fairlane.engine.backends.base import MoEParams
 from fairlane.engine.backends.cpu.compiler import Floats, Ints, kernel, native
 from fairlane.engine.backends.cpu.embedding import gather
-from fairlane.engine.backends.cpu.gemm import GROUP_ROWS, GROUP_SIZE, Product, multiply
+from fairlane.engine.backends.cpu.gemm import GROUP_SIZE, Product, multiply
+from fairlane.engine.backends.cpu.gemm_panels import GROUP_ROWS
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.program import Activations, Program
 from fairlane.engine.backends.cpu.simd import as_ints, copy

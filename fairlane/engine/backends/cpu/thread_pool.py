@@ -1,7 +1,7 @@
 """The threads that run a program's stages, with the GIL released from the first stage to the last.
 
 A stage ends when its tasks are done, not when every thread has arrived. So a thread that wakes late, or loses its
-core to the event loop, delays at most the one task that it has claimed.
+core to the event loop, delays at most the few tasks that it has claimed.
 """
 
 import ctypes
