@@ -1,6 +1,7 @@
 """How many tokens to draft for each sequence."""
 
 import heapq
+import math
 from collections.abc import Mapping
 from typing import Final, Protocol
 from weakref import WeakKeyDictionary
@@ -92,6 +93,7 @@ class AdaptiveLengths:
 class HeadLengths:
     """A head knows each token's chance, so it gets room for a whole tree, and the least chance that pays for a token.
 
+    On the host a leaf needs less: it takes no run of the head, and reading the weights hides some of its arithmetic.
     Once the rows' own tokens take much of a step, no chance pays for the head, and it does not run at all.
     """
 
@@ -108,6 +110,10 @@ class HeadLengths:
         drafting_s = plain_s + rows * _TYPICAL_DRAFT_TOKENS * verify_s + _TYPICAL_DRAFT_TOKENS * self._drafter.step_s
         worth = _TYPICAL_STEP_TOKENS * max(1, rows) * verify_s / drafting_s if verify_s else 0.0
         self._drafter.min_chance = min(max(worth, _MIN_CHANCE), _MAX_ROWS_SHARE)
+        if isinstance(self._drafter, HeadDrafter):
+            arithmetic_s = max(1, rows) * (1 + _TYPICAL_DRAFT_TOKENS) * verify_s
+            worth *= arithmetic_s / math.hypot(self._cost_model.step_s, arithmetic_s) if verify_s else 0.0
+            self._drafter.min_leaf_chance = min(max(worth, _MIN_CHANCE), _MAX_ROWS_SHARE)
         each = min(_MAX_TREE_TOKENS, max_tokens // max(1, len(limits)))
         return {sequence: min(limit, each) for sequence, limit in limits.items()} if each else {}
 

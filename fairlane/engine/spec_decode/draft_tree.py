@@ -16,11 +16,12 @@ class _Node(NamedTuple):
 
 
 class DraftTree:
-    def __init__(self, max_tokens: int, min_chance: float, *, has_leaves: bool) -> None:
+    def __init__(self, max_tokens: int, min_chance: float, min_leaf_chance: float, *, has_leaves: bool) -> None:
         self.path: list[_Node] = []
         self._nodes: list[_Node] = []  # those that are worth verifying
         self._max_tokens = max_tokens
         self._min_chance = min_chance
+        self._min_leaf_chance = min_leaf_chance
         self._width = max_tokens if has_leaves else 1
         self._has_ended = False
 
@@ -28,7 +29,7 @@ class DraftTree:
     def may_grow(self) -> bool:
         if self._has_ended or len(self.path) >= self._max_tokens:
             return False
-        bar = self._nodes[-1].chance if len(self._nodes) == self._max_tokens else self._min_chance
+        bar = max(self._min_chance, self._nodes[-1].chance if len(self._nodes) == self._max_tokens else 0)
         return not self.path or self.path[-1].chance * _TYPICAL_CHANCE > bar
 
     def add_level(self, chances: list[tuple[float, int]]) -> None:
@@ -38,7 +39,7 @@ class DraftTree:
             _Node(reached * min(1.0, chance), len(self.path), token, is_leaf=index > 0)
             for index, (chance, token) in enumerate(chances[: self._width])
         ]
-        worthy = [node for node in level if node.chance > self._min_chance]
+        worthy = [node for node in level if node.chance > self._min_leaf_chance]
         self._nodes = heapq.nlargest(self._max_tokens, self._nodes + worthy, key=lambda node: node.chance)
         if level and level[0] in self._nodes:
             self.path.append(level[0])

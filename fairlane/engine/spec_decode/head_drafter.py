@@ -48,6 +48,7 @@ class HeadDrafter:
     def __init__(self, runner: HeadRunner, cache: HeadCache, *, has_trees: bool) -> None:
         self.step_s = 1e-6  # until a run has been timed
         self.min_chance = 0.0  # that a token needs of being accepted, to be drafted. At 1 the head does not run
+        self.min_leaf_chance = 0.0  # the same, for a token from which the head is not run again
         self.matches: Mapping[Sequence, Match] = {}  # whose following tokens are favoured in the next proposal
         self._runner = runner
         self._cache = cache
@@ -60,7 +61,8 @@ class HeadDrafter:
 
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
         chunks = self._catch_up(lengths)
-        trees = {s: DraftTree(lengths[s], self.min_chance, has_leaves=self._has_trees) for s in chunks if s in lengths}
+        chances = self.min_chance, self.min_leaf_chance
+        trees = {s: DraftTree(lengths[s], *chances, has_leaves=self._has_trees) for s in chunks if s in lengths}
         while chunks:
             chunks = self._grow(chunks, trees)
         return {sequence: draft for sequence, tree in trees.items() if (draft := tree.draft()).tokens}

@@ -6,8 +6,11 @@ from itertools import accumulate
 
 import pytest
 
+from fairlane.engine.scheduler.cost_model import CostModel
 from fairlane.engine.spec_decode.acceptance import acceptance, favouring
+from fairlane.engine.spec_decode.draft_lengths import HeadLengths
 from fairlane.engine.spec_decode.draft_tree import DraftTree
+from fairlane.engine.spec_decode.head_drafter import HeadDrafter
 from fairlane.engine.spec_decode.head_plan import Candidates
 from fairlane.engine.step_plan import ROOT, uniform
 from fairlane.engine_api import SamplingParams
@@ -18,7 +21,8 @@ def test_a_tree_holds_the_likeliest_nodes_each_after_its_parent(has_leaves):
     rng = random.Random(0)
     for _ in range(500):
         max_tokens, min_chance = rng.randint(1, 8), rng.choice([0, 0.05, 0.3])
-        tree, offered, reached = DraftTree(max_tokens, min_chance, has_leaves=has_leaves), {}, 1
+        tree = DraftTree(max_tokens, rng.choice([1, 2]) * min_chance, min_chance, has_leaves=has_leaves)
+        offered, reached = {}, 1
         while tree.may_grow:
             chances = sorted((rng.choice([1, rng.random()]) for _ in range(rng.randint(0, 4))), reverse=True)
             level = [(chance, 10 * len(tree.path) + index) for index, chance in enumerate(chances)]
@@ -31,6 +35,22 @@ def test_a_tree_holds_the_likeliest_nodes_each_after_its_parent(has_leaves):
         for node, (token, parent) in enumerate(zip(tokens, parents or range(ROOT, len(tokens) - 1), strict=True)):
             assert parent < node
             assert (tokens[parent] if parent != ROOT else -10) == token // 10 * 10 - 10
+
+
+def test_a_token_can_be_worth_verifying_and_not_worth_another_run_of_the_head():
+    tree = DraftTree(8, 0.2, 0.05, has_leaves=True)
+    tree.add_level([(0.3, 1), (0.1, 2), (0.04, 3)])
+    assert not tree.may_grow
+    assert tree.draft() == ([1, 2], [ROOT, ROOT])
+
+
+def test_a_leafs_discount_shrinks_as_arithmetic_takes_over_from_reading_the_weights():
+    drafter = HeadDrafter(None, None, has_trees=True)
+    lengths, shares = HeadLengths(CostModel(token_s=0.001, step_s=0.008), drafter), []
+    for rows in (1, 2, 4):
+        lengths.choose({}, rows, 64)
+        shares.append(drafter.min_leaf_chance / drafter.min_chance)
+    assert shares == pytest.approx([0.40, 0.66, 0.87], abs=0.01)
 
 
 CANDIDATES = Candidates([7, 2, 9], [math.log(each) for each in (0.5, 0.3, 0.2)])
