@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from fairlane.cli import main
+from fairlane.cli.options import with_settings
 from fairlane.config import Settings, flag, load_settings, settings_for
 from fairlane.errors import StartupError
 
@@ -51,6 +52,24 @@ def test_origins_are_spelt_as_browsers_send_them(tmp_path, text, origins):
 def test_text_that_no_browser_sends_as_its_origin_is_refused(text):
     with pytest.raises(StartupError, match=r"--allowed-origins: .* is not an origin"):
         load_settings({"allowed_origins": text}, {}, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "items"),
+    [
+        ("logits_processors", ["a:A", "b:B", "c:C"]),
+        ("allowed_origins", ["https://a.example", "https://b.example", "https://c.example"]),
+        ("extra_models", ["org/a", "org/b", "org/c"]),
+    ],
+)
+def test_a_lists_flag_may_be_repeated(name, items):
+    found = []
+    command = click.command()(with_settings(name)(lambda settings: found.append(getattr(settings, name))))
+    option = "--" + name.replace("_", "-")
+    for arguments in ([option, ",".join(items)], [option, items[0], option, ",".join(items[1:])], []):
+        command.main(arguments, standalone_mode=False)
+    assert [len(each) for each in found] == [3, 3, 0]
+    assert found[0] == found[1]
 
 
 def test_text_that_looks_like_another_type_stays_text():

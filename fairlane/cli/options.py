@@ -24,6 +24,10 @@ _config_option = click.option(
 )
 
 
+def _joined(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> str | None:
+    return ",".join(lists) if lists else None
+
+
 def with_settings(
     *names: str, defaults: Callable[[Arguments], Arguments] = lambda _: {}
 ) -> Callable[[Command], Command]:
@@ -41,7 +45,8 @@ def with_settings(
 
         # Values stay text, so that `load_settings` checks them as it does variables.
         for name in reversed([name for name in ALL_SETTINGS if name in names]):
-            click.option(flag(name), metavar=placeholder(name), help=help_text(name))(wrapped)
+            repeats: dict[str, Any] = {"multiple": True, "callback": _joined} if placeholder(name) == "LIST" else {}
+            click.option(flag(name), metavar=placeholder(name), help=help_text(name), **repeats)(wrapped)
         return _config_option(wrapped)
 
     return decorate
