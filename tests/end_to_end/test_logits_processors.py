@@ -164,6 +164,19 @@ def test_each_failure_has_its_error_and_its_bill_and_leaves_a_neighbour_alone(se
     assert said(neighbour.result()) == expected
 
 
+@pytest.mark.parametrize(("fault", "code"), [("-inf", "no_token_left"), ("raise", "logits_processor_failed")])
+def test_a_failing_stream_gets_all_the_text_before_the_failure(server, fault, code):
+    """Text that may begin a stop string comes with the failure, as do drafts that were accepted in its step."""
+    request = {"prompt": "one two three four five six", "temperature": 0}
+    expected = server.post(TEXT, max_tokens=4, **request).json["choices"][0]["text"]
+    failing = {"vllm_xargs": {"fault": fault, "after_tokens": 4}, "stop": [expected + "#"]}
+    *chunks, last = server.post(TEXT, max_tokens=20, stream=True, **request, **failing).events
+    assert [(chunk["choices"][0]["text"], chunk["choices"][0]["finish_reason"]) for chunk in chunks] == [
+        (expected, None)
+    ]
+    assert last["error"]["code"] == code
+
+
 def test_a_processor_that_is_always_on_gets_each_sampled_token_and_shows_in_a_profile(server):
     counting, engine = sys.modules["other_processors"].Counting, server.gateway.engine_client.engine
     counting.rows = 0

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Final
 
 from fairlane.engine_api import Delta, EngineRequest, FinishReason
 from fairlane.gateway.errors import GatewayError, invalid
@@ -23,6 +24,9 @@ from fairlane.gateway.pipeline.request import RequestContext
 from fairlane.gateway.pipeline.router import Selection
 
 logger = logging.getLogger(__name__)
+
+# These fail a request at one token. Those before it are good, and may have come in the same step.
+_FAILS_AT_A_TOKEN: Final = ("grammar_failed", "no_token_left", "processor_failed")
 
 
 class Generation(EngineRun):
@@ -52,10 +56,13 @@ class Generation(EngineRun):
         self._unfinished = len(choices)  # choices whose last output has not been handed on
         self._pending: dict[Choice, ChoiceDelta] = {}
         self._being_sent: dict[Choice, int] = {}  # with each one's output tokens at the time
+        self._is_draining = False  # it has failed, and its output so far goes before the error
 
     @property
     def running(self) -> bool:
-        return self._unfinished > 0 and not self._ending.error
+        if self._ending.error:
+            return self._is_draining and (self._has_output or bool(self._being_sent))
+        return self._unfinished > 0
 
     async def next_deltas(self) -> list[ChoiceDelta]:
         """Waits for new output, and may return none. Calling it shows that the client has taken the previous output."""
@@ -128,6 +135,7 @@ class Generation(EngineRun):
             try:
                 await self._structured_output.validate_output(self._context, self._spec.param, documents)
             except Exception as error:
+                self._is_draining = False
                 self._interrupt(Ending.after(error))
 
     def _receive(self, delta: Delta) -> None:
@@ -168,18 +176,24 @@ class Generation(EngineRun):
         if delta.finish:
             self._credit.on_finished(choice)
         if choice.finish_reason not in (None, "stop", "length"):
+            self._is_draining |= choice.finish_reason in _FAILS_AT_A_TOKEN and not self._ending.error
             self._interrupt(self._abnormal_ending(choice.finish_reason))
+            if self._is_draining and output is not None and choice.output_tokens:
+                self._add_pending(choice, output)
         elif output is not None:
             if choice.finish_reason:
                 self._stats.finish_reasons.append(choice.finish_reason)
                 if not delta.finish:  # a stop string, which the engine knows nothing of
                     self._engine.abort(choice.request_id)
-            if (earlier := self._pending.setdefault(choice, output)) is not output:
-                earlier.extend(output)
-            self._changed.set()
+            self._add_pending(choice, output)
         elif not (choice in self._pending or choice in self._being_sent or choice.finish_reason):
             # Tokens that give no output count as delivered, or a run of them would use up the credit.
             self._credit.on_delivered(choice, choice.output_tokens)
+
+    def _add_pending(self, choice: Choice, output: ChoiceDelta) -> None:
+        if (earlier := self._pending.setdefault(choice, output)) is not output:
+            earlier.extend(output)
+        self._changed.set()
 
     def _report_prompt_logprobs(
         self, reporter: PromptLogprobReporter, choice: Choice, delta: Delta, output: ChoiceDelta | None
