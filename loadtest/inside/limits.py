@@ -57,8 +57,8 @@ def _read(a: Any, task: int, scratch: Any) -> None:
 
 
 @kernel(_Numbers)
-def _multiply(a: Any, task: int, scratch: Any) -> None:
-    x = a.numbers
+def _multiply(arguments: Any, task: int, scratch: Any) -> None:
+    x = arguments.numbers
     a, b, c, d, e = load(x + 1), load(x + 2), load(x + 3), load(x + 4), load(x + 5)
     f, g, h, i, j, k = load(x + 6), load(x + 7), load(x + 8), load(x + 9), load(x + 10), load(x)
     for _ in range(_ITERATIONS):
@@ -76,8 +76,8 @@ def _add_pairs(builder: Builder, x: Value, total: Value) -> Value:
 
 
 @kernel(_Numbers)
-def _multiply_int16(a: Any, task: int, scratch: Any) -> None:
-    x = a.numbers
+def _multiply_int16(arguments: Any, task: int, scratch: Any) -> None:
+    x = arguments.numbers
     a, b, c, d, e = load(x + 1), load(x + 2), load(x + 3), load(x + 4), load(x + 5)
     f, g, h, i, j, k = load(x + 6), load(x + 7), load(x + 8), load(x + 9), load(x + 10), load(x)
     for _ in range(_ITERATIONS):

@@ -26,7 +26,7 @@ from fairlane.engine.backends.cpu.gemm_tiles import (
 from fairlane.engine.backends.cpu.grouped_blocks import TABLE_FLOATS, Groups, expand_codes, fill_table, group_arguments
 from fairlane.engine.backends.cpu.packing import Packed
 from fairlane.engine.backends.cpu.processor import LANES
-from fairlane.engine.backends.cpu.simd import as_bytes, as_floats, as_ints, bytes_at, prefetch
+from fairlane.engine.backends.cpu.simd import as_bytes, as_floats, as_ints, bytes_at, prefetch, prefetch_floats
 
 GROUP_ROWS: Final = 96  # that are multiplied by each panel while it is in the cache
 
@@ -132,10 +132,9 @@ def _read_grouped_block(m: Any, panel: int, block: int, ahead: Any, ahead_step: 
 @inlined
 def _prefetch_ends(m: Any, start: Any, scales: Any) -> None:
     """What a tile reads only after its loop."""
-    for column in range(0, PANEL, 16):
-        prefetch(start + column)
-        if m.is_integer:
-            prefetch(scales + column)
+    prefetch_floats(start, PANEL)
+    if m.is_integer:
+        prefetch_floats(scales, PANEL)
 
 
 class Tiling(NamedTuple):

@@ -30,7 +30,16 @@ from fairlane.engine.backends.cpu.lora_slots import (
 )
 from fairlane.engine.backends.cpu.processor import LANES
 from fairlane.engine.backends.cpu.program import Activations
-from fairlane.engine.backends.cpu.simd import F32_LANES, I32_LANES, I64, Builder, Value, advance, bytes_at, prefetch
+from fairlane.engine.backends.cpu.simd import (
+    F32_LANES,
+    I32_LANES,
+    I64,
+    Builder,
+    Value,
+    advance,
+    bytes_at,
+    prefetch_floats,
+)
 from fairlane.engine.backends.cpu.storage import switch
 from fairlane.engine.backends.lora import SEGMENT_SIZE, SLOT, Segments, Site
 
@@ -128,8 +137,7 @@ def list_runs(e: Any, first: int, rows: int, runs: Any) -> None:
         if slot < 0 or not e.entries[slot * e.entry_stride + RANK]:
             continue
         entry = e.entries + slot * e.entry_stride
-        for word in range(0, e.parts * entry[RANK], 16):  # another core may have written them
-            prefetch(e.products + ((first + r) * e.stride + word))
+        prefetch_floats(e.products + (first + r) * e.stride, e.parts * entry[RANK])  # another core may have them
         follows = count > 0 and r == run[_ROW] + run[_HEIGHT] and entry[SECOND_FACTORS] == run[_FACTORS]
         if follows and run[_HEIGHT] < _TILE_ROWS:
             run[_HEIGHT] += 1
